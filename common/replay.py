@@ -1,0 +1,180 @@
+"""A replay buffer that stores each observation once, samples on its device and saves only what is new."""
+
+import math
+import os
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+CHUNK_BYTES = 64 * 2**20  # bounds the extra memory that saving and loading take
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # [B, stack, *obs_shape], oldest frame first
+    action: Tensor  # [B, A]
+    reward: Tensor  # [B], the discounted sum over up to n steps
+    discount: Tensor  # [B], the weight of next_obs's value: gamma ** steps, or 0 after a terminal
+    next_obs: Tensor  # [B, stack, *obs_shape]
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    # Containers and Slurm jobs are killed at their cgroup's limit, which psutil does not see.
+    with suppress(OSError, IndexError):
+        group = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):
+                free = min(free, int(("/sys/fs/cgroup" / folder / "memory.max").read_text()))
+    return free
+
+
+class Replay:
+    """A ring of rows, one per observation, each with the action and reward that led to it.
+
+    Rows are numbered from the start of the run, and row `i` lies in slot `i % capacity`.
+    Frame stacks and n-step returns are put together when sampling, and never cross a reset.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        obs_shape: tuple[int, ...],
+        obs_dtype: torch.dtype,
+        action_dim: int,
+        *,
+        stack: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.capacity, self.stack, self.n_step, self.gamma = capacity, stack, n_step, gamma
+        self.device = torch.device(device)
+        layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+            "obs": (obs_shape, obs_dtype),
+            "action": ((action_dim,), torch.float32),
+            "reward": ((), torch.float32),
+            "terminated": ((), torch.bool),
+            "age": ((), torch.int64),  # steps since the reset
+        }
+        self.nbytes = capacity * (8 + sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()))
+        if capacity < stack + 2:
+            raise ValueError(f"a replay of {capacity} is too small for this frame stack: use at least {stack + 2}")
+        if self.nbytes > (free := free_bytes(self.device)):
+            raise ValueError(f"the replay needs {self.nbytes / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free")
+        self.columns = {
+            name: torch.empty(capacity, *shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()
+        }
+        # A second ring lists the rows that end a transition, so that sampling needs no rejection loop.
+        self.ends = torch.zeros(capacity, dtype=torch.int64, device=device)
+        self.num_rows = self.num_ends = self.age = 0
+        self.resets: deque[int] = deque()  # the rows from `first_usable` on that start an episode
+        self.chunks: list[tuple[int, int]] = []  # the row ranges of the latest save
+        self.older_chunks: list[tuple[int, int]] = []  # and of the one before
+
+    @property
+    def oldest(self) -> int:
+        return max(0, self.num_rows - self.capacity)
+
+    @property
+    def first_usable(self) -> int:
+        """Once the ring wraps, its oldest rows only serve as the frame stacks of later ones."""
+        return self.oldest + self.stack if self.oldest else 0
+
+    def __len__(self) -> int:
+        """The number of transitions that can be sampled."""
+        return self.num_rows - self.first_usable - len(self.resets)
+
+    def start_episode(self, obs: Tensor) -> None:
+        self.age = 0
+        self.resets.append(self.num_rows)
+        self._write(obs=obs, action=0.0, reward=0.0, terminated=False)
+
+    def add(self, action: Tensor, reward: float, next_obs: Tensor, terminated: bool) -> None:
+        """Store one step. After a time limit, pass `terminated=False` and start a new episode."""
+        self.age += 1
+        self.ends[self.num_ends % self.capacity] = self.num_rows
+        self.num_ends += 1
+        self._write(obs=next_obs, action=action, reward=reward, terminated=terminated)
+
+    def _write(self, **row: Tensor | float) -> None:
+        for name, value in {**row, "age": self.age}.items():
+            self.columns[name][self.num_rows % self.capacity] = value
+        self.num_rows += 1
+        while self.resets and self.resets[0] < self.first_usable:
+            self.resets.popleft()
+
+    def _read(self, name: str, rows: Tensor) -> Tensor:
+        # index_select copies whole rows; indexing with [] goes byte by byte.
+        return self.columns[name].index_select(0, rows.flatten() % self.capacity).unflatten(0, rows.shape)
+
+    def _stacked(self, rows: Tensor) -> Tensor:
+        back = torch.arange(self.stack - 1, -1, -1, device=self.device)
+        return self._read("obs", rows[:, None] - back.minimum(self._read("age", rows)[:, None]))
+
+    def sample(self, batch_size: int) -> Batch:
+        """Draw transitions uniformly, with torch's global generator."""
+        picks = torch.randint(self.num_ends - len(self), self.num_ends, (batch_size,), device=self.device)
+        first = self.ends[picks % self.capacity]  # [B]
+        ahead = torch.arange(self.n_step, device=self.device)
+        rows = (first[:, None] + ahead).clamp(max=self.num_rows - 1)  # [B, n]
+        age = self._read("age", rows)
+        follows = age == age[:, :1] + ahead  # false past a reset, and past the newest row
+        steps = follows.sum(1)
+        last = first + steps - 1
+        return Batch(
+            obs=self._stacked(first - 1),
+            action=self._read("action", first),
+            reward=(self._read("reward", rows).where(follows, 0.0) * self.gamma**ahead).sum(1),
+            discount=self.gamma**steps * ~self._read("terminated", last),
+            next_obs=self._stacked(last),
+        )
+
+    def save(self, folder: Path) -> list[tuple[int, int]]:
+        """Write the rows added since the last save. Returns the chunks that `load` needs, for the checkpoint."""
+        folder.mkdir(exist_ok=True)
+        chunks = [(start, stop) for start, stop in self.chunks if stop > self.oldest]
+        rows_per_chunk = max(1, CHUNK_BYTES * self.capacity // self.nbytes)
+        for start in range(chunks[-1][1] if chunks else self.oldest, self.num_rows, rows_per_chunk):
+            stop = min(start + rows_per_chunk, self.num_rows)
+            rows = torch.arange(start, stop, device=self.device)
+            # No checkpoint names this file until it is whole, so it needs no temporary name.
+            with chunk_path(folder, start, stop).open("wb") as file:
+                np.savez(file, allow_pickle=False, **{name: self._read(name, rows).cpu() for name in self.columns})
+                file.flush()
+                os.fsync(file.fileno())
+            chunks.append((start, stop))
+        self.older_chunks, self.chunks = self.chunks, chunks
+        return chunks
+
+    def prune(self, folder: Path) -> None:
+        """Delete the chunks that neither of the last two saves needs. Call it once the checkpoint is in place."""
+        needed = {chunk_path(folder, *chunk) for chunk in self.chunks + self.older_chunks}
+        for path in set(folder.glob("rows-*.npz")) - needed:
+            path.unlink()
+
+    def load(self, folder: Path, chunks: list[tuple[int, int]]) -> None:
+        self.chunks = list(chunks)
+        self.num_rows = chunks[-1][1] if chunks else 0
+        for start, stop in chunks:  # in order, so that newer rows overwrite those that had left the ring
+            slots = torch.arange(start, stop, device=self.device) % self.capacity
+            with chunk_path(folder, start, stop).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                for name, column in self.columns.items():
+                    column[slots] = torch.from_numpy(arrays[name]).to(self.device)
+        rows = torch.arange(self.first_usable, self.num_rows, device=self.device)
+        age = self._read("age", rows)
+        self.resets = deque(rows[age == 0].tolist())
+        self.num_ends = len(self)
+        self.ends[: self.num_ends] = rows[age > 0]
+        self.age = int(age[-1]) if chunks else 0
+
+
+def chunk_path(folder: Path, start: int, stop: int) -> Path:
+    return folder / f"rows-{start:09d}-{stop:09d}.npz"

@@ -1,0 +1,127 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common import replay as replay_module
+from common.replay import Replay
+
+GAMMA = 0.5
+examples = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+outcomes = st.lists(st.sampled_from(["go"] * 5 + ["terminal", "time limit"]), min_size=2, max_size=70)
+sizes = st.fixed_dictionaries(dict(capacity=st.integers(6, 50), stack=st.integers(1, 4), n_step=st.integers(1, 4)))
+
+
+class Model:
+    """Feeds a replay, and keeps every episode whole in lists. Each observation is its own serial number."""
+
+    def __init__(self, capacity, stack, n_step):
+        self.capacity, self.stack, self.n_step = capacity, stack, n_step
+        self.replay, self.episodes, self.count = self.empty_replay(), [], 0
+        self.reset()
+
+    def empty_replay(self):
+        return Replay(self.capacity, (1,), torch.uint8, 1, stack=self.stack, n_step=self.n_step, gamma=GAMMA)
+
+    def reset(self):
+        self.episodes.append(dict(frames=[self.count], terminated=False))
+        self.replay.start_episode(torch.tensor([self.count]))
+        self.count += 1
+
+    def play(self, outcomes):
+        for outcome in outcomes:
+            frame, terminated = self.count, outcome == "terminal"
+            self.replay.add(torch.tensor([-frame]), 2 * frame, torch.tensor([frame]), terminated)
+            self.episodes[-1]["frames"].append(frame)
+            self.episodes[-1]["terminated"] = terminated
+            self.count += 1
+            if outcome != "go":
+                self.reset()
+
+    def transitions(self):
+        first_kept = self.count - self.capacity + self.stack if self.count > self.capacity else 0
+        found = set()
+        for episode in self.episodes:
+            frames = episode["frames"]
+            padded = frames[:1] * (self.stack - 1) + frames
+            for t in range(len(frames) - 1):
+                future = frames[t + 1 : t + 1 + self.n_step]
+                reward = sum(GAMMA**k * 2 * frame for k, frame in enumerate(future))
+                discount = 0 if episode["terminated"] and future[-1] == frames[-1] else GAMMA ** len(future)
+                obs, next_obs = (tuple(padded[start : start + self.stack]) for start in (t, t + len(future)))
+                if future[0] >= first_kept:
+                    found.add((obs, -future[0], reward, discount, next_obs))
+        return found
+
+
+def drawn(replay, count=1500):
+    torch.manual_seed(0)
+    obs, action, reward, discount, next_obs = (part.squeeze(-1).tolist() for part in replay.sample(count))
+    return list(zip(map(tuple, obs), action, reward, discount, map(tuple, next_obs), strict=True))
+
+
+@examples
+@given(sizes, outcomes)
+def test_samples_are_exactly_the_models_transitions(sizes, outcomes):
+    model = Model(**sizes)
+    model.play(outcomes)
+    assert len(model.replay) == len(model.transitions())
+    assert set(drawn(model.replay)) == model.transitions()
+
+
+@examples
+@given(sizes, st.lists(outcomes.map(lambda steps: steps[:30]), min_size=1, max_size=4))
+def test_both_of_the_last_two_saves_load_after_pruning(sizes, stretches):
+    model, saves = Model(**sizes), []
+    with tempfile.TemporaryDirectory() as name:
+        for stretch in stretches:
+            model.play(stretch)
+            saves.append((model.replay.save(Path(name)), drawn(model.replay)))
+            model.replay.prune(Path(name))
+        for chunks, expected in saves[-2:]:
+            loaded = model.empty_replay()
+            loaded.load(Path(name), chunks)
+            assert drawn(loaded) == expected
+    model.replay = loaded
+    model.play(["go", "go"])
+    assert set(drawn(loaded)) == model.transitions()
+
+
+def test_sampling_is_uniform():
+    model = Model(capacity=12, stack=2, n_step=3)
+    model.play(["go", "terminal", "go", "go", "time limit"] * 4)
+    samples = drawn(model.replay, 20_000)
+    for transition in model.transitions():
+        assert samples.count(transition) == pytest.approx(20_000 / len(model.replay), rel=0.08)
+
+
+def test_a_save_writes_only_new_rows_in_bounded_chunks_and_old_ones_go(tmp_path, monkeypatch):
+    model = Model(capacity=20, stack=1, n_step=1)
+    monkeypatch.setattr(replay_module, "CHUNK_BYTES", model.replay.nbytes // 4)
+    model.play(["go"] * 7)
+    assert model.replay.save(tmp_path) == [(0, 5), (5, 8)]
+    for path in tmp_path.iterdir():
+        path.write_text("not to be written again")
+    model.play(["go"] * 2)
+    assert model.replay.save(tmp_path) == [(0, 5), (5, 8), (8, 10)]
+    assert sum(path.read_bytes() == b"not to be written again" for path in tmp_path.iterdir()) == 2
+    for _ in range(20):
+        model.play(["go"] * 5)
+        model.replay.save(tmp_path)
+        model.replay.prune(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+def test_100k_frames_of_100_pixels_fit_in_3_2_gb(monkeypatch):
+    monkeypatch.setattr(replay_module, "free_bytes", lambda device: 2**40)
+    replay = Replay(100_000, (3, 100, 100), torch.uint8, 6, stack=3, device="meta")
+    assert 3e9 < sum(tensor.nbytes for tensor in (*replay.columns.values(), replay.ends)) == replay.nbytes < 3.2e9
+
+
+@pytest.mark.parametrize(("capacity", "message"), [(10**12, "GB free"), (4, "use at least 5")])
+def test_impossible_capacities_are_refused(capacity, message):
+    with pytest.raises(ValueError, match=message):
+        Replay(capacity, (3, 100, 100), torch.uint8, 1, stack=3)
