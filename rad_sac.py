@@ -1,0 +1,1248 @@
+"""RAD: Soft Actor-Critic from augmented pixels (Laskin et al., 2020, https://arxiv.org/abs/2004.14990).
+
+    python rad_sac.py --domain-name cartpole
+
+@@HEADLINE@@
+"""
+
+import copy
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import io
+import json
+import math
+import os
+import platform
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from common.replay import Batch, Replay
+from common.video import choose_renderer, write_video
+
+
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+def parse_count(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+Count = Annotated[  # an int that may be typed as 1e6
+    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
+]
+
+
+@dataclass
+class Args:
+    """SAC from augmented pixels or states. The defaults shown are the fast preset's, on cartpole from pixels."""
+
+    preset: Literal["fast", "paper", "debug"] = "fast"
+    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
+    exp_name: str = Path(__file__).stem
+    """the name of this experiment"""
+    seed: int = 1
+    """the seed of the whole run; -1 draws one"""
+    device: str = "auto"
+    """auto (CUDA if present), cpu, cuda:N or mps"""
+    threads: int = 1
+    """torch's CPU threads; 0 leaves the choice to torch"""
+    compile: bool = False
+    """compile the losses, with CUDA graphs on a GPU"""
+    track: bool = False
+    """also log to Weights & Biases"""
+    wandb_project_name: str = "solorl"
+    """the W&B project"""
+    wandb_entity: str | None = None
+    """the W&B team"""
+    capture_video: bool = False
+    """save the first episode of each evaluation as an mp4 file"""
+    run_dir: str | None = None
+    """where the run's files go; a run found there is resumed"""
+    work_dir: str = "runs"
+    """the folder for new runs, when --run-dir is not given"""
+    eval_only: bool = False
+    """evaluate the run in --run-dir and change nothing"""
+    snapshot: str | None = None
+    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/50000.pt"""
+    keep_every: Count = 0
+    """environment steps between numbered snapshots of the weights; 0 keeps none"""
+    checkpoint_seconds: float = 60.0
+    """seconds between checkpoints"""
+
+    # Task
+    env_id: str = "dm_control/cartpole-swingup-v0"
+    """any Gymnasium environment with continuous actions"""
+    encoder_type: Literal["pixel", "state"] = "pixel"
+    """what the agent observes"""
+    action_repeat: int = 8
+    """environment steps per agent step; the default depends on the task"""
+    frame_stack: int = 3
+    """observations seen at once (1 from state)"""
+    pre_transform_image_size: int = 50
+    """the side of rendered frames, before crop or translate"""
+    image_size: int = 48
+    """the side of the encoder's input"""
+    cheap_render: bool = True
+    """render dm_control with coarse shapes and no shadows, reflections or sky"""
+    data_augs: str = "crop"
+    """joined by '-'. Pixels: crop, translate, cutout, cutout_color, grayscale, flip, rotate, rand_conv,
+    color_jitter. States: rand_amplitude, gaussian_noise. Both: no_aug"""
+
+    # Schedule, in environment steps
+    total_timesteps: Count = 100_000
+    """the step budget, action repeat included"""
+    learning_starts: Count = 4_000
+    """steps of random actions before the first update"""
+    eval_every: Count = 20_000
+    """steps between evaluations; the last step always has one"""
+    log_every: Count = 1_000
+    """steps between logs of the losses"""
+    num_eval_episodes: int = 10
+    """episodes per evaluation"""
+
+    # Networks
+    conv_net: Literal["keypoints", "flat"] = "keypoints"
+    """keypoints gives the position of each filter's response; flat is the paper's, with every activation"""
+    num_layers: int = 1
+    """convolutional layers"""
+    num_filters: int = 16
+    """filters per layer"""
+    encoder_feature_dim: int = 64
+    """the size of the actor's and the critic's projections of the image features"""
+    hidden_dim: int = 128
+    """the width of the MLPs"""
+    critic_layer_norm: bool = True
+    """normalise the critic's hidden layers"""
+    actor_log_std_min: float = -10.0
+    """the lower bound of the policy's log standard deviation"""
+    actor_log_std_max: float = 2.0
+    """its upper bound"""
+
+    # SAC
+    buffer_size: Count = 100_000
+    """observations in replay: one per agent step and one per reset"""
+    batch_size: Count = 32
+    """transitions per update"""
+    updates_per_step: float = 1.0
+    """updates per agent step; may be a fraction"""
+    gamma: float = 0.97
+    """the discount per agent step"""
+    n_step: int = 3
+    """agent steps of reward in each target"""
+    reward_scale: float = 0.1
+    """multiplies rewards in the targets, not in the logs"""
+    critic_lr: float = 3e-3
+    """the learning rate of the critic and the convolutions"""
+    actor_lr: float = 3e-3
+    """the learning rate of the actor"""
+    alpha_lr: float = 1e-3
+    """the learning rate of the temperature"""
+    anneal_lr: bool = True
+    """lower the learning rates linearly over the second half of the budget"""
+    critic_beta: float = 0.9
+    """Adam's first beta for the critic"""
+    actor_beta: float = 0.9
+    """Adam's first beta for the actor"""
+    alpha_beta: float = 0.5
+    """Adam's first beta for the temperature"""
+    init_temperature: float = 0.1
+    """the first value of alpha, the weight of the entropy bonus"""
+    actor_update_freq: int = 1
+    """critic updates per actor update"""
+    critic_target_update_freq: int = 2
+    """critic updates per target update"""
+    critic_tau: float = 0.3
+    """how far a target update moves the Q heads"""
+    encoder_tau: float = 0.3
+    """how far it moves the target's projection and convolutions"""
+    target_convs: bool = False
+    """give the target critic its own slow convolutions, which costs a third pass over the images"""
+    detach_encoder: bool = False
+    """leave the convolutions untrained"""
+
+
+# fmt: off
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": dict(
+        threads=0, total_timesteps=500_000, init_steps=1000, eval_every=10_000, cheap_render=False,
+        data_augs="translate", pre_transform_image_size=100, image_size=84, conv_net="flat", num_layers=4,
+        num_filters=32, encoder_feature_dim=50, hidden_dim=1024, critic_layer_norm=False, batch_size=512,
+        updates_per_step=1.0, gamma=0.99, n_step=1, reward_scale=1.0, critic_lr=1e-3, actor_lr=1e-3, alpha_lr=1e-4,
+        anneal_lr=False, actor_update_freq=2, critic_tau=0.01, encoder_tau=0.05, target_convs=True,
+    ),
+    "debug": dict(
+        total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
+        pre_transform_image_size=26, image_size=24, num_filters=8, hidden_dim=32, batch_size=8, buffer_size=1000,
+    ),
+}
+PAPER_DOMAINS: dict[str, dict[str, Any]] = {
+    "cheetah": dict(critic_lr=2e-4, actor_lr=2e-4), "walker": dict(data_augs="crop"),
+}
+ACTION_REPEATS = dict(cartpole=8, finger=2, walker=2)  # other domains take 4, and other environments 1
+USUAL_TASKS = dict(
+    acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
+    hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",
+    point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
+)
+# fmt: on
+
+
+# ---- Command line: a flag beats the task's defaults, which beat the preset ----
+
+
+@dataclass
+class Flags(Args):
+    __doc__ = Args.__doc__
+
+    domain_name: str | None = None
+    """a dm_control domain, instead of --env-id"""
+    task_name: str | None = None
+    """its task; the default is the domain's usual one"""
+    num_train_steps: Count | None = None
+    """RAD's flag: --total-timesteps in agent steps"""
+    init_steps: Count | None = None
+    """RAD's flag: --learning-starts in agent steps"""
+    eval_freq: Count | None = None
+    """RAD's flag: --eval-every in agent steps"""
+    log_interval: Count | None = None
+    """RAD's flag: --log-every in agent steps"""
+    save_model: bool = False
+    """RAD's flag: keep a snapshot at each evaluation"""
+
+
+IN_AGENT_STEPS = dict(
+    num_train_steps="total_timesteps", init_steps="learning_starts", eval_freq="eval_every", log_interval="log_every"
+)
+RAD_NAMES = dict(discount="gamma", replay_buffer_capacity="buffer_size", save_video="capture_video")
+RAD_LEFTOVERS = dict(
+    save_tb="TensorBoard logs are always written",
+    save_buffer="the replay is always saved",
+    agent="this script is the rad_sac agent",
+    encoder_lr="RAD ignores it too; --critic-lr trains the encoder",
+    latent_dim="RAD ignores it too; see --encoder-feature-dim",
+)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    queue = deque(part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word]))
+    words, names = [], set()
+    while queue:
+        word = queue.popleft()
+        name = word[2:].replace("-", "_") if word.startswith("--") else ""
+        if name in RAD_LEFTOVERS:
+            value = queue.popleft() if queue and not queue[0].startswith("--") else None
+            if name == "agent" and value != "rad_sac":
+                raise UserError(f"--agent {value} is not here: {RAD_LEFTOVERS[name]}")
+            print(f"note: {word} is not needed: {RAD_LEFTOVERS[name]}")
+        elif name:
+            name = RAD_NAMES.get(name, name)
+            names.add(name.removeprefix("no_"))
+            words.append(flag(name))
+        else:
+            words.append("state" if word == "identity" and words[-1:] == ["--encoder-type"] else word)
+    return {name: value for name, value in vars(tyro.cli(Flags, args=words)).items() if name in names}
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(domain_name="finger", seed=2)`."""
+    stored = stored_settings(flags.get("run_dir"))
+    if stored and (flags.get("eval_only") or flags.keys() <= MAY_CHANGE | {"total_timesteps"}):
+        return checked(Args(**{name: value for name, value in stored.items() if name not in PER_LAUNCH} | flags))
+    if flags.get("eval_only"):
+        raise UserError("--eval-only needs a --run-dir that holds a run")
+    if flags.get("seed", -1) == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
+    if flags.keys() & {"domain_name", "task_name"}:
+        if "env_id" in flags:
+            raise UserError("give either --env-id or --domain-name and --task-name")
+        domain = flags.pop("domain_name", "cartpole")
+        if domain not in USUAL_TASKS:
+            raise UserError(f"unknown domain {domain}: choose from {', '.join(USUAL_TASKS)}")
+        flags["env_id"] = f"dm_control/{domain}-{flags.pop('task_name', USUAL_TASKS[domain])}-v0"
+
+    preset, domain = flags.get("preset", Args.preset), dm_domain(flags.get("env_id", Args.env_id))
+    defaults = vars(Args()) | PRESETS[preset] | (PAPER_DOMAINS.get(domain, {}) if preset == "paper" else {})
+    defaults["action_repeat"] = ACTION_REPEATS.get(domain, 4) if domain else 1
+    if flags.get("encoder_type") == "state":
+        defaults |= dict(frame_stack=1, data_augs="no_aug")
+    for layer in (defaults, flags):
+        for name in layer.keys() & IN_AGENT_STEPS:
+            if layer is flags and IN_AGENT_STEPS[name] in flags:
+                raise UserError(f"give either {flag(name)} or {flag(IN_AGENT_STEPS[name])}")
+            layer[IN_AGENT_STEPS[name]] = layer.pop(name) * flags.get("action_repeat", defaults["action_repeat"])
+    if flags.pop("save_model", False):
+        defaults["keep_every"] = (defaults | flags)["eval_every"]
+    args = Args(**defaults | flags)
+
+    # A size that is not typed keeps the preset's distance from the other: RAD crops 100 to 84, or pads it to 108.
+    augs, margin = args.data_augs.split("-"), defaults["pre_transform_image_size"] - defaults["image_size"]
+    shrink = margin if "crop" in augs else -max(2, margin // 2) if "translate" in augs else 0
+    if shrink and "image_size" not in flags:
+        args.image_size = args.pre_transform_image_size - shrink
+    if not shrink and "pre_transform_image_size" in flags:
+        print("note: --pre-transform-image-size applies only to crop and translate")
+    if not shrink or "pre_transform_image_size" not in flags:
+        args.pre_transform_image_size = args.image_size + shrink
+    return checked(args)
+
+
+def checked(args: Args) -> Args:
+    may_be_zero = {"seed", "threads", "keep_every", "checkpoint_seconds", "learning_starts", "gamma"}
+    for name, value in vars(args).items():
+        if type(value) not in (int, float) or name.startswith("actor_log_std"):
+            continue
+        zero_ok = name in may_be_zero or name.endswith(("_lr", "_beta"))
+        if not (0 < value < math.inf or (value == 0 and zero_ok)):
+            raise UserError(f"{flag(name)} must be {'zero or more' if zero_ok else 'positive'}, not {value}")
+        if (name.endswith(("gamma", "_tau")) and value > 1) or (name.endswith("_beta") and value >= 1):
+            raise UserError(f"{flag(name)} must lie between 0 and 1, not {value}")
+    if not args.actor_log_std_min < args.actor_log_std_max:
+        raise UserError("--actor-log-std-min must be below --actor-log-std-max")
+    if args.snapshot and not args.eval_only:
+        raise UserError("--snapshot goes with --eval-only")
+    return args
+
+
+# ---- Environment ----
+
+VIDEO_SIZE = 256
+FALLBACK_TIME_LIMIT = 1000
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for environments outside dm_control."""
+    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+
+
+class ActionRepeat(gym.Wrapper):
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        rewards = []
+        for _ in range(self.repeat):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            rewards.append(float(reward))
+            if terminated or truncated:
+                break
+        return obs, sum(rewards), bool(terminated), bool(truncated), info | {"env_steps": len(rewards)}
+
+
+class UnitActions(gym.ActionWrapper):
+    """Maps flat actions in [-1, 1] onto the bounds. An unbounded side lies 2 from the other, or at -1 and 1."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        box = env.action_space
+        if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
+            raise UserError(f"SAC needs continuous actions, but this environment has {box}: choose another --env-id")
+        has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
+        self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
+        self.high = np.where(has_high, box.high, self.low + 2)
+        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        scaled = self.low + (action.reshape(self.low.shape) + 1) / 2 * (self.high - self.low)
+        return scaled.clip(self.low, self.high).astype(self.low.dtype)
+
+
+class Pixels(gym.ObservationWrapper):
+    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env)
+        self.size, space = size, env.observation_space
+        self.has_images = space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        image = torch.from_numpy(np.array(observation if self.has_images else self.env.render())).permute(2, 0, 1)
+        return F.interpolate(image[None], self.size, mode="bilinear", antialias=True)[0].numpy()
+
+
+class DmControlPixels(Pixels):
+    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
+
+    def __init__(self, env: gym.Env, size: int, camera_id: int, cheap: bool) -> None:
+        super().__init__(env, size)
+        self.camera_id, self.camera = camera_id, None
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if cheap else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
+        if cheap:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
+        return self.observation(obs), info
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags).transpose(2, 0, 1).copy()
+
+
+def make_env(args: Args) -> gym.Env:
+    pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
+    renders = pixels or args.capture_video
+    options: dict[str, Any] = dict(render_mode="rgb_array") if renders else {}
+    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
+    if domain or (args.env_id in gym.registry and "mujoco" in str(gym.spec(args.env_id).entry_point)):
+        try:
+            renderer = choose_renderer(required=renders)
+        except ValueError as error:
+            raise UserError(error) from error
+    if domain:
+        import shimmy  # noqa: F401 (registers the dm_control ids)
+        from dm_control.suite import quadruped
+
+        if renderer is None:
+            quadruped.Physics.contexts = None  # or its escape task opens a GL context at every reset
+        if args.env_id not in gym.registry:
+            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
+            choices = tasks or get_close_matches(args.env_id, gym.registry)
+            raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
+        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
+        if domain == "lqr":
+            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
+    try:
+        env = gym.make(args.env_id, disable_env_checker=True, **options)
+        if renders and not domain:
+            if "rgb_array" not in env.metadata["render_modes"]:
+                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env.reset(seed=0)
+            env.render()  # a missing graphics package shows only now
+    except (gym.error.Error, ImportError) as error:
+        raise UserError(f"cannot make {args.env_id}: {error}") from error
+    if env.spec and env.spec.max_episode_steps is None:
+        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+    env = UnitActions(ActionRepeat(env, args.action_repeat))
+    if not pixels:
+        return gym.wrappers.TransformObservation(gym.wrappers.FlattenObservation(env), np.float32, None)
+    size = args.pre_transform_image_size
+    return DmControlPixels(env, size, camera_id, args.cheap_render) if domain else Pixels(env, size)
+
+
+class Episode:
+    """One episode in progress. Its seed and its actions are enough to rebuild it."""
+
+    def __init__(self, env: gym.Env, frame_stack: int, seed: tuple[int, ...]) -> None:
+        obs, _ = env.reset(seed=int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        self.env, self.frames = env, deque([torch.tensor(obs)] * frame_stack, maxlen=frame_stack)
+        self.actions: list[list[float]] = []
+        self.total_reward, self.length, self.done = 0.0, 0, False
+
+    @property
+    def obs(self) -> Tensor:
+        return torch.stack(tuple(self.frames))
+
+    def step(self, action: Tensor) -> tuple[float, bool, int]:
+        """Returns the reward, whether a terminal state was reached, and the environment steps taken."""
+        obs, reward, terminated, truncated, info = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action.tolist())
+        self.total_reward += float(reward)
+        self.length += info["env_steps"]
+        self.done = terminated or truncated
+        return float(reward), terminated, info["env_steps"]
+
+
+# ---- Augmentations ----
+# Images are [B, K, 3, H, W] with values from 0 to 255, and states are [B, K, D]. K is the frame stack.
+# Each function draws once per sample, on the batch's device.
+
+
+def uniform(batch: Tensor, low: float, high: float, *, channels: int = 1) -> Tensor:
+    """Random numbers that broadcast over a batch: [B, 1, channels, 1, ...]."""
+    shape = (len(batch), 1, channels) + (1,) * (batch.ndim - 3)
+    return low + (high - low) * torch.rand(shape, device=batch.device)
+
+
+def sometimes(probability: float, changed: Tensor, batch: Tensor) -> Tensor:
+    return torch.where(uniform(batch, 0, 1) < probability, changed, batch)
+
+
+def crop(images: Tensor, size: int) -> Tensor:
+    count, side = len(images), images.shape[-1]
+    top, left = torch.randint(side - size + 1, (2, count), device=images.device)
+    samples = torch.arange(count, device=images.device)
+    if images.is_cpu and not torch.compiler.is_compiling():
+        # Indexing copies byte by byte on a CPU. Reading each sample from a later address shifts it in one memcpy.
+        length = images[0].numel()
+        shifts = F.pad(images.flatten(), (0, side * side)).unfold(0, length, 1)
+        return shifts.index_select(0, samples * length + top * side + left).view(images.shape)[..., :size, :size]
+    return images.unfold(3, size, 1).unfold(4, size, 1)[samples, :, :, top, left]
+
+
+def translate(images: Tensor, size: int) -> Tensor:
+    """Paste each image somewhere on a black canvas."""
+    return crop(F.pad(images, [size - images.shape[-1]] * 4), size)
+
+
+def random_box(images: Tensor) -> Tensor:
+    """A mask, [B, 1, 1, H, W]: a box anywhere in the image, with sides of 10 to 29 pixels in 84."""
+    side = images.shape[-1]
+    extent = (uniform(images, 10, 30, channels=2) * side / 84).floor().clamp(min=1)
+    start = (uniform(images, 0, 1, channels=2) * (side - extent + 1)).floor()
+    pixels = torch.arange(side, device=images.device)
+    rows, columns = ((start <= pixels) & (pixels < start + extent)).split(1, dim=2)
+    return rows.mT & columns
+
+
+def cutout(images: Tensor) -> Tensor:
+    return images * ~random_box(images)
+
+
+def cutout_color(images: Tensor) -> Tensor:
+    return torch.where(random_box(images), uniform(images, 0, 256, channels=3).to(images.dtype), images)
+
+
+def grayscale(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=2)
+    return sometimes(0.3, 0.2989 * red + 0.587 * green + 0.114 * blue, images)
+
+
+def flip(images: Tensor) -> Tensor:
+    return sometimes(0.2, images.flip(-1), images)
+
+
+def rotate(images: Tensor) -> Tensor:
+    draw, rotated = uniform(images, 0, 1), images
+    for turns in (3, 2, 1):  # a tenth of the samples each
+        rotated = torch.where(draw < 0.1 * turns, images.rot90(turns, (3, 4)), rotated)
+    return rotated
+
+
+def rand_conv(images: Tensor) -> Tensor:
+    count = len(images)
+    kernels = torch.randn(count * 3, 3, 3, 3, device=images.device) * math.sqrt(2 / (27 + 27))  # Xavier normal
+    by_frame = images.transpose(0, 1).flatten(1, 2).float()  # [K, B * 3, H, W]: a group, and a kernel, per sample
+    return F.conv2d(by_frame, kernels, padding=1, groups=count).unflatten(1, (count, 3)).transpose(0, 1)
+
+
+def color_jitter(images: Tensor) -> Tensor:
+    contrast, brightness, saturation = uniform(images, 0.6, 1.4, channels=3).split(1, dim=2)
+    contrast_first = uniform(images, 0, 1) < 0.5
+
+    def with_contrast(rgb: Tensor, chosen: Tensor) -> Tensor:
+        return rgb.mean((3, 4), keepdim=True).lerp(rgb, contrast.where(chosen, 1.0)).clamp(0, 255)
+
+    rgb = with_contrast(images.float(), contrast_first)
+    red, green, blue = rgb.split(1, dim=2)
+    value = rgb.amax(2, keepdim=True)
+    chroma = (value - rgb.amin(2, keepdim=True)).clamp(min=1e-6)
+    hue = torch.where(value == green, (blue - red) / chroma + 2, (red - green) / chroma + 4)
+    hue = torch.where(value == red, (green - blue) / chroma, hue)  # in sixths of a turn
+    hue = hue + uniform(images, -0.5, 0.5) * 6 * 255 / 360
+    saturation = (saturation * chroma / value.clamp(min=1e-6)).clamp(max=1)
+    sector = (hue + torch.arange(5, 0, -2, device=images.device)[:, None, None]) % 6
+    rgb = (brightness * value).clamp(max=255) * (1 - saturation * sector.minimum(4 - sector).clamp(0, 1))
+    return with_contrast(rgb, ~contrast_first)
+
+
+def rand_amplitude(states: Tensor) -> Tensor:
+    return states * uniform(states, 0.6, 1.2)
+
+
+def gaussian_noise(states: Tensor) -> Tensor:
+    return states + 0.1 * torch.randn_like(states[:, :1])
+
+
+class Augmenter:
+    """Applies --data-augs, in one order however they were typed."""
+
+    SHARED_WITH_NEXT_OBS = ("translate", "rand_amplitude", "gaussian_noise")
+
+    def __init__(self, args: Args) -> None:
+        self.pixels, names = args.encoder_type == "pixel", args.data_augs.split("-")
+        rendered, self.size = args.pre_transform_image_size, args.image_size
+        # Frames are cropped to a window and then translated on the canvas. With both, RAD's 8 in 108 is left free.
+        cropped = self.size - max(1, self.size // 13) if "translate" in names else self.size
+        self.window = cropped if "crop" in names else rendered
+        table: dict[str, Callable[[Tensor], Tensor]] = {f.__name__: f for f in (rand_amplitude, gaussian_noise)}
+        if self.pixels:
+            table = dict(crop=partial(crop, size=self.window), translate=partial(translate, size=self.size))
+            table |= {f.__name__: f for f in (cutout, cutout_color, grayscale, flip, rotate, rand_conv, color_jitter)}
+        if unknown := set(names) - {*table, "no_aug"}:
+            raise UserError(f"no {args.encoder_type} augmentation {min(unknown)!r}: use {', '.join(table)} or no_aug")
+        if self.pixels and not rendered >= self.window <= self.size:
+            problem = "crop needs --image-size at most" if "crop" in names else "translate needs --image-size at least"
+            raise UserError(f"{problem} --pre-transform-image-size, but they are {self.size} and {rendered}")
+        self.steps = {name: function for name, function in table.items() if name in names}
+
+    def __call__(self, obs: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
+        for name, function in self.steps.items():
+            if name in self.SHARED_WITH_NEXT_OBS:  # as one stack of twice the length, they get one draw
+                obs, next_obs = function(torch.cat([obs, next_obs], dim=1)).chunk(2, dim=1)
+            else:
+                obs, next_obs = function(obs), function(next_obs)
+        return obs, next_obs
+
+    def centre(self, obs: Tensor) -> Tensor:
+        """What the agent acts on: the central crop and translation, and nothing else."""
+        for side in (self.window, self.size) if self.pixels else ():
+            extra = side - obs.shape[-1]  # negative padding crops
+            obs = F.pad(obs, (extra // 2, extra - extra // 2) * 2)
+        return obs
+
+
+# ---- Networks ----
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0, delta: bool = False) -> nn.Conv2d:
+    """An orthogonal convolution. With `delta`, only its centre tap starts non-zero."""
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, padding)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    taps = layer.weight.data[..., kernel // 2, kernel // 2] if delta else layer.weight.data
+    taps.copy_(nn.init.orthogonal_(torch.empty(taps.shape), math.sqrt(2)))
+    return layer
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """[B, K, 3, H, W] to float [B, K * 3, H, W], with the channels adjacent in memory, as convolutions prefer."""
+    return torch.stack(images.flatten(1, 2).contiguous().unbind(1), dim=-1).permute(0, 3, 1, 2).float()
+
+
+class FlatEncoder(nn.Module):
+    """The paper's convolutions."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        layers: list[nn.Module] = [conv(3 * args.frame_stack, args.num_filters, 3, stride=2, delta=True), nn.ReLU(True)]
+        for _ in range(args.num_layers - 1):
+            layers += [conv(args.num_filters, args.num_filters, 3, delta=True), nn.ReLU(True)]
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(channels_last(images) / 255).permute(0, 2, 3, 1).flatten(1)
+
+
+class KeypointEncoder(nn.Module):
+    """Reports where each filter responds. Positions change smoothly with the scene, so few samples go a long way."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.first = conv(3 * args.frame_stack, args.num_filters, 8, stride=4, padding=2)
+        self.rest = nn.ModuleList(
+            conv(args.num_filters, args.num_filters, 3, padding=1) for _ in range(args.num_layers - 1)
+        )
+        # The filters see the newest frame and amplified differences between frames: [K, K].
+        frames = torch.eye(args.frame_stack)
+        self.mixing = nn.Buffer(torch.cat([4 * frames.diff(dim=0), frames[-1:]]) * 4 / 255, persistent=False)
+        side = args.image_size // 4
+        positions = torch.cartesian_prod(*[torch.linspace(-2, 2, side)] * 2).T
+        self.basis = nn.Buffer(torch.cat([torch.ones(1, side * side), positions]) / max(side, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Mixing the frames is linear, so it is done on the small kernels and not on the images.
+        kernels = torch.einsum("odchw,dk->okchw", self.first.weight.unflatten(1, (-1, 3)), self.mixing).flatten(1, 2)
+        maps = F.conv2d(channels_last(images), kernels, self.first.bias, self.first.stride, self.first.padding).relu_()
+        for layer in self.rest:
+            maps = layer(maps).relu_()
+        maps = maps.permute(0, 2, 3, 1).flatten(1, 2)  # [B, H * W, filters]
+        mass, moment = (self.basis.expand(len(maps), -1, -1) @ (maps * maps)).split([1, 2], dim=1)
+        centre = moment.sum(2, keepdim=True) / (mass.sum(2, keepdim=True) + 0.01)  # [B, 2, 1]
+        # Offsets from the common centre carry the pose, and a crop does not move them. A silent filter gives 0.
+        offsets = (moment - centre * mass) / (mass + 0.01)  # [B, 2, filters]
+        return torch.cat([centre, 4 * offsets], dim=2).flatten(1)
+
+
+def projection(feature_dim: int, args: Args) -> tuple[nn.Module, int]:
+    """The actor and the critic each have their own. States need none."""
+    if args.encoder_type == "state":
+        return nn.Identity(), feature_dim
+    size = args.encoder_feature_dim
+    return nn.Sequential(linear(feature_dim, size), nn.LayerNorm(size)), size
+
+
+class Actor(nn.Module):
+    def __init__(self, feature_dim: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.projection, size = projection(feature_dim, args)
+        width, self.log_std_range = args.hidden_dim, (args.actor_log_std_min, args.actor_log_std_max)
+        self.mlp = nn.Sequential(
+            linear(size, width), nn.ReLU(), linear(width, width), nn.ReLU(), linear(width, 2 * action_dim)
+        )
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log standard deviation before the tanh, [B, A] each."""
+        mean, raw = self.mlp(self.projection(features)).chunk(2, dim=-1)
+        low, high = self.log_std_range
+        return mean, (high + low) / 2 + (high - low) / 2 * raw.tanh()
+
+
+class TwinLinear(nn.Module):
+    """Two independent layers in one matrix product: [2, B, inputs] to [2, B, outputs]."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.stack([linear(inputs, outputs).weight.data.T for _ in range(2)]))
+        self.bias = nn.Parameter(torch.zeros(2, 1, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+class Critic(nn.Module):
+    def __init__(self, feature_dim: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.projection, size = projection(feature_dim, args)
+        width = args.hidden_dim
+        between = [nn.LayerNorm(width, elementwise_affine=False), nn.ReLU()] if args.critic_layer_norm else [nn.ReLU()]
+        self.heads = nn.Sequential(
+            TwinLinear(size + action_dim, width), *between, TwinLinear(width, width), *between, TwinLinear(width, 1)
+        )
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Both Q values, [2, B]."""
+        return self.heads(torch.cat([self.projection(features), action], dim=-1).expand(2, -1, -1)).squeeze(-1)
+
+
+# ---- SAC ----
+
+
+def sample_action(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+    """A draw from the tanh-Gaussian, [B, A], and its log density, [B]."""
+    noise = torch.randn_like(mean)
+    action = (mean + noise * log_std.exp()).tanh()
+    gaussian = -0.5 * noise * noise - log_std - 0.5 * math.log(2 * math.pi)
+    return action, (gaussian - (1 - action * action + 1e-6).log()).sum(-1)
+
+
+def soft_target(reward: Tensor, discount: Tensor, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """next_q is [2, B]; the result and the other batches are [B]."""
+    return reward + discount * (next_q.amin(0) - alpha * next_log_prob)
+
+
+def policy_losses(q: Tensor, log_prob: Tensor, alpha: Tensor, target_entropy: float) -> tuple[Tensor, Tensor]:
+    """The actor's loss and the temperature's. q is [2, B] and log_prob is [B]."""
+    return (alpha.detach() * log_prob - q.amin(0)).mean(), alpha * (-log_prob.detach().mean() - target_entropy)
+
+
+class Agent(nn.Module):
+    def __init__(self, obs_shape: tuple[int, ...], action_dim: int, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.device, self.action_dim, self.augment = args, device, action_dim, Augmenter(args)
+        encoder_class = KeypointEncoder if args.conv_net == "keypoints" else FlatEncoder
+        self.encoder = encoder_class(args) if args.encoder_type == "pixel" else nn.Flatten()
+        self.encoder.requires_grad_(not args.detach_encoder)
+        try:
+            feature_dim = self.encoder(self.augment.centre(torch.zeros(1, args.frame_stack, *obs_shape))).shape[1]
+        except RuntimeError as error:
+            raise UserError("the convolutions do not fit: raise --image-size or lower --num-layers") from error
+        self.actor, self.critic = Actor(feature_dim, action_dim, args), Critic(feature_dim, action_dim, args)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False) if args.target_convs else None
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
+        self.to(device)
+
+        self.actor_parameters = [*self.actor.parameters(), self.log_alpha]
+        groups = [
+            ([*self.encoder.parameters(), *self.critic.parameters()], args.critic_lr, args.critic_beta),
+            (list(self.actor.parameters()), args.actor_lr, args.actor_beta),
+            ([self.log_alpha], args.alpha_lr, args.alpha_beta),
+        ]
+        # One optimiser serves all three, since it skips the parameters that have no gradient.
+        self.optimizer = torch.optim.Adam(
+            [dict(params=params, lr=lr, initial_lr=lr, betas=(beta, 0.999)) for params, lr, beta in groups],
+            fused=device.type != "meta",
+        )
+        self.losses: tuple[Callable[..., Any], ...] = (self.critic_loss, self.actor_loss)
+        if args.compile:
+            self.losses = tuple(torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses)
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, explore: bool) -> Tensor:
+        """One stack, [K, ...], to one action on the CPU, [A]."""
+        mean, log_std = self.actor(self.encoder(self.augment.centre(obs[None].to(self.device))))
+        action = (sample_action(mean, log_std)[0] if explore else mean.tanh())[0].cpu()
+        require_finite(action=action)
+        return action
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Also returns the mean Q value, and the image features for the actor to reuse."""
+        obs, next_obs = self.augment(batch.obs, batch.next_obs)
+        with torch.no_grad():
+            next_features = self.encoder(next_obs)
+            next_action, next_log_prob = sample_action(*self.actor(next_features))
+            if self.target_encoder is not None:
+                next_features = self.target_encoder(next_obs)
+            next_q = self.target_critic(next_features, next_action)
+            reward = batch.reward * self.args.reward_scale
+            target = soft_target(reward, batch.discount, next_q, next_log_prob, self.log_alpha.exp())
+        features = self.encoder(obs)
+        q = self.critic(features, batch.action)
+        return (q - target).square().mean(1).sum(), q.detach().mean(), features.detach()
+
+    def actor_loss(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        action, log_prob = sample_action(*self.actor(features))
+        return policy_losses(self.critic(features, action), log_prob, self.log_alpha.exp(), -self.action_dim)
+
+    def descend(self, loss: Tensor, parameters: list[nn.Parameter] | None = None) -> None:
+        loss.backward(inputs=parameters)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def update_targets(self) -> None:
+        for target, online, tau in (
+            (self.target_critic.heads, self.critic.heads, self.args.critic_tau),
+            (self.target_critic.projection, self.critic.projection, self.args.encoder_tau),
+            (self.target_encoder, self.encoder, self.args.encoder_tau),
+        ):
+            if target is not None and (parameters := list[Tensor](target.parameters())):
+                torch._foreach_lerp_(parameters, list[Tensor](online.parameters()), tau)
+
+    def update(self, batch: Batch, number: int) -> dict[str, Tensor]:
+        if self.args.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        critic_loss, actor_loss = self.losses
+        qf_loss, qf_values, features = critic_loss(batch)
+        self.descend(qf_loss)
+        metrics = dict(qf_loss=qf_loss, qf_values=qf_values, alpha=self.log_alpha.exp())
+        if number % self.args.actor_update_freq == 0:
+            metrics["actor_loss"], metrics["alpha_loss"] = actor_loss(features)
+            self.descend(metrics["actor_loss"] + metrics["alpha_loss"], self.actor_parameters)
+        if number % self.args.critic_target_update_freq == 0:
+            self.update_targets()
+        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
+        return {f"losses/{name}": value.detach().clone() for name, value in metrics.items()}
+
+    def anneal(self, budget_used: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * min(1, 0.05 + 2 * max(0, 1 - budget_used))
+
+
+# ---- Run bookkeeping: the same text in every script ----
+
+FORMAT = 1
+PER_LAUNCH = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "compile", "track", "capture_video"}
+MAY_CHANGE = PER_LAUNCH | {"threads", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+
+
+def set_up_torch(args: Args) -> torch.device:
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"device {name} is not available here: use --device cpu or auto") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, size)
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.manual_seed(args.seed)
+    return torch.device(name)
+
+
+def require_finite(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not math.isfinite(tensor.sum()):
+            raise UserError(
+                f"{name} is not finite, so the run stops at its last good checkpoint. "
+                "Check the rewards and observations, or lower the learning rates."
+            )
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
+        return {}
+    try:
+        return vars(Args(**json.loads(path.read_bytes())))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged or from another script ({error}): use another --run-dir") from error
+
+
+def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
+    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
+        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    path.parent.mkdir(exist_ok=True)
+    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if backup and path.exists():
+        path.replace(backup)
+    partial_path.replace(path)
+
+
+def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            if state["format"] > FORMAT:
+                raise UserError(f"{path} has the newer format {state['format']}: update this script")
+            restore(state)
+            return path
+        except UserError:
+            raise
+        except Exception as error:  # damage can show as nearly any exception
+            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
+    raise UserError("no usable weights: restore the files above, or train into another --run-dir")
+
+
+class Run:
+    """The run directory: its lock, logs and checkpoints. Train inside `with run.open(...)`."""
+
+    def __init__(self, args: Args) -> None:
+        self.args, self.stop_signal, self.saved_at = args, 0, time.monotonic()
+        self.seconds: dict[str, float] = {}
+        name = f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}".replace("/", "-").replace(":", "-")
+        self.dir = Path(args.run_dir) if args.run_dir else Path(args.work_dir, name)
+
+    def claim(self) -> FileLock:
+        while not self.dir.is_dir() or not self.args.run_dir:
+            try:
+                self.dir.mkdir(parents=True)
+                break
+            except FileExistsError:
+                if self.args.run_dir and not self.dir.is_dir():
+                    raise UserError(f"{self.dir} is a file: give --run-dir a folder") from None
+                self.dir = self.dir if self.args.run_dir else self.dir.with_name(self.dir.name + "+")
+        return FileLock(self.dir / "lock", blocking=False)
+
+    def check_settings(self) -> None:
+        old, new = stored_settings(str(self.dir)), vars(self.args)
+        if not old and any((self.dir / name).exists() for name in (*CHECKPOINTS, "metrics.jsonl")):
+            raise UserError(f"{self.dir} holds results but no args.json: use another --run-dir")
+        free = MAY_CHANGE | ({"total_timesteps"} if new["total_timesteps"] > old.get("total_timesteps", 0) else set())
+        if changed := [f"{flag(n)} was {old[n]}, not {new[n]}" for n in old if n not in free and old[n] != new[n]]:
+            raise UserError(f"{self.dir} has other settings ({'; '.join(changed)}): match them or change --run-dir")
+
+    @contextmanager
+    def open(self, learner: Any) -> Iterator[None]:
+        """Restores the learner from its checkpoint, if any."""
+        self.learner, self.log_bytes, self.started = learner, 0, time.monotonic()
+        try:
+            with self.claim(), ExitStack() as stack:
+                self.check_settings()
+                if found := [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()]:
+                    if load_first_whole(found, self.restore) != found[0]:
+                        found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+                    print(f"{'already finished' if learner.finished else 'resuming'} at step {learner.step}")
+                if not learner.finished:
+                    for name in {"SIGINT", "SIGTERM", "SIGUSR1"} & set(dir(signal)):
+                        number = getattr(signal, name)
+                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                        stack.callback(signal.signal, number, previous)
+                    self.open_logs(stack)
+                yield
+        except Timeout:
+            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.dir} ({error}). Fix that and resume with --run-dir.") from error
+
+    def open_logs(self, stack: ExitStack) -> None:
+        args, step = self.args, self.learner.step
+        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
+        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
+        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
+        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
+        with suppress(OSError):
+            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
+            self.writer.add_text(tag, "|param|value|\n|-|-|\n" + "\n".join(f"|{k}|{v}|" for k, v in table.items()), step)
+        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        if args.track:
+            import wandb
+
+            if not (id_file := self.dir / "wandb_id").exists():
+                write_atomically(id_file, secrets.token_hex(8).encode())
+            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
+            self.wandb = stack.enter_context(
+                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            )
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, float]) -> None:
+        step, seconds = self.learner.step, time.monotonic() - self.started
+        values = values | {"charts/SPS": step / seconds} | self.seconds
+        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
+        self.log_file.flush()
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.args.track:
+            self.wandb.log(values | {"global_step": step})
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+
+    def keep_weights(self, name: str) -> None:
+        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+
+    def safe_point(self) -> None:
+        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
+        self.bar.update(self.learner.step - self.bar.n)
+        stop_signal = self.stop_signal
+        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            require_finite(**self.learner.agent.state_dict())
+            os.fsync(self.log_file.fileno())
+            self.writer.flush()
+            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
+            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
+            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
+            self.learner.prune(self.dir)
+            self.saved_at = time.monotonic()
+        if stop_signal:
+            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            sys.exit(128 + stop_signal)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
+        self.seconds = state["seconds"]
+
+
+# ---- Training ----
+
+TRAIN_STREAM, EVAL_STREAM = 0, 1
+
+
+@dataclass
+class Learner:
+    """All that changes during training, and so all that a checkpoint holds."""
+
+    args: Args
+    agent: Agent
+    replay: Replay
+    episode: Episode
+    step: int = 0
+    episodes: int = 0
+    updates: int = 0
+    updates_owed: float = 0.0
+    eval_due: bool = False
+    best_return: float = -math.inf
+    losses: dict[str, float] = dataclasses.field(default_factory=dict)
+    score: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    COUNTERS = ("step", "episodes", "updates", "updates_owed", "eval_due", "best_return", "losses", "score")
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not self.eval_due
+
+    def start_episode(self) -> None:
+        self.episode = Episode(self.episode.env, self.args.frame_stack, (self.args.seed, TRAIN_STREAM, self.episodes))
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        device = self.agent.device
+        return {name: getattr(self, name) for name in self.COUNTERS} | dict(
+            agent=self.agent.state_dict(),
+            optimizer=self.agent.optimizer.state_dict(),
+            replay=self.replay.save(run_dir / "replay"),
+            actions=self.episode.actions,
+            cpu_rng=torch.get_rng_state(),
+            cuda_rng=torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        )
+
+    def prune(self, run_dir: Path) -> None:
+        self.replay.prune(run_dir / "replay")
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        vars(self).update({name: state[name] for name in self.COUNTERS})
+        self.agent.load_state_dict(state["agent"])
+        self.agent.optimizer.load_state_dict(state["optimizer"])
+        self.replay.load(run_dir / "replay", state["replay"])
+        self.start_episode()
+        for action in state["actions"]:
+            self.episode.step(torch.tensor(action))
+        torch.set_rng_state(state["cpu_rng"])
+        if self.agent.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"], self.agent.device)
+
+
+def evaluate(agent: Agent, env: gym.Env, video: Path, each_step: Callable[[], None] = lambda: None) -> dict[str, float]:
+    """Run the mean action on fixed seeds. It draws no random numbers, so training does not notice."""
+    args, returns = agent.args, []
+    frames: list[Any] = []
+    for number in range(args.num_eval_episodes):
+        episode = Episode(env, args.frame_stack, (args.seed, EVAL_STREAM, number))
+        while not episode.done:
+            episode.step(agent.act(episode.obs, explore=False))
+            if args.capture_video and number == 0:
+                frames.append(env.render())
+            each_step()
+        returns.append(episode.total_reward)
+    if frames:
+        step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
+        write_video(video, frames, fps=1 / (step_seconds * args.action_repeat))
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    return {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+
+
+def describe(step: int, score: dict[str, float]) -> str:
+    return f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
+
+
+def make_agent(args: Args, env: gym.Env, device: torch.device) -> Agent:
+    assert env.observation_space.shape and env.action_space.shape
+    agent = Agent(env.observation_space.shape, env.action_space.shape[0], args, device)
+    parameters = sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad)
+    print(f"{args.env_id} from {args.encoder_type}, preset {args.preset}, seed {args.seed}, device {device}")
+    print(
+        f"{parameters:,} parameters, {args.data_augs}, action repeat {args.action_repeat}, "
+        f"batch {args.batch_size}, learning rate {args.critic_lr:g}"
+    )
+    if "MUJOCO_GL" in os.environ and (args.encoder_type == "pixel" or args.capture_video):
+        print(f"renderer: {choose_renderer(required=False)}")
+    return agent
+
+
+def make_learner(args: Args, env: gym.Env, device: torch.device) -> Learner:
+    agent, episode = make_agent(args, env, device), Episode(env, args.frame_stack, (args.seed, TRAIN_STREAM, 0))
+    frame, options = episode.frames[0], dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma)
+    try:
+        replay = Replay(args.buffer_size, frame.shape, frame.dtype, agent.action_dim, device=device, **options)
+    except ValueError as error:
+        raise UserError(f"{error}. Change --buffer-size.") from error
+    replay.start_episode(frame)
+    print(f"replay: {args.buffer_size:,} observations, {replay.nbytes / 1e9:.2f} GB when full")
+    return Learner(args, agent, replay, episode)
+
+
+def evaluate_saved(args: Args) -> dict[str, float]:
+    device, run_dir = set_up_torch(args), Path(args.run_dir or "")
+    with make_env(args) as env:
+        agent, state = make_agent(args, env, device), dict[str, Any]()
+        paths = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)]
+        path = load_first_whole(paths, lambda saved: (agent.load_state_dict(saved["agent"]), state.update(saved)))
+        score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    print(f"{describe(state['step'], score)}, from {path}")
+    return score
+
+
+def record_evaluation(learner: Learner, env: gym.Env, run: Run) -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        learner.score = evaluate(learner.agent, env, run.dir / "videos" / f"{learner.step}.mp4", run.safe_point)
+    learner.eval_due = False
+    run.log(learner.score)
+    tqdm.write(describe(learner.step, learner.score))
+    if learner.score["eval/episodic_return"] > learner.best_return:
+        learner.best_return = learner.score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+def train_step(learner: Learner, run: Run) -> None:
+    """Act once, store what happened, and learn from replay."""
+    args, agent, replay, episode = learner.args, learner.agent, learner.replay, learner.episode
+    learning, before = learner.step >= args.learning_starts, learner.step
+
+    with run.timing("collect"):
+        action = agent.act(episode.obs, explore=True) if learning else torch.rand(agent.action_dim) * 2 - 1
+        reward, terminated, env_steps = episode.step(action)
+        replay.add(action, reward, episode.frames[-1], terminated)
+        learner.step += env_steps
+        if episode.done:
+            run.log({"charts/episodic_return": episode.total_reward, "charts/episodic_length": episode.length})
+            learner.episodes += 1
+            learner.start_episode()
+            replay.start_episode(learner.episode.frames[-1])
+
+    with run.timing("update"):
+        if args.anneal_lr:
+            agent.anneal(learner.step / args.total_timesteps)
+        learner.updates_owed += args.updates_per_step if learning else 0
+        losses: dict[str, Tensor] = {}
+        while learner.updates_owed >= 1:
+            losses |= agent.update(replay.sample(args.batch_size), learner.updates)
+            learner.updates += 1
+            learner.updates_owed -= 1
+        require_finite(**losses)
+        learner.losses |= {tag: loss.item() for tag, loss in losses.items()}
+
+    def passed(interval: int) -> bool:
+        return interval > 0 and learner.step // interval > before // interval
+
+    if passed(args.log_every) and learner.losses:
+        run.log(learner.losses | {"charts/updates": learner.updates})
+    if passed(args.keep_every):
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    learner.eval_due = passed(args.eval_every) or learner.step >= args.total_timesteps
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    device, run = set_up_torch(args), Run(args)
+    with make_env(args) as env, make_env(args) as eval_env:
+        learner = make_learner(args, env, device)
+        with run.open(learner):
+            print(f"run directory: {run.dir}", flush=True)
+            while not learner.finished:
+                if learner.eval_due:
+                    record_evaluation(learner, eval_env, run)
+                else:
+                    train_step(learner, run)
+                run.safe_point()
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
+        (evaluate_saved if args.eval_only else train)(args)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
