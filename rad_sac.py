@@ -121,6 +121,8 @@ class Args:
     """the step budget, action repeat included"""
     learning_starts: Count = 4_000
     """steps of random actions before the first update"""
+    random_hold: int = 16
+    """steps for which a random action is kept"""
     eval_every: Count = 20_000
     """steps between evaluations; the last step always has one"""
     log_every: Count = 1_000
@@ -129,8 +131,12 @@ class Args:
     """episodes per evaluation"""
 
     # Networks
-    conv_net: Literal["keypoints", "flat"] = "keypoints"
-    """keypoints gives the position of each filter's response; flat is the paper's, with every activation"""
+    subtract_background: bool = True
+    """see frames as their distance from the median frame of the random steps"""
+    conv_net: Literal["moments", "flat"] = "moments"
+    """moments gives the position and spread of each filter's response; flat is the paper's, with every activation"""
+    standardise: bool = True
+    """bring the encoder's features, or the state, to zero mean and unit variance"""
     num_layers: int = 1
     """convolutional layers"""
     num_filters: int = 16
@@ -151,29 +157,33 @@ class Args:
     """observations in replay: one per agent step and one per reset"""
     batch_size: Count = 32
     """transitions per update"""
-    updates_per_step: float = 1.0
+    updates_per_step: float = 2.0
     """updates per agent step; may be a fraction"""
     gamma: float = 0.97
     """the discount per agent step"""
-    n_step: int = 3
+    n_step: int = 2
     """agent steps of reward in each target"""
-    reward_scale: float = 0.1
-    """multiplies rewards in the targets, not in the logs"""
-    critic_lr: float = 3e-3
-    """the learning rate of the critic and the convolutions"""
-    actor_lr: float = 3e-3
+    average_rewards: bool = True
+    """learn from the mean reward over the action repeat, not the sum, so that one temperature suits every repeat"""
+    q_reduction: Literal["mean", "min"] = "mean"
+    """how the two Q values are joined"""
+    quiet_start: bool = True
+    """start with Q values of zero and a wide, centred policy"""
+    critic_lr: float = 1e-3
+    """the learning rate of the critic"""
+    conv_lr_scale: float = 1.0
+    """the learning rate of the convolutions, as a share of the critic's"""
+    actor_lr: float = 1e-3
     """the learning rate of the actor"""
     alpha_lr: float = 1e-3
     """the learning rate of the temperature"""
-    anneal_lr: bool = True
-    """lower the learning rates linearly over the second half of the budget"""
     critic_beta: float = 0.9
     """Adam's first beta for the critic"""
     actor_beta: float = 0.9
     """Adam's first beta for the actor"""
     alpha_beta: float = 0.5
     """Adam's first beta for the temperature"""
-    init_temperature: float = 0.1
+    init_temperature: float = 0.02
     """the first value of alpha, the weight of the entropy bonus"""
     actor_update_freq: int = 1
     """critic updates per actor update"""
@@ -183,6 +193,8 @@ class Args:
     """how far a target update moves the Q heads"""
     encoder_tau: float = 0.3
     """how far it moves the target's projection and convolutions"""
+    policy_average: Count = 500
+    """evaluate a running average of the policy's weights over about this many updates; 0 evaluates the newest"""
     target_convs: bool = False
     """give the target critic its own slow convolutions, which costs a third pass over the images"""
     detach_encoder: bool = False
@@ -193,19 +205,22 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
-        threads=0, total_timesteps=500_000, init_steps=1000, eval_every=10_000, cheap_render=False,
-        data_augs="translate", pre_transform_image_size=100, image_size=84, conv_net="flat", num_layers=4,
-        num_filters=32, encoder_feature_dim=50, hidden_dim=1024, critic_layer_norm=False, batch_size=512,
-        updates_per_step=1.0, gamma=0.99, n_step=1, reward_scale=1.0, critic_lr=1e-3, actor_lr=1e-3, alpha_lr=1e-4,
-        anneal_lr=False, actor_update_freq=2, critic_tau=0.01, encoder_tau=0.05, target_convs=True,
+        threads=0, total_timesteps=500_000, init_steps=1000, random_hold=1, eval_every=10_000, cheap_render=False,
+        data_augs="translate", pre_transform_image_size=100, image_size=84, subtract_background=False,
+        conv_net="flat", standardise=False, num_layers=4, num_filters=32, encoder_feature_dim=50, hidden_dim=1024,
+        critic_layer_norm=False, quiet_start=False, batch_size=512, gamma=0.99, n_step=1, average_rewards=False,
+        q_reduction="min", critic_lr=1e-3, conv_lr_scale=1.0, actor_lr=1e-3, alpha_lr=1e-4, init_temperature=0.1,
+        actor_update_freq=2, critic_tau=0.01, encoder_tau=0.05, target_convs=True, policy_average=0, updates_per_step=1.0,
     ),
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
         pre_transform_image_size=26, image_size=24, num_filters=8, hidden_dim=32, batch_size=8, buffer_size=1000,
     ),
 }
-PAPER_DOMAINS: dict[str, dict[str, Any]] = {
-    "cheetah": dict(critic_lr=2e-4, actor_lr=2e-4), "walker": dict(data_augs="crop"),
+DOMAIN_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
+    ("fast", "ball_in_cup"): dict(action_repeat=8),
+    ("paper", "cheetah"): dict(critic_lr=2e-4, actor_lr=2e-4),
+    ("paper", "walker"): dict(data_augs="crop"),
 }
 ACTION_REPEATS = dict(cartpole=8, finger=2, walker=2)  # other domains take 4, and other environments 1
 USUAL_TASKS = dict(
@@ -295,10 +310,10 @@ def make_args(**flags: Any) -> Args:
         flags["env_id"] = f"dm_control/{domain}-{flags.pop('task_name', USUAL_TASKS[domain])}-v0"
 
     preset, domain = flags.get("preset", Args.preset), dm_domain(flags.get("env_id", Args.env_id))
-    defaults = vars(Args()) | PRESETS[preset] | (PAPER_DOMAINS.get(domain, {}) if preset == "paper" else {})
-    defaults["action_repeat"] = ACTION_REPEATS.get(domain, 4) if domain else 1
+    defaults = vars(Args(action_repeat=ACTION_REPEATS.get(domain, 4) if domain else 1))
+    defaults |= PRESETS[preset] | DOMAIN_DEFAULTS.get((preset, domain), {})
     if flags.get("encoder_type") == "state":
-        defaults |= dict(frame_stack=1, data_augs="no_aug")
+        defaults |= dict(frame_stack=1, data_augs="no_aug", subtract_background=False)
     for layer in (defaults, flags):
         for name in layer.keys() & IN_AGENT_STEPS:
             if layer is flags and IN_AGENT_STEPS[name] in flags:
@@ -321,7 +336,7 @@ def make_args(**flags: Any) -> Args:
 
 
 def checked(args: Args) -> Args:
-    may_be_zero = {"seed", "threads", "keep_every", "checkpoint_seconds", "learning_starts", "gamma"}
+    may_be_zero = {"seed", "threads", "keep_every", "checkpoint_seconds", "learning_starts", "gamma", "policy_average"}
     for name, value in vars(args).items():
         if type(value) not in (int, float) or name.startswith("actor_log_std"):
             continue
@@ -332,6 +347,8 @@ def checked(args: Args) -> Args:
             raise UserError(f"{flag(name)} must lie between 0 and 1, not {value}")
     if not args.actor_log_std_min < args.actor_log_std_max:
         raise UserError("--actor-log-std-min must be below --actor-log-std-max")
+    if args.subtract_background and args.encoder_type == "state":
+        raise UserError("--subtract-background needs --encoder-type pixel")
     if args.snapshot and not args.eval_only:
         raise UserError("--snapshot goes with --eval-only")
     return args
@@ -633,19 +650,13 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0, delta: bool = False) -> nn.Conv2d:
-    """An orthogonal convolution. With `delta`, only its centre tap starts non-zero."""
-    layer = nn.Conv2d(inputs, outputs, kernel, stride, padding)
+def conv(filters: int, inputs: int | None = None, stride: int = 1, padding: int = 0) -> nn.Conv2d:
+    """A 3 x 3 convolution that starts as zeros, but for an orthogonal centre tap."""
+    layer = nn.Conv2d(inputs or filters, filters, 3, stride, padding)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
-    taps = layer.weight.data[..., kernel // 2, kernel // 2] if delta else layer.weight.data
-    taps.copy_(nn.init.orthogonal_(torch.empty(taps.shape), math.sqrt(2)))
+    layer.weight.data[..., 1, 1] = nn.init.orthogonal_(torch.empty(layer.weight.shape[:2]), math.sqrt(2))
     return layer
-
-
-def channels_last(images: Tensor) -> Tensor:
-    """[B, K, 3, H, W] to float [B, K * 3, H, W], with the channels adjacent in memory, as convolutions prefer."""
-    return torch.stack(images.flatten(1, 2).contiguous().unbind(1), dim=-1).permute(0, 3, 1, 2).float()
 
 
 class FlatEncoder(nn.Module):
@@ -653,43 +664,80 @@ class FlatEncoder(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        layers: list[nn.Module] = [conv(3 * args.frame_stack, args.num_filters, 3, stride=2, delta=True), nn.ReLU(True)]
+        self.layers = nn.Sequential(conv(args.num_filters, 3 * args.frame_stack, stride=2), nn.ReLU(True))
         for _ in range(args.num_layers - 1):
-            layers += [conv(args.num_filters, args.num_filters, 3, delta=True), nn.ReLU(True)]
-        self.layers = nn.Sequential(*layers)
+            self.layers.extend([conv(args.num_filters), nn.ReLU(True)])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(channels_last(images) / 255).permute(0, 2, 3, 1).flatten(1)
+        # Convolutions are faster with the channels adjacent in memory, and stacking is the quickest way there.
+        channels_last = torch.stack(images.flatten(1, 2).contiguous().unbind(1), dim=-1).permute(0, 3, 1, 2)
+        return self.layers(channels_last / 255).permute(0, 2, 3, 1).flatten(1)
 
 
-class KeypointEncoder(nn.Module):
-    """Reports where each filter responds. Positions change smoothly with the scene, so few samples go a long way."""
+class MomentEncoder(nn.Module):
+    """Reports where each filter responds, frame by frame.
+
+    Such positions follow the scene smoothly even before training, so a few thousand updates go a long way.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.first = conv(3 * args.frame_stack, args.num_filters, 8, stride=4, padding=2)
-        self.rest = nn.ModuleList(
-            conv(args.num_filters, args.num_filters, 3, padding=1) for _ in range(args.num_layers - 1)
-        )
-        # The filters see the newest frame and amplified differences between frames: [K, K].
-        frames = torch.eye(args.frame_stack)
-        self.mixing = nn.Buffer(torch.cat([4 * frames.diff(dim=0), frames[-1:]]) * 4 / 255, persistent=False)
-        side = args.image_size // 4
-        positions = torch.cartesian_prod(*[torch.linspace(-2, 2, side)] * 2).T
-        self.basis = nn.Buffer(torch.cat([torch.ones(1, side * side), positions]) / max(side, 1), persistent=False)
+        # Smooth filters let an object move between two strides without the response jumping.
+        smooth = F.interpolate(torch.randn(args.num_filters, 3, 3, 3), 8, mode="bilinear")
+        self.kernels = nn.Parameter(smooth * math.sqrt(2) / smooth.square().sum((1, 2, 3), keepdim=True).sqrt())
+        self.bias = nn.Parameter(torch.zeros(args.num_filters))
+        self.rest = nn.ModuleList(conv(args.num_filters, padding=1) for _ in range(args.num_layers - 1))
+
+        side = max(1, args.image_size // 4)
+        y, x = torch.cartesian_prod(*[torch.linspace(-2, 2, side)] * 2).T  # [cells] each
+        self.powers = nn.Buffer(torch.stack([x**0, y, x, y * y, x * x, x * y], dim=1) / side, persistent=False)
+        down, across = (y + 2) * math.pi / 4, (x + 2) * math.pi / 4  # from 0 to pi
+        waves = [(i * down).cos() * (j * across).cos() for i in range(4) for j in range(4 - i)]  # the ten slowest
+        self.waves = nn.Buffer(torch.stack(waves, dim=1) / side, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        # Mixing the frames is linear, so it is done on the small kernels and not on the images.
-        kernels = torch.einsum("odchw,dk->okchw", self.first.weight.unflatten(1, (-1, 3)), self.mixing).flatten(1, 2)
-        maps = F.conv2d(channels_last(images), kernels, self.first.bias, self.first.stride, self.first.padding).relu_()
+        # Scaling the small kernels saves a pass over the images.
+        maps = F.conv2d(images.float().flatten(0, 1), self.kernels / 64, self.bias, stride=4, padding=2).relu_()
         for layer in self.rest:
             maps = layer(maps).relu_()
-        maps = maps.permute(0, 2, 3, 1).flatten(1, 2)  # [B, H * W, filters]
-        mass, moment = (self.basis.expand(len(maps), -1, -1) @ (maps * maps)).split([1, 2], dim=1)
-        centre = moment.sum(2, keepdim=True) / (mass.sum(2, keepdim=True) + 0.01)  # [B, 2, 1]
-        # Offsets from the common centre carry the pose, and a crop does not move them. A silent filter gives 0.
-        offsets = (moment - centre * mass) / (mass + 0.01)  # [B, 2, filters]
-        return torch.cat([centre, 4 * offsets], dim=2).flatten(1)
+        maps = maps.flatten(2)  # [B * K, filters, cells]
+        mass, first, second = (maps.square() @ self.powers).split([1, 2, 3], dim=2)  # [B * K, filters, 1 or 2 or 3]
+        centre = first.sum(1, keepdim=True) / (mass.sum(1, keepdim=True) + 0.01)  # of all filters together
+        # A crop moves the common centre, but not the offsets or the spreads. A silent filter gives zeros.
+        offset = (first - centre * mass) / (mass + 0.01)
+        products = torch.cat([first * first, first[..., :1] * first[..., 1:]], dim=2)
+        spread = (second - products / (mass + 0.01)) / (mass + 0.01)
+        layout = maps @ self.waves  # a blurred view, which tells several objects apart
+        per_filter = torch.cat([4 * offset, 4 * spread, layout], dim=2)
+        per_frame = torch.cat([centre.flatten(1), per_filter.flatten(1)], dim=1).unflatten(0, images.shape[:2])
+        return torch.cat([4 * per_frame.diff(dim=1), per_frame[:, -1:]], dim=1).flatten(1)  # velocities and pose
+
+
+class Standardise(nn.Module):
+    """Brings each feature to zero mean and unit variance, by running averages over the critic's batches."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+
+    def forward(self, features: Tensor) -> Tensor:
+        if torch.is_grad_enabled():  # acting and targets leave the averages alone
+            self.mean.lerp_(features.detach().mean(0), 0.01)
+            self.variance.lerp_((features.detach() - self.mean).square().mean(0), 0.01)
+        return (features - self.mean) * (self.variance + 1e-3).rsqrt()
+
+
+def make_encoder(example: Tensor, args: Args) -> tuple[nn.Module, int]:
+    """What the actor and the critic share, and the number of features that it gives."""
+    conv_net = MomentEncoder if args.conv_net == "moments" else FlatEncoder
+    encoder = nn.Sequential(conv_net(args) if args.encoder_type == "pixel" else nn.Flatten())
+    try:
+        size = encoder(example).shape[1]
+    except RuntimeError as error:
+        raise UserError("the convolutions do not fit: raise --image-size or lower --num-layers") from error
+    if args.standardise:
+        encoder.append(Standardise(size))
+    return encoder.requires_grad_(not args.detach_encoder), size
 
 
 def projection(feature_dim: int, args: Args) -> tuple[nn.Module, int]:
@@ -705,9 +753,11 @@ class Actor(nn.Module):
         super().__init__()
         self.projection, size = projection(feature_dim, args)
         width, self.log_std_range = args.hidden_dim, (args.actor_log_std_min, args.actor_log_std_max)
-        self.mlp = nn.Sequential(
-            linear(size, width), nn.ReLU(), linear(width, width), nn.ReLU(), linear(width, 2 * action_dim)
-        )
+        head = linear(width, 2 * action_dim)
+        self.mlp = nn.Sequential(linear(size, width), nn.ReLU(), linear(width, width), nn.ReLU(), head)
+        if args.quiet_start:
+            head.weight.data *= 0.01
+            head.bias.data[action_dim:] = 0.7  # a standard deviation of 0.7 within the default bounds
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log standard deviation before the tanh, [B, A] each."""
@@ -734,9 +784,10 @@ class Critic(nn.Module):
         self.projection, size = projection(feature_dim, args)
         width = args.hidden_dim
         between = [nn.LayerNorm(width, elementwise_affine=False), nn.ReLU()] if args.critic_layer_norm else [nn.ReLU()]
-        self.heads = nn.Sequential(
-            TwinLinear(size + action_dim, width), *between, TwinLinear(width, width), *between, TwinLinear(width, 1)
-        )
+        first, second, last = TwinLinear(size + action_dim, width), TwinLinear(width, width), TwinLinear(width, 1)
+        self.heads = nn.Sequential(first, *between, second, *between, last)
+        if args.quiet_start:  # random Q values would drown the first, rare rewards
+            nn.init.zeros_(last.weight)
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """Both Q values, [2, B]."""
@@ -755,107 +806,114 @@ def sample_action(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def soft_target(reward: Tensor, discount: Tensor, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor) -> Tensor:
-    """next_q is [2, B]; the result and the other batches are [B]."""
-    return reward + discount * (next_q.amin(0) - alpha * next_log_prob)
+    """The batches and the result are [B]."""
+    return reward + discount * (next_q - alpha * next_log_prob)
 
 
 def policy_losses(q: Tensor, log_prob: Tensor, alpha: Tensor, target_entropy: float) -> tuple[Tensor, Tensor]:
-    """The actor's loss and the temperature's. q is [2, B] and log_prob is [B]."""
-    return (alpha.detach() * log_prob - q.amin(0)).mean(), alpha * (-log_prob.detach().mean() - target_entropy)
+    """The actor's loss and the temperature's. The batches are [B]."""
+    return (alpha.detach() * log_prob - q).mean(), alpha * (-log_prob.detach().mean() - target_entropy)
+
+
+@torch.no_grad()
+def follow(slow: nn.Module | None, online: nn.Module, rate: float) -> None:
+    """Move a slow copy toward its network."""
+    if slow is not None and (tensors := [*slow.parameters(), *slow.buffers()]):
+        torch._foreach_lerp_(tensors, [*online.parameters(), *online.buffers()], rate)
 
 
 class Agent(nn.Module):
     def __init__(self, obs_shape: tuple[int, ...], action_dim: int, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.action_dim, self.augment = args, device, action_dim, Augmenter(args)
-        encoder_class = KeypointEncoder if args.conv_net == "keypoints" else FlatEncoder
-        self.encoder = encoder_class(args) if args.encoder_type == "pixel" else nn.Flatten()
-        self.encoder.requires_grad_(not args.detach_encoder)
-        try:
-            feature_dim = self.encoder(self.augment.centre(torch.zeros(1, args.frame_stack, *obs_shape))).shape[1]
-        except RuntimeError as error:
-            raise UserError("the convolutions do not fit: raise --image-size or lower --num-layers") from error
+        self.background = nn.Buffer(torch.zeros(obs_shape, dtype=torch.uint8)) if args.subtract_background else None
+        self.encoder, feature_dim = make_encoder(
+            self.augment.centre(torch.zeros(1, args.frame_stack, *obs_shape)), args
+        )
         self.actor, self.critic = Actor(feature_dim, action_dim, args), Critic(feature_dim, action_dim, args)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False) if args.target_convs else None
+        self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if args.policy_average else None
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
+        self.join_qs = partial(torch.amin if args.q_reduction == "min" else torch.mean, dim=0)
         self.to(device)
 
         self.actor_parameters = [*self.actor.parameters(), self.log_alpha]
         groups = [
-            ([*self.encoder.parameters(), *self.critic.parameters()], args.critic_lr, args.critic_beta),
+            (list(self.encoder.parameters()), args.critic_lr * args.conv_lr_scale, args.critic_beta),
+            (list(self.critic.parameters()), args.critic_lr, args.critic_beta),
             (list(self.actor.parameters()), args.actor_lr, args.actor_beta),
             ([self.log_alpha], args.alpha_lr, args.alpha_beta),
         ]
-        # One optimiser serves all three, since it skips the parameters that have no gradient.
+        # One optimiser serves them all, since it skips the parameters that have no gradient.
         self.optimizer = torch.optim.Adam(
-            [dict(params=params, lr=lr, initial_lr=lr, betas=(beta, 0.999)) for params, lr, beta in groups],
+            [dict(params=params, lr=lr, betas=(beta, 0.999)) for params, lr, beta in groups],
             fused=device.type != "meta",
         )
         self.losses: tuple[Callable[..., Any], ...] = (self.critic_loss, self.actor_loss)
         if args.compile:
             self.losses = tuple(torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses)
 
+    @property
+    def policy(self) -> nn.Module:
+        return nn.Sequential(self.encoder, self.actor)
+
+    def foreground(self, obs: Tensor) -> Tensor:
+        """The absolute difference from the background, without leaving uint8."""
+        return obs if self.background is None else obs.maximum(self.background).sub_(obs.minimum(self.background))
+
     @torch.no_grad()
     def act(self, obs: Tensor, explore: bool) -> Tensor:
         """One stack, [K, ...], to one action on the CPU, [A]."""
-        mean, log_std = self.actor(self.encoder(self.augment.centre(obs[None].to(self.device))))
+        policy = self.policy if explore or self.average_policy is None else self.average_policy
+        mean, log_std = policy(self.augment.centre(self.foreground(obs[None].to(self.device))))
         action = (sample_action(mean, log_std)[0] if explore else mean.tanh())[0].cpu()
         require_finite(action=action)
         return action
 
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Also returns the mean Q value, and the image features for the actor to reuse."""
-        obs, next_obs = self.augment(batch.obs, batch.next_obs)
+        obs, next_obs = self.augment(self.foreground(batch.obs), self.foreground(batch.next_obs))
         with torch.no_grad():
             next_features = self.encoder(next_obs)
             next_action, next_log_prob = sample_action(*self.actor(next_features))
             if self.target_encoder is not None:
                 next_features = self.target_encoder(next_obs)
-            next_q = self.target_critic(next_features, next_action)
-            reward = batch.reward * self.args.reward_scale
+            next_q = self.join_qs(self.target_critic(next_features, next_action))
+            reward = batch.reward / self.args.action_repeat if self.args.average_rewards else batch.reward
             target = soft_target(reward, batch.discount, next_q, next_log_prob, self.log_alpha.exp())
         features = self.encoder(obs)
-        q = self.critic(features, batch.action)
+        q = self.critic(features, batch.action)  # [2, B]
         return (q - target).square().mean(1).sum(), q.detach().mean(), features.detach()
 
     def actor_loss(self, features: Tensor) -> tuple[Tensor, Tensor]:
         action, log_prob = sample_action(*self.actor(features))
-        return policy_losses(self.critic(features, action), log_prob, self.log_alpha.exp(), -self.action_dim)
+        q = self.join_qs(self.critic(features, action))
+        return policy_losses(q, log_prob, self.log_alpha.exp(), target_entropy=-self.action_dim)
 
     def descend(self, loss: Tensor, parameters: list[nn.Parameter] | None = None) -> None:
         loss.backward(inputs=parameters)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    @torch.no_grad()
-    def update_targets(self) -> None:
-        for target, online, tau in (
-            (self.target_critic.heads, self.critic.heads, self.args.critic_tau),
-            (self.target_critic.projection, self.critic.projection, self.args.encoder_tau),
-            (self.target_encoder, self.encoder, self.args.encoder_tau),
-        ):
-            if target is not None and (parameters := list[Tensor](target.parameters())):
-                torch._foreach_lerp_(parameters, list[Tensor](online.parameters()), tau)
-
     def update(self, batch: Batch, number: int) -> dict[str, Tensor]:
-        if self.args.compile:
+        args, (critic_loss, actor_loss) = self.args, self.losses
+        if args.compile:
             torch.compiler.cudagraph_mark_step_begin()
-        critic_loss, actor_loss = self.losses
         qf_loss, qf_values, features = critic_loss(batch)
         self.descend(qf_loss)
         metrics = dict(qf_loss=qf_loss, qf_values=qf_values, alpha=self.log_alpha.exp())
-        if number % self.args.actor_update_freq == 0:
+        if number % args.actor_update_freq == 0:
             metrics["actor_loss"], metrics["alpha_loss"] = actor_loss(features)
             self.descend(metrics["actor_loss"] + metrics["alpha_loss"], self.actor_parameters)
-        if number % self.args.critic_target_update_freq == 0:
-            self.update_targets()
+        if number % args.critic_target_update_freq == 0:
+            follow(self.target_critic.heads, self.critic.heads, args.critic_tau)
+            follow(self.target_critic.projection, self.critic.projection, args.encoder_tau)
+            follow(self.target_encoder, self.encoder, args.encoder_tau)
+        if args.policy_average:  # early on, over the last tenth of the updates
+            follow(self.average_policy, self.policy, 1 / min(args.policy_average, 1 + number / 10))
         # Cloned, because the next replay of a CUDA graph overwrites its outputs.
         return {f"losses/{name}": value.detach().clone() for name, value in metrics.items()}
-
-    def anneal(self, budget_used: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * min(1, 0.05 + 2 * max(0, 1 - budget_used))
 
 
 # ---- Run bookkeeping: the same text in every script ----
@@ -996,7 +1054,9 @@ class Run:
             command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
             about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
         for tag, table in (("hyperparameters", vars(args)), ("system", about)):
-            self.writer.add_text(tag, "|param|value|\n|-|-|\n" + "\n".join(f"|{k}|{v}|" for k, v in table.items()), step)
+            self.writer.add_text(
+                tag, "|param|value|\n|-|-|\n" + "\n".join(f"|{k}|{v}|" for k, v in table.items()), step
+            )
         self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         if args.track:
             import wandb
@@ -1181,13 +1241,19 @@ def record_evaluation(learner: Learner, env: gym.Env, run: Run) -> None:
         run.keep_weights("best.pt")
 
 
+def random_action(episode: Episode, size: int, args: Args) -> Tensor:
+    """Holding an action moves a body further than shaking it does, and so finds sparse rewards sooner."""
+    held = len(episode.actions) % max(1, args.random_hold // args.action_repeat)
+    return torch.tensor(episode.actions[-1]) if held else torch.rand(size) * 2 - 1
+
+
 def train_step(learner: Learner, run: Run) -> None:
     """Act once, store what happened, and learn from replay."""
     args, agent, replay, episode = learner.args, learner.agent, learner.replay, learner.episode
     learning, before = learner.step >= args.learning_starts, learner.step
 
     with run.timing("collect"):
-        action = agent.act(episode.obs, explore=True) if learning else torch.rand(agent.action_dim) * 2 - 1
+        action = agent.act(episode.obs, explore=True) if learning else random_action(episode, agent.action_dim, args)
         reward, terminated, env_steps = episode.step(action)
         replay.add(action, reward, episode.frames[-1], terminated)
         learner.step += env_steps
@@ -1198,11 +1264,11 @@ def train_step(learner: Learner, run: Run) -> None:
             replay.start_episode(learner.episode.frames[-1])
 
     with run.timing("update"):
-        if args.anneal_lr:
-            agent.anneal(learner.step / args.total_timesteps)
         learner.updates_owed += args.updates_per_step if learning else 0
         losses: dict[str, Tensor] = {}
         while learner.updates_owed >= 1:
+            if learner.updates == 0 and agent.background is not None:
+                agent.background.copy_(replay.sample(256).obs[:, -1].median(0).values)
             losses |= agent.update(replay.sample(args.batch_size), learner.updates)
             learner.updates += 1
             learner.updates_owed -= 1

@@ -1,0 +1,122 @@
+"""Turn finished runs into results/<script>.csv and a plot of their learning curves.
+
+python benchmarks/collect.py rad_sac runs/benchmark
+"""
+
+import csv
+import importlib
+import importlib.util
+import io
+import json
+import shlex
+import sys
+from collections import defaultdict
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import tyro
+
+SCORE = "eval/episodic_return"
+NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every"}
+
+
+class Row(NamedTuple):
+    env_id: str
+    variant: str
+    seed: int
+    step: int
+    seconds: float
+    metric: str
+    value: float
+
+
+def variant(script: ModuleType, settings: dict[str, Any]) -> str:
+    """The fewest flags that give these settings: those that follow from other flags are left out."""
+    flags = {name: value for name, value in settings.items() if name not in NOT_A_VARIANT | script.MAY_CHANGE}
+    wanted = flags.items()
+    for name, _ in wanted:
+        others = {other: value for other, value in flags.items() if other != name}
+        try:
+            with redirect_stdout(io.StringIO()):
+                if wanted <= vars(script.make_args(env_id=settings["env_id"], **others)).items():
+                    flags = others
+        except script.UserError:
+            continue  # the other flags are not valid without this one
+    words = []
+    for name, value in flags.items():
+        words += [script.flag(name if value else f"no_{name}")] if type(value) is bool else [script.flag(name), value]
+    return shlex.join(f"{word:.12g}" if type(word) is float else str(word) for word in words)
+
+
+def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
+    """The run's evaluations, or none if it has not finished."""
+    settings, log = script.stored_settings(str(run_dir)), run_dir / "metrics.jsonl"
+    lines = log.read_text().split("\n")[:-1] if log.exists() else []  # what follows the last newline is half-written
+    try:
+        records = [record for record in map(json.loads, lines) if SCORE in record]
+    except ValueError as error:
+        sys.exit(f"error: {log} is damaged ({error}): mend it or leave that run out")
+    if not records or records[-1]["step"] < settings["total_timesteps"]:
+        print(f"left out, not finished: {run_dir}")
+        return []
+    run = (settings["env_id"], variant(script, settings), settings["seed"])
+    return [Row(*run, record["step"], record["seconds"], SCORE, round(record[SCORE], 1)) for record in records]
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    """A panel per task, a colour per variant and a line per seed."""
+    from matplotlib.figure import Figure
+
+    tasks: dict[str, dict[str, dict[int, list[Row]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for row in rows:
+        tasks[row.env_id][row.variant][row.seed].append(row)
+    figure = Figure(figsize=(4 * len(tasks), 3.2), layout="constrained")
+    for axes, (env_id, variants) in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks.items(), strict=True):
+        for colour, (flags, seeds) in enumerate(variants.items()):
+            for curve in seeds.values():
+                (line,) = axes.plot([row.step / 1000 for row in curve], [row.value for row in curve], f"C{colour}.-")
+            line.set_label(flags or "defaults")
+        axes.set(title=env_id, xlabel="environment steps (thousands)", ylabel="evaluation return")
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    figure.savefig(path, dpi=100)
+
+
+def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent / "results") -> None:
+    """Turn finished runs into <script>.csv and <script>.png.
+
+    Args:
+        script: the script that made the runs, such as rad_sac
+        folders: run directories, or folders that hold them
+        out: the folder for the two files, which are replaced
+    """
+    name = Path(script).stem
+    for needed, fix in ((name, "name an installed script, such as rad_sac"), ("matplotlib", "pip install matplotlib")):
+        if not importlib.util.find_spec(needed):
+            sys.exit(f"error: cannot import {needed}: {fix}")
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        sys.exit(f"error: {missing[0]} is not a folder: give run directories, or folders that hold them")
+    module = importlib.import_module(name)
+    rows: list[Row] = []
+    sources: dict[tuple[Any, ...], Path] = {}
+    for run_dir in sorted({path.parent.resolve() for folder in folders for path in folder.rglob("args.json")}):
+        try:
+            rows += (found := read_run(module, run_dir))
+        except module.UserError as error:
+            sys.exit(f"error: {error}")
+        if found and (first := sources.setdefault(found[0][:3], run_dir)) != run_dir:
+            sys.exit(f"error: {first} and {run_dir} have the same task, variant and seed: leave one out")
+    if not rows:
+        sys.exit("error: no finished run in those folders, so nothing was written")
+    rows.sort()
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / f"{name}.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
+    plot(rows, out / f"{name}.png")
+    print(f"{len(sources)} runs in {out / name}.csv and .png")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

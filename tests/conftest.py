@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from common.video import choose_renderer
+
+choose_renderer(required=False)  # before any test imports a simulator
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Every test is seeded, and runs in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)

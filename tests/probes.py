@@ -1,0 +1,58 @@
+"""Tiny environments whose right answers are known."""
+
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+
+
+class Dot(gym.Env):
+    """A dot lies left or right. Pushing toward it earns up to 1, but only a step later, when the dot is gone."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"]}
+    observation_space = gym.spaces.Box(0, 255, (26, 26, 3), np.uint8)
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.earned = self.np_random.choice([-1, 1]), None
+        self.image = np.zeros((26, 26, 3), np.uint8)
+        self.image[4:9, 11 + 7 * self.side : 15 + 7 * self.side] = 255
+        return self.image, {}
+
+    def step(self, action):
+        if self.earned is not None:
+            return self.image, self.earned, True, False, {}
+        self.earned, self.image = float(action[0] * self.side), np.zeros_like(self.image)
+        self.image[16:21, 11 + round(7 * self.earned) : 15 + round(7 * self.earned)] = 255
+        return self.image, 0.0, False, False, {}
+
+    def render(self):
+        return self.image
+
+
+class Counter(gym.Env):
+    """Observes the step number and pays 1 a step. Its third step is a terminal or a time limit."""
+
+    observation_space = gym.spaces.Box(0, 3, (1,), np.float32)
+    action_space = gym.spaces.Box(np.float32([0, -5, -np.inf]), np.float32([10, -3, np.inf]))
+
+    def __init__(self, terminal):
+        self.terminal = terminal
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.count, self.last_action = self.count + 1, action
+        over = self.count == 3
+        return np.float32([self.count]), 1.0, over and self.terminal, over and not self.terminal, {}
+
+
+gym.register("Dot-v0", Dot)
+gym.register("Terminal-v0", Counter, kwargs=dict(terminal=True))
+gym.register("TimeLimit-v0", Counter, kwargs=dict(terminal=False))

@@ -1,0 +1,70 @@
+"""Helpers that start scripts as users do, and read what they leave behind."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+@contextmanager
+def launch(*words, **variables):
+    """Runs Python with these words. A variable set to None is removed from its environment."""
+    env = os.environ | dict(PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "tests")])) | variables
+    with subprocess.Popen(
+        [sys.executable, *map(str, words)],
+        env={name: value for name, value in env.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finish(*words, **variables):
+    """The exit status and the output."""
+    with launch(*words, **variables) as process:
+        output = process.communicate(timeout=300)[0]
+    return process.returncode, output
+
+
+def metrics(run_dir):
+    """The whole lines of the log, without timings."""
+    path = Path(run_dir, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    timings = ("seconds", "charts/SPS", "time/")
+    return [{tag: value for tag, value in json.loads(line).items() if not tag.startswith(timings)} for line in lines]
+
+
+def wait_for_lines(process, run_dir, count):
+    deadline = time.monotonic() + 120
+    while len(metrics(run_dir)) < count:
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def checkpoint(run_dir, name="checkpoint.pt"):
+    return torch.load(Path(run_dir, name), weights_only=True)
+
+
+def assert_same_weights(run_dir, other):
+    torch.testing.assert_close(checkpoint(run_dir)["agent"], checkpoint(other)["agent"], rtol=0, atol=0)
+
+
+def assert_same_run(run_dir, other):
+    assert_same_weights(run_dir, other)
+    assert metrics(run_dir) == metrics(other)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != "lock"}

@@ -1,0 +1,66 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import rad_sac
+from benchmarks import collect
+
+
+def fake_run(folder, flags="", steps=(50, 100), tail=""):
+    args = rad_sac.make_args(**rad_sac.parse_flags(f"--total-timesteps 100 {flags}".split()))
+    Path(folder).mkdir(parents=True)
+    Path(folder, "args.json").write_text(json.dumps(vars(args)))
+    lines = [{"step": 1, "seconds": 0}] + [{"step": s, "seconds": s / 10, collect.SCORE: s * 2.0} for s in steps]
+    Path(folder, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + tail)
+
+
+@pytest.mark.parametrize(
+    ("bookkeeping", "flags"),
+    [
+        ("--domain-name finger --seed 4 --eval-every 7 --capture-video --threads 2", ""),
+        ("", "--data-augs no_aug"),
+        ("", "--encoder-type state"),
+        ("", "--encoder-type state --frame-stack 3"),
+        ("--domain-name cheetah", "--preset paper"),
+        ("", "--updates-per-step 2 --no-anneal-lr"),
+    ],
+)
+def test_the_variant_is_the_flags_that_matter(bookkeeping, flags):
+    args = rad_sac.make_args(**rad_sac.parse_flags(f"{bookkeeping} {flags}".split()))
+    assert collect.variant(rad_sac, vars(args)) == flags
+
+
+def test_finished_runs_become_rows_and_a_plot(capsys):
+    fake_run("runs/a", "--seed 2 --data-augs flip")
+    fake_run("runs/deeper/broken", steps=[50], tail='{"step": 10')
+    collect.main("rad_sac.py", [Path("runs"), Path("runs/a")], out=Path("out"))
+    run = ["dm_control/cartpole-swingup-v0", "--data-augs flip", "2"]
+    assert list(csv.reader(Path("out/rad_sac.csv").read_text().splitlines())) == [
+        ["env_id", "variant", "seed", "step", "seconds", "metric", "value"],
+        [*run, "50", "5.0", "eval/episodic_return", "100.0"],
+        [*run, "100", "10.0", "eval/episodic_return", "200.0"],
+    ]
+    assert Path("out/rad_sac.png").read_bytes().startswith(b"\x89PNG")
+    assert "broken" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("script", "folder", "cause"),
+    [
+        ("rad_sac", "twins", "same task"),
+        ("rad_sac", "early", "no finished run"),
+        ("rad_sac", "garbled", "damaged"),
+        ("rad_sac", "absent", "not a folder"),
+        ("nonesuch", "twins", "nonesuch"),
+    ],
+)
+def test_bad_input_writes_nothing(script, folder, cause):
+    fake_run("twins/a")
+    fake_run("twins/b")
+    fake_run("early", steps=[])
+    fake_run("garbled", tail="oops\n")
+    with pytest.raises(SystemExit, match=cause):
+        collect.main(script, [Path(folder)], out=Path("out"))
+    assert not Path("out").exists()

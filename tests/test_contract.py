@@ -1,0 +1,327 @@
+"""What docs/runs.md promises, for every script."""
+
+import errno
+import importlib
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from moviepy import VideoFileClip
+from runs import (
+    ROOT,
+    assert_same_run,
+    assert_same_weights,
+    checkpoint,
+    contents,
+    finish,
+    launch,
+    metrics,
+    wait_for_lines,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+# A script joins with one line: its name, and the flags that its debug run needs, if any.
+SCRIPTS = {
+    "rad_sac": [],
+}
+# Faults hit the bookkeeping block, which is the same in every script, so one script takes them all.
+one_script = pytest.mark.parametrize("script", ["rad_sac"], indirect=True)
+
+
+class Script:
+    def __init__(self, name, folder):
+        self.name, self.module, self.path = name, importlib.import_module(name), ROOT / f"{name}.py"
+        self.flags = ["--preset", "debug", "--device", "cpu", *SCRIPTS[name]]
+        self.unbroken = folder / "unbroken"
+        # Saving at every step leaves a previous checkpoint just short of the end.
+        self.run("--run-dir", self.unbroken, "--checkpoint-seconds", 0)
+        self.settings = json.loads((self.unbroken / "args.json").read_text())
+
+    def run(self, *flags):
+        self.module.main([*self.flags, *map(str, flags)])
+
+    def launch(self, *flags):
+        return launch(self.path, *self.flags, *flags)
+
+
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    return {name: Script(name, tmp_path_factory.mktemp(name)) for name in SCRIPTS}
+
+
+@pytest.fixture(params=SCRIPTS)
+def script(request, scripts):
+    return scripts[request.param]
+
+
+@pytest.fixture
+def finished(script):
+    return shutil.copytree(script.unbroken, Path("finished"))
+
+
+def test_every_script_is_under_contract_and_in_the_package():
+    assert {path.stem for path in ROOT.glob("*.py")} == set(SCRIPTS)
+    assert all(f'"{name}:main"' in (ROOT / "pyproject.toml").read_text() for name in SCRIPTS)
+
+
+def test_the_bookkeeping_is_the_same_text_in_every_script(script):
+    def block(path):
+        return path.read_text().split("# ---- Run bookkeeping")[1].split("# ---- ")[0]
+
+    assert "class Run" in block(script.path)
+    assert block(script.path) == block(ROOT / "rad_sac.py")
+
+
+def test_importing_a_script_loads_no_simulator_and_no_other_script(script):
+    unwanted = {"mujoco", "dm_control", "shimmy", *SCRIPTS} - {script.name}
+    assert finish("-c", f"import sys, {script.name}; print(sys.modules.keys() & {unwanted})") == (0, "set()\n")
+
+
+def test_the_run_directory_holds_settings_logs_and_weights(script):
+    lines = metrics(script.unbroken)
+    assert "env_id" in script.settings
+    assert lines[-1]["step"] == script.settings["total_timesteps"]
+    assert {"eval/episodic_return", "eval/episodic_return_std", "eval/episodic_return_max"} <= lines[-1].keys()
+    events = EventAccumulator(str(script.unbroken)).Reload()
+    assert {"charts/SPS", "time/update", "time/evaluate"} <= set(events.Tags()["scalars"])
+    assert {"hyperparameters/text_summary", "system/text_summary"} <= set(events.Tags()["tensors"])
+    for tag in {tag for line in lines for tag in line} - {"step"}:
+        logged = {line["step"]: line[tag] for line in lines if tag in line}
+        assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(logged)
+    best = max(lines, key=lambda line: line.get("eval/episodic_return", -float("inf")))
+    assert checkpoint(script.unbroken, "best.pt")["step"] == best["step"]
+    assert checkpoint(script.unbroken)["format"] == script.module.FORMAT
+
+
+def test_video_and_evaluation_do_not_change_training(script):
+    script.run("--run-dir", "run", "--capture-video", "--eval-every", script.settings["total_timesteps"])
+    assert_same_weights("run", script.unbroken)
+    assert metrics("run")[-1] == metrics(script.unbroken)[-1]
+    (video,) = Path("run/videos").iterdir()
+    with VideoFileClip(video) as clip:
+        frames = list(clip.iter_frames())
+    assert frames[0].std() > 10
+    assert (frames[0] != frames[-1]).any()
+
+
+def test_a_drawn_seed_gives_another_run_and_is_kept_on_resume(script, capsys):
+    for _ in range(2):
+        script.run("--run-dir", "run", "--seed", -1)
+    assert "already finished" in capsys.readouterr().out
+    assert metrics("run") != metrics(script.unbroken)
+
+
+def test_a_renamed_copy_runs_anywhere_and_names_its_runs_after_itself(script):
+    status, output = finish(shutil.copy(script.path, "my_idea.py"), *script.flags)
+    assert status == 0, output
+    (run_dir,) = Path("runs").glob("*__my_idea__1__*")
+    assert all(word in output for word in ("debug", "cpu", "parameters", str(run_dir)))
+    assert "\r" not in output
+    assert_same_run(run_dir, script.unbroken)
+
+
+def stop_and_resume(script, stop, lines):
+    with script.launch("--run-dir", "run", "--checkpoint-seconds", 0 if stop == signal.SIGKILL else 1000) as process:
+        wait_for_lines(process, "run", lines)
+        process.send_signal(stop)
+        assert process.wait(30) == (-stop if stop == signal.SIGKILL else 128 + stop)
+    assert len(metrics("run")) < len(metrics(script.unbroken))
+    if stop != signal.SIGKILL:
+        assert checkpoint("run")["step"] >= metrics("run")[-1]["step"]
+    script.run("--run-dir", "run")
+    assert_same_run("run", script.unbroken)
+
+
+def test_a_terminated_run_resumes_exactly(script):
+    stop_and_resume(script, signal.SIGTERM, lines=2)
+
+
+@one_script
+@pytest.mark.parametrize(("stop", "lines"), [("SIGINT", 1), ("SIGUSR1", 3), ("SIGKILL", 1), ("SIGKILL", 4)])
+def test_other_signals_resume_exactly(script, stop, lines):
+    stop_and_resume(script, signal.Signals[stop], lines)
+
+
+def fail_at_call(monkeypatch, owner, name, number, error):
+    original, calls = getattr(owner, name), []
+
+    def failing(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == number:
+            raise error
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+class Killed(BaseException):
+    pass
+
+
+@one_script
+@pytest.mark.parametrize(
+    ("owner", "name", "number"),
+    # Consecutive calls hit each step of a save: the log, the replay chunk, the checkpoint, and its two renames.
+    [(os, "fsync", n) for n in (1, 200, 201, 202)] + [(Path, "replace", n) for n in (2, 140, 141)],
+)
+def test_dying_at_any_point_of_a_save_loses_nothing(script, monkeypatch, owner, name, number):
+    fail_at_call(monkeypatch, owner, name, number, Killed())
+    with pytest.raises(Killed):
+        script.run("--run-dir", "run", "--checkpoint-seconds", 0)
+    script.run("--run-dir", "run")
+    assert_same_run("run", script.unbroken)
+
+
+@one_script
+def test_a_full_disk_stops_the_run_and_leaves_a_checkpoint(script, monkeypatch, capsys):
+    fail_at_call(monkeypatch, os, "fsync", 200, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    with pytest.raises(SystemExit, match="No space left"):
+        script.run("--run-dir", "run", "--checkpoint-seconds", 0)
+    step = checkpoint("run")["step"]
+    script.run("--run-dir", "run")
+    assert f"resuming at step {step}" in capsys.readouterr().out
+    assert_same_run("run", script.unbroken)
+
+
+@one_script
+def test_a_non_finite_loss_stops_the_run_and_leaves_a_finite_checkpoint(script):
+    with pytest.raises(SystemExit, match="not finite"):
+        script.run("--run-dir", "run", "--checkpoint-seconds", 0, "--critic-lr", 1e30)
+    assert all(tensor.isfinite().all() for tensor in checkpoint("run")["agent"].values())
+
+
+def flip_middle_byte(content):
+    middle = len(content) // 2
+    return content[:middle] + bytes([content[middle] ^ 255]) + content[middle + 1 :]
+
+
+@one_script
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda content: content[:-100], flip_middle_byte])
+@pytest.mark.parametrize("pattern", ["checkpoint.pt", "replay/*"])
+def test_the_previous_checkpoint_replaces_a_damaged_one(script, finished, damage, pattern, capsys):
+    path = max(finished.glob(pattern))
+    path.write_bytes(damage(path.read_bytes()))
+    if pattern != "checkpoint.pt":  # the last chunk is older than the final evaluation's checkpoints: both need it
+        with pytest.raises(SystemExit, match="no usable"):
+            script.run("--run-dir", finished)
+    else:
+        script.run("--run-dir", finished)
+        assert_same_run(finished, script.unbroken)
+    assert "cannot load" in capsys.readouterr().out
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("payload_ran",)
+
+
+def test_a_checkpoint_runs_no_code_and_unusable_ones_are_kept(script, finished):
+    for path in finished.glob("checkpoint*.pt"):
+        torch.save({"format": 1, "agent": Payload()}, path)
+    before = contents(finished)
+    with pytest.raises(SystemExit, match="no usable"):
+        script.run("--run-dir", finished)
+    assert not Path("payload_ran").exists()
+    assert contents(finished) == before
+
+
+@one_script
+def test_a_newer_format_is_refused(script, finished):
+    torch.save(checkpoint(finished) | {"format": script.module.FORMAT + 1}, finished / "checkpoint.pt")
+    with pytest.raises(SystemExit, match="newer format"):
+        script.run("--run-dir", finished)
+
+
+@one_script
+def test_a_second_process_is_refused(script):
+    flags = ["--run-dir", "run", "--total-timesteps", "1e7"]
+    with script.launch(*flags) as process:
+        wait_for_lines(process, "run", 1)
+        with pytest.raises(SystemExit, match="another process"):
+            script.run(*flags)
+        assert process.poll() is None
+
+
+def test_runs_started_in_one_second_get_their_own_directories(script, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1)
+    for _ in range(3):
+        script.module.Run(script.module.Args()).claim()
+    assert len(list(Path("runs").iterdir())) == 3
+
+
+def test_a_finished_run_is_left_alone_and_a_larger_budget_extends_it(script, finished):
+    before, budget = contents(finished), 2 * script.settings["total_timesteps"]
+    script.run("--run-dir", finished)
+    assert contents(finished) == before
+    script.module.main(["--run-dir", str(finished), "--total_timesteps", f"{budget:e}"])
+    earlier = metrics(script.unbroken)
+    assert metrics(finished)[: len(earlier)] == earlier
+    assert checkpoint(finished)["step"] == budget
+
+
+@pytest.mark.parametrize("change", [("--seed", 2), ("--batch-size", 3), ("--total-timesteps", 8)])
+def test_changed_settings_are_refused_by_name(script, finished, change):
+    before = contents(finished)
+    with pytest.raises(SystemExit, match=f"{change[0]} was"):
+        script.run("--run-dir", finished, *change)
+    assert contents(finished) == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_eval_only_repeats_the_last_score_and_changes_nothing(script, finished, encoding, capsys):
+    (finished / "args.json").write_text(json.dumps(script.settings, indent=1), encoding, newline="\r\n")
+    before = contents(finished)
+    script.module.main(["--eval-only", "--run-dir", str(finished)])
+    assert f"return {metrics(finished)[-1]['eval/episodic_return']:.1f}" in capsys.readouterr().out
+    assert contents(finished) == before
+
+
+def test_snapshots_can_be_evaluated(script, capsys):
+    step = script.settings["eval_every"]
+    script.run("--run-dir", "run", "--keep-every", step)
+    score = next(line["eval/episodic_return"] for line in metrics("run") if "eval/episodic_return" in line)
+    capsys.readouterr()
+    script.module.main(["--eval-only", "--run-dir", "run", "--snapshot", f"snapshots/{step}.pt"])
+    assert f"step {step}: return {score:.1f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--env-id Nowhere-v0", "Nowhere"),
+        ("--device cuda:99", "cuda:99"),
+        ("--device toaster", "toaster"),
+        ("--batch-size 0", "--batch-size"),
+        ("--total-timesteps -5", "--total-timesteps"),
+        ("--eval-only", "--run-dir"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(script, flags, cause):
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}") as error:
+        script.run(*flags.split())
+    assert len(str(error.value).splitlines()) <= 2
+    assert not list(Path().iterdir())
+
+
+def test_a_missing_extra_is_named(script, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(SystemExit, match="pip install wandb"):
+        script.run("--track")
+    assert not list(Path().iterdir())
+
+
+@one_script
+def test_tracking_may_start_on_resume_and_keeps_its_id(script, finished):
+    for extra in (8, 16):
+        flags = ["--run-dir", finished, "--track", "--total-timesteps", script.settings["total_timesteps"] + extra]
+        status, output = finish(script.path, *flags, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+        assert status == 0, output
+    logs = list(finished.glob("wandb/offline-run-*/*.wandb"))
+    assert len(logs) == 2
+    assert len({log.name for log in logs}) == 1
+    assert b"eval/episodic_return" in logs[0].read_bytes()
