@@ -15,6 +15,7 @@ import json
 import math
 import os
 import platform
+import re
 import secrets
 import signal
 import subprocess
@@ -41,7 +42,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from common.replay import Batch, Replay
+from common.replay import Batch, Replay, free_bytes
 from common.video import choose_renderer, write_video
 
 
@@ -117,7 +118,7 @@ class Args:
     color_jitter. States: rand_amplitude, gaussian_noise. Both: no_aug"""
 
     # Schedule, in environment steps
-    total_timesteps: Count = 100_000
+    total_timesteps: Count = 140_000
     """the step budget, action repeat included"""
     learning_starts: Count = 4_000
     """steps of random actions before the first update"""
@@ -170,9 +171,7 @@ class Args:
     quiet_start: bool = True
     """start with Q values of zero and a wide, centred policy"""
     critic_lr: float = 1e-3
-    """the learning rate of the critic"""
-    conv_lr_scale: float = 1.0
-    """the learning rate of the convolutions, as a share of the critic's"""
+    """the learning rate of the critic and the convolutions"""
     actor_lr: float = 1e-3
     """the learning rate of the actor"""
     alpha_lr: float = 1e-3
@@ -208,13 +207,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         threads=0, total_timesteps=500_000, init_steps=1000, random_hold=1, eval_every=10_000, cheap_render=False,
         data_augs="translate", pre_transform_image_size=100, image_size=84, subtract_background=False,
         conv_net="flat", standardise=False, num_layers=4, num_filters=32, encoder_feature_dim=50, hidden_dim=1024,
-        critic_layer_norm=False, quiet_start=False, batch_size=512, gamma=0.99, n_step=1, average_rewards=False,
-        q_reduction="min", critic_lr=1e-3, conv_lr_scale=1.0, actor_lr=1e-3, alpha_lr=1e-4, init_temperature=0.1,
-        actor_update_freq=2, critic_tau=0.01, encoder_tau=0.05, target_convs=True, policy_average=0, updates_per_step=1.0,
+        critic_layer_norm=False, quiet_start=False, batch_size=512, updates_per_step=1.0, gamma=0.99, n_step=1,
+        average_rewards=False, q_reduction="min", alpha_lr=1e-4, init_temperature=0.1, actor_update_freq=2,
+        critic_tau=0.01, encoder_tau=0.05, policy_average=0, target_convs=True,
     ),
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
         pre_transform_image_size=26, image_size=24, num_filters=8, hidden_dim=32, batch_size=8, buffer_size=1000,
+        updates_per_step=1.0,
     ),
 }
 DOMAIN_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
@@ -223,6 +223,10 @@ DOMAIN_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     ("paper", "walker"): dict(data_augs="crop"),
 }
 ACTION_REPEATS = dict(cartpole=8, finger=2, walker=2)  # other domains take 4, and other environments 1
+PIXEL_ONLY = {
+    "pre_transform_image_size", "image_size", "cheap_render", "subtract_background", "conv_net", "num_layers",
+    "num_filters", "encoder_feature_dim", "detach_encoder",
+}
 USUAL_TASKS = dict(
     acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
     hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",
@@ -294,10 +298,9 @@ def parse_flags(argv: list[str]) -> dict[str, Any]:
 
 def make_args(**flags: Any) -> Args:
     """Resolve flags into settings, as in `make_args(domain_name="finger", seed=2)`."""
-    stored = stored_settings(flags.get("run_dir"))
-    if stored and (flags.get("eval_only") or flags.keys() <= MAY_CHANGE | {"total_timesteps"}):
-        return checked(Args(**{name: value for name, value in stored.items() if name not in PER_LAUNCH} | flags))
-    if flags.get("eval_only"):
+    flags = {name: value for name, value in flags.items() if value is not None}
+    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
+    if eval_only and not stored:
         raise UserError("--eval-only needs a --run-dir that holds a run")
     if flags.get("seed", -1) == -1:
         flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
@@ -309,11 +312,11 @@ def make_args(**flags: Any) -> Args:
             raise UserError(f"unknown domain {domain}: choose from {', '.join(USUAL_TASKS)}")
         flags["env_id"] = f"dm_control/{domain}-{flags.pop('task_name', USUAL_TASKS[domain])}-v0"
 
-    preset, domain = flags.get("preset", Args.preset), dm_domain(flags.get("env_id", Args.env_id))
-    defaults = vars(Args(action_repeat=ACTION_REPEATS.get(domain, 4) if domain else 1))
-    defaults |= PRESETS[preset] | DOMAIN_DEFAULTS.get((preset, domain), {})
-    if flags.get("encoder_type") == "state":
-        defaults |= dict(frame_stack=1, data_augs="no_aug", subtract_background=False)
+    # A command that describes no experiment takes the stored one. Any other must describe it in full.
+    inherits = stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps", "num_train_steps"})
+    defaults = stored if inherits else preset_defaults(flags)
+    if eval_only:
+        defaults |= dict(device="auto", compile=False, track=False, capture_video=False)
     for layer in (defaults, flags):
         for name in layer.keys() & IN_AGENT_STEPS:
             if layer is flags and IN_AGENT_STEPS[name] in flags:
@@ -322,17 +325,32 @@ def make_args(**flags: Any) -> Args:
     if flags.pop("save_model", False):
         defaults["keep_every"] = (defaults | flags)["eval_every"]
     args = Args(**defaults | flags)
-
-    # A size that is not typed keeps the preset's distance from the other: RAD crops 100 to 84, or pads it to 108.
-    augs, margin = args.data_augs.split("-"), defaults["pre_transform_image_size"] - defaults["image_size"]
-    shrink = margin if "crop" in augs else -max(2, margin // 2) if "translate" in augs else 0
-    if shrink and "image_size" not in flags:
-        args.image_size = args.pre_transform_image_size - shrink
-    if not shrink and "pre_transform_image_size" in flags:
-        print("note: --pre-transform-image-size applies only to crop and translate")
-    if not shrink or "pre_transform_image_size" not in flags:
-        args.pre_transform_image_size = args.image_size + shrink
+    if args.encoder_type == "state" and (unused := flags.keys() & PIXEL_ONLY):
+        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect without --encoder-type pixel")
+    if args.learning_starts >= args.total_timesteps:
+        print("note: the budget ends before --learning-starts, so nothing will be learned")
+    if not inherits:
+        fit_image_sizes(args, typed=flags, margin=defaults["pre_transform_image_size"] - defaults["image_size"])
     return checked(args)
+
+
+def preset_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    preset, domain = flags.get("preset", Args.preset), dm_domain(flags.get("env_id", Args.env_id))
+    defaults = vars(Args(action_repeat=ACTION_REPEATS.get(domain, 4) if domain else 1))
+    defaults |= PRESETS[preset] | DOMAIN_DEFAULTS.get((preset, domain), {})
+    return defaults | (dict(frame_stack=1, data_augs="no_aug") if flags.get("encoder_type") == "state" else {})
+
+
+def fit_image_sizes(args: Args, typed: dict[str, Any], margin: int) -> None:
+    """A size that is not typed keeps the preset's distance from the other: RAD crops 100 to 84, or pads it to 108."""
+    augs = args.data_augs.split("-")
+    shrink = margin if "crop" in augs else -max(2, margin // 2) if "translate" in augs else 0
+    if shrink and "image_size" not in typed:
+        args.image_size = args.pre_transform_image_size - shrink
+    if not shrink and "pre_transform_image_size" in typed:
+        print("note: --pre-transform-image-size applies only to crop and translate")
+    if not shrink or "pre_transform_image_size" not in typed:
+        args.pre_transform_image_size = args.image_size + shrink
 
 
 def checked(args: Args) -> Args:
@@ -347,8 +365,6 @@ def checked(args: Args) -> Args:
             raise UserError(f"{flag(name)} must lie between 0 and 1, not {value}")
     if not args.actor_log_std_min < args.actor_log_std_max:
         raise UserError("--actor-log-std-min must be below --actor-log-std-max")
-    if args.subtract_background and args.encoder_type == "state":
-        raise UserError("--subtract-background needs --encoder-type pixel")
     if args.snapshot and not args.eval_only:
         raise UserError("--snapshot goes with --eval-only")
     return args
@@ -826,7 +842,8 @@ class Agent(nn.Module):
     def __init__(self, obs_shape: tuple[int, ...], action_dim: int, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.action_dim, self.augment = args, device, action_dim, Augmenter(args)
-        self.background = nn.Buffer(torch.zeros(obs_shape, dtype=torch.uint8)) if args.subtract_background else None
+        subtracts = args.subtract_background and args.encoder_type == "pixel"
+        self.background = nn.Buffer(torch.zeros(obs_shape, dtype=torch.uint8)) if subtracts else None
         self.encoder, feature_dim = make_encoder(
             self.augment.centre(torch.zeros(1, args.frame_stack, *obs_shape)), args
         )
@@ -840,8 +857,7 @@ class Agent(nn.Module):
 
         self.actor_parameters = [*self.actor.parameters(), self.log_alpha]
         groups = [
-            (list(self.encoder.parameters()), args.critic_lr * args.conv_lr_scale, args.critic_beta),
-            (list(self.critic.parameters()), args.critic_lr, args.critic_beta),
+            ([*self.encoder.parameters(), *self.critic.parameters()], args.critic_lr, args.critic_beta),
             (list(self.actor.parameters()), args.actor_lr, args.actor_beta),
             ([self.log_alpha], args.alpha_lr, args.alpha_beta),
         ]
@@ -919,17 +935,18 @@ class Agent(nn.Module):
 # ---- Run bookkeeping: the same text in every script ----
 
 FORMAT = 1
-PER_LAUNCH = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "compile", "track", "capture_video"}
-MAY_CHANGE = PER_LAUNCH | {"threads", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 
 
 def set_up_torch(args: Args) -> torch.device:
     name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
-        torch.zeros(1, device=name).item()
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"device {name} is not available here: use --device cpu or auto") from error
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {name} does not work here{fix}") from error
     if args.track and not importlib.util.find_spec("wandb"):
         raise UserError("--track needs Weights & Biases: pip install wandb")
     if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
@@ -940,22 +957,26 @@ def set_up_torch(args: Args) -> torch.device:
     return torch.device(name)
 
 
-def require_finite(**tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        if not math.isfinite(tensor.sum()):
-            raise UserError(
-                f"{name} is not finite, so the run stops at its last good checkpoint. "
-                "Check the rewards and observations, or lower the learning rates."
-            )
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
 
 
 def stored_settings(run_dir: str | None) -> dict[str, Any]:
     if not run_dir or not (path := Path(run_dir, "args.json")).exists():
         return {}
-    try:
-        return vars(Args(**json.loads(path.read_bytes())))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged or from another script ({error}): use another --run-dir") from error
+    with suppress(ValueError, AttributeError):
+        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
+            return settings
+    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
+
+
+def check_settings(args: Args, free: set[str]) -> None:
+    old, new = stored_settings(args.run_dir), vars(args)
+    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
+    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
+        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
 
 
 def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
@@ -978,68 +999,70 @@ def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]
             with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
                 if archive.testzip():
                     raise zipfile.BadZipFile("wrong checksum")
-            state = torch.load(path, map_location="cpu", weights_only=True)
-            if state["format"] > FORMAT:
-                raise UserError(f"{path} has the newer format {state['format']}: update this script")
-            restore(state)
-            return path
-        except UserError:
-            raise
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
+                restore(state)
+                return path
         except Exception as error:  # damage can show as nearly any exception
             tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-    raise UserError("no usable weights: restore the files above, or train into another --run-dir")
+        else:
+            raise UserError(f"{path} has the newer format {state['format']}: update this script")
+    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
 
 
 class Run:
-    """The run directory: its lock, logs and checkpoints. Train inside `with run.open(...)`."""
+    """The run directory: its lock, logs and checkpoints."""
 
-    def __init__(self, args: Args) -> None:
-        self.args, self.stop_signal, self.saved_at = args, 0, time.monotonic()
-        self.seconds: dict[str, float] = {}
-        name = f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}".replace("/", "-").replace(":", "-")
-        self.dir = Path(args.run_dir) if args.run_dir else Path(args.work_dir, name)
-
-    def claim(self) -> FileLock:
-        while not self.dir.is_dir() or not self.args.run_dir:
-            try:
-                self.dir.mkdir(parents=True)
-                break
-            except FileExistsError:
-                if self.args.run_dir and not self.dir.is_dir():
-                    raise UserError(f"{self.dir} is a file: give --run-dir a folder") from None
-                self.dir = self.dir if self.args.run_dir else self.dir.with_name(self.dir.name + "+")
-        return FileLock(self.dir / "lock", blocking=False)
-
-    def check_settings(self) -> None:
-        old, new = stored_settings(str(self.dir)), vars(self.args)
-        if not old and any((self.dir / name).exists() for name in (*CHECKPOINTS, "metrics.jsonl")):
-            raise UserError(f"{self.dir} holds results but no args.json: use another --run-dir")
-        free = MAY_CHANGE | ({"total_timesteps"} if new["total_timesteps"] > old.get("total_timesteps", 0) else set())
-        if changed := [f"{flag(n)} was {old[n]}, not {new[n]}" for n in old if n not in free and old[n] != new[n]]:
-            raise UserError(f"{self.dir} has other settings ({'; '.join(changed)}): match them or change --run-dir")
+    def __init__(self, args: Args, learner: Any) -> None:
+        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
+        self.started, self.seconds = time.monotonic(), dict[str, float]()
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir = Path(args.run_dir or Path(args.work_dir, name))
 
     @contextmanager
-    def open(self, learner: Any) -> Iterator[None]:
-        """Restores the learner from its checkpoint, if any."""
-        self.learner, self.log_bytes, self.started = learner, 0, time.monotonic()
+    def open(self) -> Iterator["Run"]:
+        """Claims the directory, and restores the learner from its checkpoint, if any."""
         try:
-            with self.claim(), ExitStack() as stack:
-                self.check_settings()
-                if found := [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()]:
-                    if load_first_whole(found, self.restore) != found[0]:
-                        found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
-                    print(f"{'already finished' if learner.finished else 'resuming'} at step {learner.step}")
-                if not learner.finished:
-                    for name in {"SIGINT", "SIGTERM", "SIGUSR1"} & set(dir(signal)):
-                        number = getattr(signal, name)
+            with ExitStack() as stack:
+                self.make_directory()
+                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
+                self.resume()
+                print(f"run directory: {self.dir}", flush=True)
+                if not self.learner.finished:
+                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
                         previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
                         stack.callback(signal.signal, number, previous)
                     self.open_logs(stack)
-                yield
+                    self.safe_point()
+                yield self
         except Timeout:
             raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
         except OSError as error:
-            raise UserError(f"cannot write to {self.dir} ({error}). Fix that and resume with --run-dir.") from error
+            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def make_directory(self) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
+        except FileExistsError:
+            if self.args.run_dir or not self.dir.exists():
+                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
+            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
+            self.make_directory()
+
+    def resume(self) -> None:
+        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
+        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
+        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
+        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
+            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
+        if found:
+            if load_first_whole(found, self.restore) != found[0]:
+                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
+        self.seconds = state["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
         args, step = self.args, self.learner.step
@@ -1105,11 +1128,6 @@ class Run:
             tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.learner.load_state_dict(state, self.dir)
-        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
-        self.seconds = state["seconds"]
-
 
 # ---- Training ----
 
@@ -1160,6 +1178,8 @@ class Learner:
         vars(self).update({name: state[name] for name in self.COUNTERS})
         self.agent.load_state_dict(state["agent"])
         self.agent.optimizer.load_state_dict(state["optimizer"])
+        if self.finished:  # its replay may have been deleted to free the disk
+            return
         self.replay.load(run_dir / "replay", state["replay"])
         self.start_episode()
         for action in state["actions"]:
@@ -1183,7 +1203,11 @@ def evaluate(agent: Agent, env: gym.Env, video: Path, each_step: Callable[[], No
         returns.append(episode.total_reward)
     if frames:
         step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
-        write_video(video, frames, fps=1 / (step_seconds * args.action_repeat))
+        try:
+            write_video(video, frames, fps=1 / (step_seconds * args.action_repeat))
+        except OSError:
+            each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
+            raise
     summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
     return {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
 
@@ -1194,13 +1218,20 @@ def describe(step: int, score: dict[str, float]) -> str:
 
 def make_agent(args: Args, env: gym.Env, device: torch.device) -> Agent:
     assert env.observation_space.shape and env.action_space.shape
-    agent = Agent(env.observation_space.shape, env.action_space.shape[0], args, device)
+    try:
+        agent = Agent(env.observation_space.shape, env.action_space.shape[0], args, device)
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        raise UserError("the networks do not fit in memory: lower --hidden-dim or --image-size") from error
     parameters = sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad)
     print(f"{args.env_id} from {args.encoder_type}, preset {args.preset}, seed {args.seed}, device {device}")
     print(
         f"{parameters:,} parameters, {args.data_augs}, action repeat {args.action_repeat}, "
         f"batch {args.batch_size}, learning rate {args.critic_lr:g}"
     )
+    if args.encoder_type == "pixel":
+        print(f"frames of {args.pre_transform_image_size} pixels, seen at {args.image_size}")
     if "MUJOCO_GL" in os.environ and (args.encoder_type == "pixel" or args.capture_video):
         print(f"renderer: {choose_renderer(required=False)}")
     return agent
@@ -1213,6 +1244,8 @@ def make_learner(args: Args, env: gym.Env, device: torch.device) -> Learner:
         replay = Replay(args.buffer_size, frame.shape, frame.dtype, agent.action_dim, device=device, **options)
     except ValueError as error:
         raise UserError(f"{error}. Change --buffer-size.") from error
+    if (batch_bytes := 8 * args.batch_size * episode.obs.numel()) > free_bytes(device):  # two float stacks each
+        raise UserError(f"a batch needs {batch_bytes / 1e9:.1f} GB, more than is free: lower --batch-size")
     replay.start_episode(frame)
     print(f"replay: {args.buffer_size:,} observations, {replay.nbytes / 1e9:.2f} GB when full")
     return Learner(args, agent, replay, episode)
@@ -1220,8 +1253,12 @@ def make_learner(args: Args, env: gym.Env, device: torch.device) -> Learner:
 
 def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir = set_up_torch(args), Path(args.run_dir or "")
+    check_settings(args, free={"seed", "num_eval_episodes"})
     with make_env(args) as env:
         agent, state = make_agent(args, env, device), dict[str, Any]()
+        if args.snapshot and not (run_dir / args.snapshot).is_file():
+            found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
+            raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
         paths = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)]
         path = load_first_whole(paths, lambda saved: (agent.load_state_dict(saved["agent"]), state.update(saved)))
         score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
@@ -1272,8 +1309,9 @@ def train_step(learner: Learner, run: Run) -> None:
             losses |= agent.update(replay.sample(args.batch_size), learner.updates)
             learner.updates += 1
             learner.updates_owed -= 1
-        require_finite(**losses)
-        learner.losses |= {tag: loss.item() for tag, loss in losses.items()}
+        if losses:  # read in one transfer
+            learner.losses |= dict(zip(losses, torch.stack(list(losses.values())).tolist(), strict=True))
+            require_finite(**learner.losses)
 
     def passed(interval: int) -> bool:
         return interval > 0 and learner.step // interval > before // interval
@@ -1287,11 +1325,10 @@ def train_step(learner: Learner, run: Run) -> None:
 
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, and return the last evaluation."""
-    device, run = set_up_torch(args), Run(args)
+    device = set_up_torch(args)
     with make_env(args) as env, make_env(args) as eval_env:
         learner = make_learner(args, env, device)
-        with run.open(learner):
-            print(f"run directory: {run.dir}", flush=True)
+        with Run(args, learner).open() as run:
             while not learner.finished:
                 if learner.eval_due:
                     record_evaluation(learner, eval_env, run)

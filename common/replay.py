@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 import psutil
@@ -165,9 +166,13 @@ class Replay:
         self.num_rows = chunks[-1][1] if chunks else 0
         for start, stop in chunks:  # in order, so that newer rows overwrite those that had left the ring
             slots = torch.arange(start, stop, device=self.device) % self.capacity
-            with chunk_path(folder, start, stop).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                for name, column in self.columns.items():
-                    column[slots] = torch.from_numpy(arrays[name]).to(self.device)
+            path = chunk_path(folder, start, stop)
+            try:
+                with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                    for name, column in self.columns.items():
+                        column[slots] = torch.from_numpy(arrays[name]).to(self.device)
+            except (BadZipFile, EOFError, KeyError, ValueError) as error:
+                raise ValueError(f"{path} is damaged ({error})") from error
         rows = torch.arange(self.first_usable, self.num_rows, device=self.device)
         age = self._read("age", rows)
         self.resets = deque(rows[age == 0].tolist())

@@ -24,7 +24,7 @@ def fake_run(folder, flags="", steps=(50, 100), tail=""):
         ("", "--encoder-type state"),
         ("", "--encoder-type state --frame-stack 3"),
         ("--domain-name cheetah", "--preset paper"),
-        ("", "--updates-per-step 2 --no-anneal-lr"),
+        ("", "--no-standardise --updates-per-step 3"),
     ],
 )
 def test_the_variant_is_the_flags_that_matter(bookkeeping, flags):

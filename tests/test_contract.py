@@ -203,16 +203,45 @@ def flip_middle_byte(content):
 @one_script
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda content: content[:-100], flip_middle_byte])
 @pytest.mark.parametrize("pattern", ["checkpoint.pt", "replay/*"])
-def test_the_previous_checkpoint_replaces_a_damaged_one(script, finished, damage, pattern, capsys):
-    path = max(finished.glob(pattern))
+def test_the_previous_checkpoint_replaces_a_damaged_one(script, monkeypatch, damage, pattern, capsys):
+    fail_at_call(monkeypatch, script.module, "train_step", 130, Killed())
+    with pytest.raises(Killed):
+        script.run("--run-dir", "run", "--checkpoint-seconds", 0)
+    path = max(Path("run").glob(pattern))
     path.write_bytes(damage(path.read_bytes()))
-    if pattern != "checkpoint.pt":  # the last chunk is older than the final evaluation's checkpoints: both need it
-        with pytest.raises(SystemExit, match="no usable"):
-            script.run("--run-dir", finished)
-    else:
+    script.run("--run-dir", "run")
+    assert str(path) in capsys.readouterr().out
+    assert_same_run("run", script.unbroken)
+
+
+@one_script
+def test_a_signal_that_also_stops_ffmpeg_still_saves(script, monkeypatch):
+    def interrupted(*_, **__):
+        signal.raise_signal(signal.SIGINT)
+        raise BrokenPipeError
+
+    monkeypatch.setattr(script.module, "write_video", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        script.run("--run-dir", "run", "--capture-video")
+    assert checkpoint("run")["step"] == script.settings["eval_every"]
+    script.run("--run-dir", "run")
+    assert_same_run("run", script.unbroken)
+
+
+@pytest.mark.parametrize("pattern", ["checkpoint*.pt", "args.json"])
+def test_results_that_cannot_resume_are_not_overwritten(script, finished, pattern):
+    for path in finished.glob(pattern):
+        path.unlink()
+    before = contents(finished)
+    with pytest.raises(SystemExit, match="holds results"):
         script.run("--run-dir", finished)
-        assert_same_run(finished, script.unbroken)
-    assert "cannot load" in capsys.readouterr().out
+    assert contents(finished) == before
+
+
+def test_the_run_directory_alone_brings_back_every_setting(script, finished):
+    (finished / "args.json").write_text(json.dumps(stored := script.settings | dict(track=True, run_dir="finished")))
+    assert vars(script.module.make_args(run_dir="finished")) == stored
+    assert not script.module.make_args(run_dir="finished", eval_only=True).track
 
 
 class Payload:
@@ -250,18 +279,22 @@ def test_a_second_process_is_refused(script):
 def test_runs_started_in_one_second_get_their_own_directories(script, monkeypatch):
     monkeypatch.setattr("time.time", lambda: 1)
     for _ in range(3):
-        script.module.Run(script.module.Args()).claim()
+        script.module.Run(script.module.Args(), None).make_directory()
     assert len(list(Path("runs").iterdir())) == 3
 
 
 def test_a_finished_run_is_left_alone_and_a_larger_budget_extends_it(script, finished):
-    before, budget = contents(finished), 2 * script.settings["total_timesteps"]
-    script.run("--run-dir", finished)
-    assert contents(finished) == before
+    budget, slim = script.settings["total_timesteps"] + 200, shutil.copytree(finished, "slim")
+    shutil.rmtree(Path(slim, "replay"), ignore_errors=True)
+    for run_dir in (finished, slim):
+        before = contents(run_dir)
+        script.run("--run-dir", run_dir)
+        assert contents(run_dir) == before
     script.module.main(["--run-dir", str(finished), "--total_timesteps", f"{budget:e}"])
     earlier = metrics(script.unbroken)
     assert metrics(finished)[: len(earlier)] == earlier
-    assert checkpoint(finished)["step"] == budget
+    script.run("--run-dir", "longer", "--total-timesteps", budget)
+    assert_same_weights(finished, "longer")
 
 
 @pytest.mark.parametrize("change", [("--seed", 2), ("--batch-size", 3), ("--total-timesteps", 8)])
@@ -297,6 +330,7 @@ def test_snapshots_can_be_evaluated(script, capsys):
         ("--device cuda:99", "cuda:99"),
         ("--device toaster", "toaster"),
         ("--batch-size 0", "--batch-size"),
+        ("--batch-size 1e12", "--batch-size"),
         ("--total-timesteps -5", "--total-timesteps"),
         ("--eval-only", "--run-dir"),
     ],

@@ -99,6 +99,25 @@ def test_the_paper_preset_follows_the_task_unless_a_flag_is_typed(flags, task, r
     assert (args.batch_size, args.learning_starts) == (512, 1000 * repeat)
 
 
+def test_the_paper_preset_has_the_published_settings():
+    published = dict(frame_stack=3, buffer_size=100_000, num_eval_episodes=10, hidden_dim=1024, updates_per_step=1)
+    published |= dict(gamma=0.99, n_step=1, init_temperature=0.1, alpha_lr=1e-4, alpha_beta=0.5, actor_beta=0.9)
+    published |= dict(critic_beta=0.9, actor_log_std_min=-10, actor_log_std_max=2, q_reduction="min", policy_average=0)
+    assert published.items() <= vars(make_args(preset="paper")).items()
+
+
+def test_a_rad_command_line_can_extend_and_evaluate_its_run(capsys):
+    command = "--preset debug --domain_name cartpole --encoder_type identity --seed -1 --save_model --run-dir run"
+    rad_sac.main(f"{command} --num_train_steps 60 --num_filters 16".split())
+    rad_sac.main(["--run-dir", "run", "--num_train_steps", "70"])
+    assert "--num-filters: no effect" in capsys.readouterr().out
+    rad_sac.main(f"{command} --eval-only".split())
+    assert "step 560: return" in capsys.readouterr().out
+    for flags, cause in (("--hidden-dim 64", "--hidden-dim was 32"), ("--snapshot nope.pt", "one of best.pt")):
+        with pytest.raises(SystemExit, match=cause):
+            rad_sac.main(f"{command} --eval-only {flags}".split())
+
+
 def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
     for domain in rad_sac.USUAL_TASKS:
         args = make_args(domain_name=domain, action_repeat=8)
@@ -119,6 +138,7 @@ def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
         ("--image-size 100 --pre-transform-image-size 84", "crop needs"),
         ("--conv-net flat --num-layers 20", "do not fit"),
         ("--buffer-size 1e12", "GB free.*--buffer-size"),
+        ("--hidden-dim 10000000", "do not fit in memory"),
         ("--gamma 1.5", "between 0 and 1"),
         ("--agent curl_sac", "curl_sac"),
     ],
@@ -174,10 +194,11 @@ def test_logs_count_environment_steps():
     [
         ("", dict(MUJOCO_GL=None, PYOPENGL_PLATFORM=None, DISPLAY=None), 0, "renderer: "),
         ("", dict(MUJOCO_GL="nonsense"), 1, "apt install"),
-        ("--encoder-type state --domain-name quadruped --task-name escape", dict(MUJOCO_GL="nonsense"), 0, "files in"),
+        ("--encoder-type state --device cpu --compile", dict(CXX="absent"), 1, "compiler"),
+        ("--encoder-type state --env-id dm_control/quadruped-escape-v0", dict(MUJOCO_GL="nonsense"), 0, "files in"),
     ],
 )
-def test_headless_machines_work_or_are_told_the_fix(flags, variables, status, message):
+def test_bare_machines_work_or_are_told_the_fix(flags, variables, status, message):
     found, output = finish(ROOT / "rad_sac.py", *f"--preset debug --total-timesteps 8 {flags}".split(), **variables)
     assert (found, message in output, "Traceback" in output) == (status, True, False), output
 
@@ -359,8 +380,19 @@ def test_the_paper_agent_updates_its_actor_and_targets_every_second_step_at_two_
 
 
 def probe(flags):
-    small = "--preset debug --eval-every 1e6 --learning-starts 100 --random-hold 1 --batch-size 32 --run-dir run"
+    small = "--preset debug --updates-per-step 1 --eval-every 1e6 --learning-starts 100 --random-hold 1 --batch-size 32 --run-dir run"
     return train(settings(f"{small} {flags}"))["eval/episodic_return"]
+
+
+def test_evaluation_uses_a_running_average_of_the_policy():
+    agent, replay = agent_and_replay("--preset debug --policy-average 4")
+    old = copy.deepcopy(agent.policy.state_dict())
+    agent.update(replay.sample(8), 1000)
+    expected = {name: 0.75 * old[name] + 0.25 * new for name, new in agent.policy.state_dict().items()}
+    torch.testing.assert_close(agent.average_policy.state_dict(), expected)
+    agent.average_policy[1].mlp[-1].bias.data[:2] = 100
+    assert agent.act(replay.sample(1).obs[0], explore=False).tolist() == [1, 1]
+    assert agent.act(replay.sample(1).obs[0], explore=True).max() < 1
 
 
 @pytest.mark.parametrize(("flags", "solves"), [("", True), ("--critic-tau 1e-9", False)])
