@@ -118,9 +118,9 @@ class Args:
     color_jitter. States: rand_amplitude, gaussian_noise. Both: no_aug"""
 
     # Schedule, in environment steps
-    total_timesteps: Count = 140_000
+    total_timesteps: Count = 160_000
     """the step budget, action repeat included"""
-    learning_starts: Count = 4_000
+    learning_starts: Count = 8_000
     """steps of random actions before the first update"""
     random_hold: int = 16
     """steps for which a random action is kept"""
@@ -158,11 +158,11 @@ class Args:
     """observations in replay: one per agent step and one per reset"""
     batch_size: Count = 32
     """transitions per update"""
-    updates_per_step: float = 2.0
+    updates_per_step: float = 1.5
     """updates per agent step; may be a fraction"""
     gamma: float = 0.97
     """the discount per agent step"""
-    n_step: int = 2
+    n_step: int = 3
     """agent steps of reward in each target"""
     average_rewards: bool = True
     """learn from the mean reward over the action repeat, not the sum, so that one temperature suits every repeat"""
@@ -381,6 +381,10 @@ def dm_domain(env_id: str) -> str:
     return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
 
 
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
 class ActionRepeat(gym.Wrapper):
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)
@@ -457,7 +461,7 @@ def make_env(args: Args) -> gym.Env:
     renders = pixels or args.capture_video
     options: dict[str, Any] = dict(render_mode="rgb_array") if renders else {}
     camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
-    if domain or (args.env_id in gym.registry and "mujoco" in str(gym.spec(args.env_id).entry_point)):
+    if uses_mujoco(args.env_id):
         try:
             renderer = choose_renderer(required=renders)
         except ValueError as error:
@@ -1077,9 +1081,8 @@ class Run:
             command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
             about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
         for tag, table in (("hyperparameters", vars(args)), ("system", about)):
-            self.writer.add_text(
-                tag, "|param|value|\n|-|-|\n" + "\n".join(f"|{k}|{v}|" for k, v in table.items()), step
-            )
+            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
+            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
         self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         if args.track:
             import wandb
@@ -1190,7 +1193,7 @@ class Learner:
 
 
 def evaluate(agent: Agent, env: gym.Env, video: Path, each_step: Callable[[], None] = lambda: None) -> dict[str, float]:
-    """Run the mean action on fixed seeds. It draws no random numbers, so training does not notice."""
+    """Run the policy's mean action on fixed seeds. It draws no random numbers, so training does not notice."""
     args, returns = agent.args, []
     frames: list[Any] = []
     for number in range(args.num_eval_episodes):
@@ -1232,7 +1235,7 @@ def make_agent(args: Args, env: gym.Env, device: torch.device) -> Agent:
     )
     if args.encoder_type == "pixel":
         print(f"frames of {args.pre_transform_image_size} pixels, seen at {args.image_size}")
-    if "MUJOCO_GL" in os.environ and (args.encoder_type == "pixel" or args.capture_video):
+    if uses_mujoco(args.env_id) and (args.encoder_type == "pixel" or args.capture_video):
         print(f"renderer: {choose_renderer(required=False)}")
     return agent
 

@@ -4,10 +4,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
-    for seed in 1 2 3; do
+    for seed in 3 4 5; do
         echo "cartpole-$seed --seed $seed --domain-name cartpole"
     done
-    for seed in 1 2; do
+    for seed in 3 4; do
         echo "no_aug-$seed --seed $seed --domain-name cartpole --data-augs no_aug"
         echo "state-$seed --seed $seed --domain-name cartpole --encoder-type state --total-timesteps 1e5"
         echo "cup-$seed --seed $seed --domain-name ball_in_cup --total-timesteps 1e5"

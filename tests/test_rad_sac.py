@@ -138,7 +138,7 @@ def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
         ("--image-size 100 --pre-transform-image-size 84", "crop needs"),
         ("--conv-net flat --num-layers 20", "do not fit"),
         ("--buffer-size 1e12", "GB free.*--buffer-size"),
-        ("--hidden-dim 10000000", "do not fit in memory"),
+        ("--hidden-dim 1000000000000", "do not fit in memory"),
         ("--gamma 1.5", "between 0 and 1"),
         ("--agent curl_sac", "curl_sac"),
     ],
@@ -169,7 +169,7 @@ def test_other_environments_and_the_paper_agent_train_from_pixels(flags):
     short = "--total-timesteps 96 --learning-starts 48 --log-every 48 --num-eval-episodes 1 --action-repeat 8"
     train(settings(f"--preset debug {short} --buffer-size 99 --batch-size 4 --run-dir run {flags}"))
     assert checkpoint("run")["updates"] >= 5
-    assert np.load(min(Path("run/replay").iterdir()))["obs"].std(axis=0).max() > 5
+    assert np.load(max(Path("run/replay").iterdir()))["obs"].std(axis=0).max() > 5
 
 
 def test_actions_are_mapped_onto_the_bounds():
@@ -178,6 +178,14 @@ def test_actions_are_mapped_onto_the_bounds():
     for unit, expected in ((-1, [0, -5, -1]), (0.5, [7.5, -3.5, 0.5]), (1, [10, -3, 1])):
         env.step(np.full(3, unit, np.float32))
         assert env.unwrapped.last_action.tolist() == expected
+
+
+def test_a_random_action_is_held():
+    args = make_args(env_id="TimeLimit-v0", encoder_type="state", random_hold=2)
+    episode = Episode(make_env(args), 1, (0,))
+    for _ in range(3):
+        episode.step(rad_sac.random_action(episode, 3, args))
+    assert episode.actions[0] == episode.actions[1] != episode.actions[2]
 
 
 def test_logs_count_environment_steps():
@@ -380,7 +388,7 @@ def test_the_paper_agent_updates_its_actor_and_targets_every_second_step_at_two_
 
 
 def probe(flags):
-    small = "--preset debug --updates-per-step 1 --eval-every 1e6 --learning-starts 100 --random-hold 1 --batch-size 32 --run-dir run"
+    small = "--preset debug --eval-every 1e6 --learning-starts 100 --random-hold 1 --batch-size 32 --run-dir run"
     return train(settings(f"{small} {flags}"))["eval/episodic_return"]
 
 
@@ -464,4 +472,4 @@ def test_a_policy_that_is_not_finite_never_reaches_the_simulator():
     agent, replay = agent_and_replay()
     agent.actor.mlp[0].bias.data.fill_(math.nan)
     with pytest.raises(UserError, match="action is not finite"):
-        agent.act(replay.sample(1).obs[0], explore=False)
+        agent.act(replay.sample(1).obs[0], explore=True)

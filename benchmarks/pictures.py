@@ -1,0 +1,73 @@
+"""Draw the pictures in docs/images from a finished rad_sac.py run.
+
+python benchmarks/pictures.py runs/benchmark/cartpole-3
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import tyro
+from matplotlib.figure import Figure
+from PIL import Image
+
+import rad_sac
+
+AUGMENTATIONS = (
+    "no_aug",
+    "crop",
+    "translate",
+    "cutout",
+    "cutout_color",
+    "grayscale",
+    "flip",
+    "rotate",
+    "rand_conv",
+    "color_jitter",
+)
+DRAWS = 3
+
+
+def draw_augmentations(path: Path) -> None:
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    for column, name in zip(figure.subplots(DRAWS, len(AUGMENTATIONS)).T, AUGMENTATIONS, strict=True):
+        args = rad_sac.make_args(preset="paper", domain_name="walker", data_augs=name)
+        with rad_sac.make_env(args) as env:
+            batch = rad_sac.Episode(env, 1, (3,)).obs.expand(100, -1, -1, -1, -1)
+        augment = rad_sac.Augmenter(args)
+        drawn = augment(batch, batch)[0]
+        # Some augmentations mostly do nothing, so the draws that change the frame come first.
+        unchanged = (drawn == augment.centre(batch)).flatten(1).all(1)
+        for axes, frame in zip(column, drawn[unchanged.argsort(stable=True)], strict=False):
+            axes.imshow(frame[0].permute(1, 2, 0).clamp(0, 255).byte())
+            axes.set_axis_off()
+        column[0].set_title(name)
+    figure.savefig(path, dpi=80)
+
+
+def film_agent(run_dir: Path, path: Path) -> None:
+    args = rad_sac.make_args(run_dir=str(run_dir), eval_only=True)
+    with rad_sac.make_env(args) as env, rad_sac.make_env(replace(args, cheap_render=False)) as stage:
+        agent = rad_sac.make_agent(args, env, torch.device("cpu"))
+        agent.load_state_dict(torch.load(run_dir / "checkpoint.pt", weights_only=True)["agent"])
+        # The same episode runs twice: as the agent sees it, and with shadows for the viewer.
+        episode, shown = (
+            rad_sac.Episode(e, args.frame_stack, (args.seed, rad_sac.EVAL_STREAM, 0)) for e in (env, stage)
+        )
+        frames = []
+        for _ in range(60):
+            episode.step(action := agent.act(episode.obs, explore=False))
+            shown.step(action)
+            frames.append(Image.fromarray(stage.render()))  # type: ignore[arg-type]
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=80, loop=0)
+
+
+def main(run_dir: Path, /, out: Path = Path(__file__).parent.parent / "docs" / "images") -> None:
+    torch.manual_seed(0)
+    out.mkdir(parents=True, exist_ok=True)
+    draw_augmentations(out / "augmentations.png")
+    film_agent(run_dir, out / "cartpole.gif")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
