@@ -184,6 +184,8 @@ class Args:
     """Adam's first beta for the temperature"""
     init_temperature: float = 0.02
     """the first value of alpha, the weight of the entropy bonus"""
+    min_temperature: float = 0.008
+    """a floor under alpha, which otherwise vanishes, and exploration with it, while no reward is found"""
     actor_update_freq: int = 1
     """critic updates per actor update"""
     critic_target_update_freq: int = 2
@@ -209,7 +211,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         conv_net="flat", standardise=False, num_layers=4, num_filters=32, encoder_feature_dim=50, hidden_dim=1024,
         critic_layer_norm=False, quiet_start=False, batch_size=512, updates_per_step=1.0, gamma=0.99, n_step=1,
         average_rewards=False, q_reduction="min", alpha_lr=1e-4, init_temperature=0.1, actor_update_freq=2,
-        critic_tau=0.01, encoder_tau=0.05, policy_average=0, target_convs=True,
+        critic_tau=0.01, encoder_tau=0.05, min_temperature=0.0, policy_average=0, target_convs=True,
     ),
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
@@ -358,7 +360,7 @@ def checked(args: Args) -> Args:
     for name, value in vars(args).items():
         if type(value) not in (int, float) or name.startswith("actor_log_std"):
             continue
-        zero_ok = name in may_be_zero or name.endswith(("_lr", "_beta"))
+        zero_ok = name in may_be_zero or name.endswith(("_lr", "_beta", "min_temperature"))
         if not (0 < value < math.inf or (value == 0 and zero_ok)):
             raise UserError(f"{flag(name)} must be {'zero or more' if zero_ok else 'positive'}, not {value}")
         if (name.endswith(("gamma", "_tau")) and value > 1) or (name.endswith("_beta") and value >= 1):
@@ -926,6 +928,8 @@ class Agent(nn.Module):
         if number % args.actor_update_freq == 0:
             metrics["actor_loss"], metrics["alpha_loss"] = actor_loss(features)
             self.descend(metrics["actor_loss"] + metrics["alpha_loss"], self.actor_parameters)
+            if args.min_temperature:
+                self.log_alpha.data.clamp_(min=math.log(min(args.min_temperature, args.init_temperature)))
         if number % args.critic_target_update_freq == 0:
             follow(self.target_critic.heads, self.critic.heads, args.critic_tau)
             follow(self.target_critic.projection, self.critic.projection, args.encoder_tau)

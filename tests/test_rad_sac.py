@@ -102,6 +102,7 @@ def test_the_paper_preset_follows_the_task_unless_a_flag_is_typed(flags, task, r
 def test_the_paper_preset_has_the_published_settings():
     published = dict(frame_stack=3, buffer_size=100_000, num_eval_episodes=10, hidden_dim=1024, updates_per_step=1)
     published |= dict(gamma=0.99, n_step=1, init_temperature=0.1, alpha_lr=1e-4, alpha_beta=0.5, actor_beta=0.9)
+    published |= dict(min_temperature=0)
     published |= dict(critic_beta=0.9, actor_log_std_min=-10, actor_log_std_max=2, q_reduction="min", policy_average=0)
     assert published.items() <= vars(make_args(preset="paper")).items()
 
@@ -390,6 +391,13 @@ def test_the_paper_agent_updates_its_actor_and_targets_every_second_step_at_two_
 def probe(flags):
     small = "--preset debug --eval-every 1e6 --learning-starts 100 --random-hold 1 --batch-size 32 --run-dir run"
     return train(settings(f"{small} {flags}"))["eval/episodic_return"]
+
+
+@pytest.mark.parametrize(("floor", "alpha"), [(0.01, 0.01), (0, 0.02 * math.exp(-2)), (0.5, 0.02)])
+def test_the_temperature_stops_at_its_floor(floor, alpha):
+    agent, replay = agent_and_replay(f"--preset debug --alpha-lr 2 --min-temperature {floor}")
+    agent.update(replay.sample(8), 0)  # Adam's first step is its learning rate
+    assert agent.log_alpha.exp().item() == pytest.approx(alpha, rel=1e-3)
 
 
 def test_evaluation_uses_a_running_average_of_the_policy():
