@@ -872,9 +872,9 @@ class Agent(nn.Module):
             [dict(params=params, lr=lr, betas=(beta, 0.999)) for params, lr, beta in groups],
             fused=device.type != "meta",
         )
-        self.losses: tuple[Callable[..., Any], ...] = (self.critic_loss, self.actor_loss)
+        self.losses: list[Any] = [self.critic_loss, self.actor_loss]
         if args.compile:
-            self.losses = tuple(torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses)
+            self.losses = [torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses]
 
     @property
     def policy(self) -> nn.Module:
@@ -1246,9 +1246,10 @@ def make_agent(args: Args, env: gym.Env, device: torch.device) -> Agent:
 
 def make_learner(args: Args, env: gym.Env, device: torch.device) -> Learner:
     agent, episode = make_agent(args, env, device), Episode(env, args.frame_stack, (args.seed, TRAIN_STREAM, 0))
-    frame, options = episode.frames[0], dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma)
+    frame = episode.frames[0]
+    options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
     try:
-        replay = Replay(args.buffer_size, frame.shape, frame.dtype, agent.action_dim, device=device, **options)
+        replay = Replay(args.buffer_size, frame.shape, frame.dtype, agent.action_dim, **options)
     except ValueError as error:
         raise UserError(f"{error}. Change --buffer-size.") from error
     if (batch_bytes := 8 * args.batch_size * episode.obs.numel()) > free_bytes(device):  # two float stacks each
