@@ -2,7 +2,15 @@
 
     python rad_sac.py --domain-name cartpole
 
-@@HEADLINE@@
+That takes 10 to 11 minutes on one CPU core; three seeds scored 851, 751 and 857. `--preset paper` is the published
+agent, but for reusing the critic's image features in the actor's step. The default preset departs from it in
+- what it sees: small, cheaply rendered frames without their background, cropped rather than translated;
+- its encoder: standardised moments of one layer of filters, frame by frame;
+- its networks: narrow, with LayerNorm in the critic, Q values that start at zero, and their mean for their minimum;
+- its updates: small batches, 1.5 a step, 3-step returns of mean rewards, a lower discount, an actor step each time,
+  fast targets that share the convolutions, and a quicker temperature with a floor;
+- its acting: held random actions at first, a longer repeat on ball_in_cup, and averaged weights in evaluation.
+docs/rad_sac.md gives the flag and the reason for each.
 """
 
 import copy

@@ -39,7 +39,7 @@ def draw_augmentations(path: Path) -> None:
         # Some augmentations mostly do nothing, so the draws that change the frame come first.
         unchanged = (drawn == augment.centre(batch)).flatten(1).all(1)
         for axes, frame in zip(column, drawn[unchanged.argsort(stable=True)], strict=False):
-            axes.imshow(frame[0].permute(1, 2, 0).clamp(0, 255).byte())
+            axes.imshow(frame[0].permute(1, 2, 0).clamp(0, 255).byte().numpy())
             axes.set_axis_off()
         column[0].set_title(name)
     figure.savefig(path, dpi=80)
