@@ -1,11 +1,11 @@
-"""A replay buffer that stores each observation once, samples on its device and saves only what is new."""
+"""Replay buffers that store each observation once, sample on their device and save only what is new."""
 
 import math
 import os
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -24,6 +24,18 @@ class Batch(NamedTuple):
     next_obs: Tensor  # [B, stack, *obs_shape]
 
 
+class Sequences(NamedTuple):
+    """Windows of consecutive rows, time first. A window may run on into the next episode."""
+
+    obs: Tensor  # [T, B, stack, *obs_shape]
+    action: Tensor  # [T, B, A], the one that led to obs; zero at the start of an episode
+    reward: Tensor  # [T, B], received with obs
+    is_first: Tensor  # [T, B]
+    is_terminal: Tensor  # [T, B]
+    context: Tensor  # [B, C], what was remembered for the row before each window
+    rows: Tensor  # [T, B]
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
@@ -37,11 +49,11 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-class Replay:
-    """A ring of rows, one per observation, each with the action and reward that led to it.
+class Ring:
+    """One row per observation, each with the action and reward that led to it.
 
     Rows are numbered from the start of the run, and row `i` lies in slot `i % capacity`.
-    Frame stacks and n-step returns are put together when sampling, and never cross a reset.
+    Frame stacks are put together when sampling, and never cross a reset.
     """
 
     def __init__(
@@ -50,33 +62,26 @@ class Replay:
         obs_shape: tuple[int, ...],
         obs_dtype: torch.dtype,
         action_dim: int,
-        *,
-        stack: int = 1,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        device: torch.device | str = "cpu",
+        stack: int,
+        device: torch.device | str,
+        extra_row_bytes: int,
     ) -> None:
-        self.capacity, self.stack, self.n_step, self.gamma = capacity, stack, n_step, gamma
-        self.device = torch.device(device)
+        self.capacity, self.stack, self.device = capacity, stack, torch.device(device)
         layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
             "obs": (obs_shape, obs_dtype),
             "action": ((action_dim,), torch.float32),
             "reward": ((), torch.float32),
             "terminated": ((), torch.bool),
-            "age": ((), torch.int64),  # steps since the reset
+            "age": ((), torch.int32),  # steps since the reset
         }
-        self.nbytes = capacity * (8 + sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()))
-        if capacity < stack + 2:
-            raise ValueError(f"a replay of {capacity} is too small for this frame stack: use at least {stack + 2}")
+        row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+        self.nbytes = capacity * (row_bytes + extra_row_bytes)
         if self.nbytes > (free := free_bytes(self.device)):
             raise ValueError(f"the replay needs {self.nbytes / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free")
         self.columns = {
             name: torch.empty(capacity, *shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()
         }
-        # A second ring lists the rows that end a transition, so that sampling needs no rejection loop.
-        self.ends = torch.zeros(capacity, dtype=torch.int64, device=device)
-        self.num_rows = self.num_ends = self.age = 0
-        self.resets: deque[int] = deque()  # the rows from `first_usable` on that start an episode
+        self.num_rows = self.age = 0
         self.chunks: list[tuple[int, int]] = []  # the row ranges of the latest save
         self.older_chunks: list[tuple[int, int]] = []  # and of the one before
 
@@ -89,28 +94,19 @@ class Replay:
         """Once the ring wraps, its oldest rows only serve as the frame stacks of later ones."""
         return self.oldest + self.stack if self.oldest else 0
 
-    def __len__(self) -> int:
-        """The number of transitions that can be sampled."""
-        return self.num_rows - self.first_usable - len(self.resets)
-
     def start_episode(self, obs: Tensor) -> None:
         self.age = 0
-        self.resets.append(self.num_rows)
         self._write(obs=obs, action=0.0, reward=0.0, terminated=False)
 
     def add(self, action: Tensor, reward: float, next_obs: Tensor, terminated: bool) -> None:
         """Store one step. After a time limit, pass `terminated=False` and start a new episode."""
         self.age += 1
-        self.ends[self.num_ends % self.capacity] = self.num_rows
-        self.num_ends += 1
         self._write(obs=next_obs, action=action, reward=reward, terminated=terminated)
 
     def _write(self, **row: Tensor | float) -> None:
         for name, value in {**row, "age": self.age}.items():
             self.columns[name][self.num_rows % self.capacity] = value
         self.num_rows += 1
-        while self.resets and self.resets[0] < self.first_usable:
-            self.resets.popleft()
 
     def _read(self, name: str, rows: Tensor) -> Tensor:
         # index_select copies whole rows; indexing with [] goes byte by byte.
@@ -118,25 +114,7 @@ class Replay:
 
     def _stacked(self, rows: Tensor) -> Tensor:
         back = torch.arange(self.stack - 1, -1, -1, device=self.device)
-        return self._read("obs", rows[:, None] - back.minimum(self._read("age", rows)[:, None]))
-
-    def sample(self, batch_size: int) -> Batch:
-        """Draw transitions uniformly, with torch's global generator."""
-        picks = torch.randint(self.num_ends - len(self), self.num_ends, (batch_size,), device=self.device)
-        first = self.ends[picks % self.capacity]  # [B]
-        ahead = torch.arange(self.n_step, device=self.device)
-        rows = (first[:, None] + ahead).clamp(max=self.num_rows - 1)  # [B, n]
-        age = self._read("age", rows)
-        follows = age == age[:, :1] + ahead  # false past a reset, and past the newest row
-        steps = follows.sum(1)
-        last = first + steps - 1
-        return Batch(
-            obs=self._stacked(first - 1),
-            action=self._read("action", first),
-            reward=(self._read("reward", rows).where(follows, 0.0) * self.gamma**ahead).sum(1),
-            discount=self.gamma**steps * ~self._read("terminated", last),
-            next_obs=self._stacked(last),
-        )
+        return self._read("obs", rows[..., None] - back.minimum(self._read("age", rows)[..., None]))
 
     def save(self, folder: Path) -> list[tuple[int, int]]:
         """Write the rows added since the last save. Returns the chunks that `load` needs, for the checkpoint."""
@@ -170,15 +148,145 @@ class Replay:
             try:
                 with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                     for name, column in self.columns.items():
-                        column[slots] = torch.from_numpy(arrays[name]).to(self.device)
+                        column[slots] = torch.from_numpy(arrays[name]).to(column)
             except (BadZipFile, EOFError, KeyError, ValueError) as error:
                 raise ValueError(f"{path} is damaged ({error})") from error
+        self.age = int(self.columns["age"][(self.num_rows - 1) % self.capacity]) if chunks else 0
+
+
+class Replay(Ring):
+    """Samples transitions, with n-step returns that never cross a reset."""
+
+    def __init__(
+        self,
+        capacity: int,
+        obs_shape: tuple[int, ...],
+        obs_dtype: torch.dtype,
+        action_dim: int,
+        *,
+        stack: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        if capacity < stack + 2:
+            raise ValueError(f"a replay of {capacity} is too small for this frame stack: use at least {stack + 2}")
+        super().__init__(capacity, obs_shape, obs_dtype, action_dim, stack, device, extra_row_bytes=8)
+        self.n_step, self.gamma = n_step, gamma
+        # A second ring lists the rows that end a transition, so that sampling needs no rejection loop.
+        self.ends, self.num_ends = torch.zeros(capacity, dtype=torch.int64, device=device), 0
+        self.resets: deque[int] = deque()  # the rows from `first_usable` on that start an episode
+
+    def __len__(self) -> int:
+        """The number of transitions that can be sampled."""
+        return self.num_rows - self.first_usable - len(self.resets)
+
+    def _write(self, **row: Tensor | float) -> None:
+        if self.age == 0:
+            self.resets.append(self.num_rows)
+        else:
+            self.ends[self.num_ends % self.capacity] = self.num_rows
+            self.num_ends += 1
+        super()._write(**row)
+        while self.resets and self.resets[0] < self.first_usable:
+            self.resets.popleft()
+
+    def sample(self, batch_size: int) -> Batch:
+        """Draw transitions uniformly, with torch's global generator."""
+        picks = torch.randint(self.num_ends - len(self), self.num_ends, (batch_size,), device=self.device)
+        first = self.ends[picks % self.capacity]  # [B]
+        ahead = torch.arange(self.n_step, device=self.device)
+        rows = (first[:, None] + ahead).clamp(max=self.num_rows - 1)  # [B, n]
+        age = self._read("age", rows)
+        follows = age == age[:, :1] + ahead  # false past a reset, and past the newest row
+        steps = follows.sum(1)
+        last = first + steps - 1
+        return Batch(
+            obs=self._stacked(first - 1),
+            action=self._read("action", first),
+            reward=(self._read("reward", rows).where(follows, 0.0) * self.gamma**ahead).sum(1),
+            discount=self.gamma**steps * ~self._read("terminated", last),
+            next_obs=self._stacked(last),
+        )
+
+    def load(self, folder: Path, chunks: list[tuple[int, int]]) -> None:
+        super().load(folder, chunks)
         rows = torch.arange(self.first_usable, self.num_rows, device=self.device)
         age = self._read("age", rows)
         self.resets = deque(rows[age == 0].tolist())
         self.num_ends = len(self)
         self.ends[: self.num_ends] = rows[age > 0]
-        self.age = int(age[-1]) if chunks else 0
+
+
+class SequenceReplay(Ring):
+    """Samples windows of rows: first those that are new and do not overlap, then uniformly.
+
+    Each row can also remember a vector, such as a recurrent state. Those change all the time, so they are not in the
+    chunks: a checkpoint holds `state_dict()`.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        obs_shape: tuple[int, ...],
+        obs_dtype: torch.dtype,
+        action_dim: int,
+        *,
+        length: int,
+        stack: int = 1,
+        context_dim: int = 0,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        if capacity < length + stack:
+            raise ValueError(f"{capacity} rows are too few for windows of {length}: {length + stack} are needed")
+        super().__init__(capacity, obs_shape, obs_dtype, action_dim, stack, device, extra_row_bytes=2 * context_dim)
+        self.length, self.first_unseen = length, 0
+        self.contexts = torch.zeros(capacity, context_dim, dtype=torch.float16, device=device)
+
+    def extend(self, obs: Tensor, action: Tensor, reward: Tensor, is_first: Tensor, is_terminal: Tensor) -> None:
+        """Store old rows, at most `capacity` at once. Unless the first starts an episode, they go on from the last."""
+        index = torch.arange(len(obs))
+        age = index - index.where(is_first, -1 - self.age).cummax(0).values
+        slots = (self.num_rows + index).to(self.device) % self.capacity
+        for name, values in dict(obs=obs, action=action, reward=reward, terminated=is_terminal, age=age).items():
+            self.columns[name].index_copy_(0, slots, values.to(self.columns[name]))
+        self.num_rows, self.age = self.num_rows + len(obs), int(age[-1])
+        self.first_unseen = self.num_rows
+
+    def windows(self, starts: Tensor) -> Sequences:
+        rows = starts + torch.arange(self.length, device=self.device)[:, None]
+        return Sequences(
+            obs=self._stacked(rows),
+            action=self._read("action", rows),
+            reward=self._read("reward", rows),
+            is_first=self._read("age", rows) == 0,
+            is_terminal=self._read("terminated", rows),
+            context=self.contexts[(starts - 1) % self.capacity].float(),
+            rows=rows,
+        )
+
+    def sample(self, batch_size: int) -> Sequences:
+        """Draws with torch's global generator."""
+        starts = torch.randint(self.first_usable, self.num_rows - self.length + 1, (batch_size,), device=self.device)
+        unseen = max(self.first_unseen, self.first_usable)
+        count = min(batch_size, (self.num_rows - unseen) // self.length)
+        starts[:count] = unseen + self.length * torch.arange(count, device=self.device)
+        self.first_unseen = unseen + self.length * count
+        return self.windows(starts)
+
+    def remember(self, rows: Tensor, contexts: Tensor) -> None:
+        """Rows are [T, B] and contexts [T, B, C]."""
+        # Window by window: where they overlap, a single write would leave the outcome to the threads.
+        for slots, values in zip((rows % self.capacity).unbind(1), contexts.half().unbind(1), strict=True):
+            self.contexts.index_copy_(0, slots, values)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Cloned, or torch.save would write the empty rows too.
+        return dict(first_unseen=self.first_unseen, contexts=self.contexts[: self.num_rows].to("cpu", copy=True))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.first_unseen = state["first_unseen"]
+        self.contexts.zero_()[: len(state["contexts"])] = state["contexts"]
 
 
 def chunk_path(folder: Path, start: int, stop: int) -> Path:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common import replay as replay_module
-from common.replay import Replay
+from common.replay import Replay, SequenceReplay
 
 GAMMA = 0.5
 examples = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -125,3 +125,72 @@ def test_100k_frames_of_100_pixels_fit_in_3_2_gb(monkeypatch):
 def test_impossible_capacities_are_refused(capacity, message):
     with pytest.raises(ValueError, match=message):
         Replay(capacity, (3, 100, 100), torch.uint8, 1, stack=3)
+
+
+# ---- Sequences ----
+
+
+class SequenceModel(Model):
+    """The same episodes, read as windows of two more rows than `n_step`."""
+
+    def empty_replay(self):
+        self.length, self.capacity = self.n_step + 2, max(self.capacity, self.n_step + 2 + self.stack)
+        return SequenceReplay(self.capacity, (1,), torch.uint8, 1, length=self.length, stack=self.stack, context_dim=1)
+
+    def rows(self):
+        for episode in self.episodes:
+            frames = episode["frames"]
+            padded = frames[:1] * (self.stack - 1) + frames
+            for t, frame in enumerate(frames):
+                terminal = episode["terminated"] and frame == frames[-1]
+                yield tuple(padded[t : t + self.stack]), -frame * bool(t), 2 * frame * bool(t), t == 0, terminal
+
+    def windows(self):
+        rows = list(self.rows())
+        first_kept = self.count - self.capacity + self.stack if self.count > self.capacity else 0
+        return {tuple(rows[start : start + self.length]) for start in range(first_kept, self.count - self.length + 1)}
+
+
+def drawn_windows(replay, count=700):
+    torch.manual_seed(0)
+    obs, *others = (part.squeeze(-1).transpose(0, 1).tolist() for part in replay.sample(count)[:5])
+    return [tuple(zip(map(tuple, stacks), *rest, strict=True)) for stacks, *rest in zip(obs, *others, strict=True)]
+
+
+@examples
+@given(sizes, outcomes)
+def test_windows_are_exactly_the_models_and_survive_a_save(sizes, outcomes):
+    model = SequenceModel(**sizes)
+    model.play(["go"] * 5 + outcomes)
+    loaded = model.empty_replay()
+    with tempfile.TemporaryDirectory() as name:
+        loaded.load(Path(name), model.replay.save(Path(name)))
+    assert set(drawn_windows(model.replay)) == set(drawn_windows(loaded)) == model.windows()
+
+
+@examples
+@given(sizes, outcomes, st.integers(1, 6))
+def test_rows_stored_in_bulk_equal_those_stored_one_by_one(sizes, outcomes, at_once):
+    model = SequenceModel(**sizes)
+    model.play(["go"] * 5 + outcomes)
+    stacks, *others = map(torch.tensor, zip(*model.rows(), strict=True))
+    bulk, columns = model.empty_replay(), (stacks[:, -1:], others[0][:, None], *others[1:])
+    for part in zip(*(column.split(min(at_once, model.capacity)) for column in columns), strict=True):
+        bulk.extend(*part)
+    assert set(drawn_windows(bulk)) == model.windows()
+
+
+def test_new_windows_are_served_first_and_once_and_remember_their_context():
+    model = SequenceModel(capacity=200, stack=1, n_step=2)
+    model.play(["go"] * 99)
+    batch = model.replay.sample(20)
+    assert batch.rows[0].tolist() == list(range(0, 80, 4))
+    model.replay.remember(batch.rows, batch.rows[..., None] + 0.5)
+    saved = model.replay.state_dict()
+    for _ in range(2):
+        batch = model.replay.sample(20)
+        assert batch.rows[0, :5].tolist() == [80, 84, 88, 92, 96]
+        assert batch.context[:2, 0].tolist() == [79.5, 0]
+        assert model.replay.sample(20).rows[0].min() < 80
+        model.replay.remember(batch.rows, torch.ones(4, 20, 1))
+        model.replay.load_state_dict(saved)
