@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import tyro
 
 SCORE = "eval/episodic_return"
-NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every"}
+NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every", "save_episodes"}
 
 
 class Row(NamedTuple):

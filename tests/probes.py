@@ -53,6 +53,28 @@ class Counter(gym.Env):
         return np.float32([self.count]), 1.0, over and self.terminal, over and not self.terminal, {}
 
 
+class Cue(gym.Env):
+    """A side is shown, and then hidden until the third action is taken. Choosing it earns 1, and the other side -1."""
+
+    observation_space = gym.spaces.Box(-1, 1, (4,), np.float32)
+
+    def __init__(self, discrete=False):
+        self.action_space = gym.spaces.Discrete(3, start=-1) if discrete else gym.spaces.Box(-1, 1, (), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.count = self.np_random.choice([-1, 1]), 0
+        return np.float32([self.side, 0, 0, 0]), {}
+
+    def step(self, action):
+        self.count += 1
+        over = self.count == 3
+        obs = np.float32([over * self.side, self.count == 1, self.count == 2, over])
+        return obs, float(over * self.side * action), over, False, {}
+
+
 gym.register("Dot-v0", Dot)
 gym.register("Terminal-v0", Counter, kwargs=dict(terminal=True))
 gym.register("TimeLimit-v0", Counter, kwargs=dict(terminal=False))
+gym.register("Cue-v0", Cue)
+gym.register("DiscreteCue-v0", Cue, kwargs=dict(discrete=True))

@@ -28,6 +28,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 # A script joins with one line: its name, and the flags that its debug run needs, if any.
 SCRIPTS = {
     "rad_sac": [],
+    "dreamer": [],
 }
 # Faults hit the bookkeeping block, which is the same in every script, so one script takes them all.
 one_script = pytest.mark.parametrize("script", ["rad_sac"], indirect=True)
@@ -102,11 +103,13 @@ def test_video_and_evaluation_do_not_change_training(script):
     script.run("--run-dir", "run", "--capture-video", "--eval-every", script.settings["total_timesteps"])
     assert_same_weights("run", script.unbroken)
     assert metrics("run")[-1] == metrics(script.unbroken)[-1]
-    (video,) = Path("run/videos").iterdir()
-    with VideoFileClip(video) as clip:
-        frames = list(clip.iter_frames())
-    assert frames[0].std() > 10
-    assert (frames[0] != frames[-1]).any()
+    videos = list(Path("run/videos").iterdir())
+    assert videos
+    for video in videos:
+        with VideoFileClip(video) as clip:
+            frames = list(clip.iter_frames())
+        assert frames[0].std() > 10
+        assert (frames[0] != frames[-1]).any()
 
 
 def test_a_drawn_seed_gives_another_run_and_is_kept_on_resume(script, capsys):

@@ -1,0 +1,1601 @@
+"""DreamerV3: a world model, and a policy learned inside it (Hafner et al., 2023, https://arxiv.org/abs/2301.04104).
+
+    python dreamer.py
+
+RESULTS `--preset paper` is the agent behind the published dm_control curves, with the current networks and with one
+environment for its sixteen. The default preset departs from it in
+DEPARTURES
+docs/dreamer.md gives the flag and the reason for each, and explains training from stored episodes.
+"""
+
+import copy
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import io
+import json
+import math
+import os
+import platform
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from difflib import get_close_matches
+from functools import partial
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from common.episodes import Dataset, Rows, write_episode
+from common.replay import SequenceReplay, Sequences, free_bytes
+from common.video import choose_renderer, write_video
+
+
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+def parse_count(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+Count = Annotated[  # an int that may be typed as 1e6
+    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
+]
+
+
+@dataclass
+class Args:
+    """DreamerV3, online or from stored episodes. The defaults shown are the fast preset's, on cartpole from state."""
+
+    preset: Literal["fast", "paper", "debug"] = "fast"
+    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
+    exp_name: str = Path(__file__).stem
+    """the name of this experiment"""
+    seed: int = 1
+    """the seed of the whole run; -1 draws one"""
+    device: str = "auto"
+    """auto (CUDA if present), cpu, cuda:N or mps"""
+    threads: int = 1
+    """torch's CPU threads; 0 leaves the choice to torch"""
+    compile: bool = False
+    """compile the loss, with CUDA graphs on a GPU"""
+    track: bool = False
+    """also log to Weights & Biases"""
+    wandb_project_name: str = "solorl"
+    """the W&B project"""
+    wandb_entity: str | None = None
+    """the W&B team"""
+    capture_video: bool = False
+    """save each evaluation's best and worst episodes, and open-loop predictions, as mp4 files"""
+    run_dir: str | None = None
+    """where the run's files go; a run found there is resumed"""
+    work_dir: str = "runs"
+    """the folder for new runs, when --run-dir is not given"""
+    eval_only: bool = False
+    """evaluate the run in --run-dir and change nothing"""
+    snapshot: str | None = None
+    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/50000.pt"""
+    keep_every: Count = 0
+    """environment steps between numbered snapshots of the weights; 0 keeps none"""
+    checkpoint_seconds: float = 60.0
+    """seconds between checkpoints"""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """of the matrix products; auto is bfloat16 on a GPU that has it"""
+
+    # Task
+    env_id: str = "dm_control/cartpole-swingup-v0"
+    """any Gymnasium environment with continuous or discrete actions; with --data-dir, 'none' evaluates nothing"""
+    encoder_type: Literal["pixel", "state"] = "state"
+    """what the agent observes"""
+    action_repeat: int = 4
+    """environment steps per agent step (1 outside dm_control)"""
+    image_size: int = 32
+    """the side of the frames that the agent sees"""
+    render_size: int = 64
+    """the side at which dm_control draws them"""
+    cheap_render: bool = True
+    """render dm_control with coarse shapes and no shadows, reflections or sky"""
+    frame_stack: int = 1
+    """frames seen at once"""
+    random_shift: int = 0
+    """move each training sequence by up to this many pixels"""
+
+    # Data and snapshots
+    save_episodes: Literal["none", "train", "eval", "all"] = "none"
+    """write these episodes as .npz files in the run directory"""
+    data_dir: str | None = None
+    """train offline, from every .npz episode below this folder"""
+    data_limit: Count = 0
+    """read only the last files, with at most this many rows in all; 0 reads everything"""
+    relabel_rewards: bool = False
+    """compute the task's rewards from the data's `physics`, as ExORL does"""
+    init_from: str | None = None
+    """start with the weights of another run: its directory, or a .pt file in it"""
+    reset: str = ""
+    """parts that start afresh all the same, joined by commas: world_model (or its dynamics, reward), actor, critic"""
+    freeze: str = ""
+    """parts that do not learn, named in the same way"""
+
+    # Schedule, in environment steps
+    total_timesteps: Count = 100_000
+    """the step budget, action repeat included; offline, as many updates are made as online"""
+    learning_starts: Count = 4_000
+    """steps before the first update"""
+    eval_every: Count = 20_000
+    """steps between evaluations; the last step always has one"""
+    log_every: Count = 1_000
+    """steps between logs of the losses"""
+    num_eval_episodes: int = 10
+    """episodes per evaluation"""
+
+    # Networks
+    deter_dim: int = 128
+    """the size of the recurrent state, a multiple of 8"""
+    hidden_dim: int = 64
+    """the width of the MLPs and of the RSSM's layers"""
+    latents: int = 16
+    """random variables in the latent state"""
+    classes: int = 4
+    """the values that each takes, if categorical"""
+    latent_type: Literal["categorical", "gaussian"] = "categorical"
+    """their distribution"""
+    layer_norm: bool = True
+    """use LayerNorm for the paper's RMSNorm, which has no fused kernel on a CPU"""
+    image_net: Literal["mlp", "conv"] = "mlp"
+    """conv is the paper's; mlp reads and draws each frame's difference from the mean frame"""
+    conv_depth: int = 4
+    """the convolutions have 2, 3, 4 and 4 times this many channels"""
+    bins: int = 127
+    """an odd number of two-hot bins. Fewer cover less: 255 reach 4.9e8, and 127 reach 20,000"""
+
+    # Learning
+    buffer_size: Count = 100_000
+    """observations in replay, online: one per agent step and one per reset"""
+    batch_size: Count = 16
+    """sequences per update"""
+    batch_length: int = 12
+    """agent steps per sequence"""
+    replay_context: bool = False
+    """start each sequence from the latent state last seen there, instead of zeros. Checkpoints then hold them all"""
+    train_ratio: float = 64.0
+    """replayed steps per agent step"""
+    learning_rate: float = 2e-3
+    """of all the networks but the actor"""
+    actor_rate: float = 0.25
+    """the actor's learning rate, as a share of that"""
+    warmup: Count = 100
+    """updates over which the learning rate rises from zero"""
+    reconstruction_weight: float = 10.0
+    """the weight of the decoder's loss"""
+    free_nats: float = 1.0
+    """the KL divergence that costs nothing"""
+    imagination_horizon: int = 10
+    """agent steps imagined from each replayed state"""
+    gamma: float = 0.98
+    """the discount per agent step"""
+    return_lambda: float = 0.95
+    """how far returns look ahead before they trust the critic"""
+    entropy_weight: float = 3e-4
+    """the weight of the actor's entropy bonus"""
+
+
+# fmt: off
+SIZES: dict[str, dict[str, Any]] = {
+    name: dict(deter_dim=8 * width, hidden_dim=width, latents=32, classes=width // 16, conv_depth=width // 16)
+    | dict(image_net="conv", image_size=64, bins=255, layer_norm=False)
+    for name, width in {"1M": 64, "12M": 256, "25M": 384, "50M": 512, "200M": 1024}.items()
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": SIZES["12M"] | dict(
+        threads=0, action_repeat=2, cheap_render=False, total_timesteps=500_000, learning_starts=2048,
+        buffer_size=600_000, batch_length=64, replay_context=True, train_ratio=512.0,
+        learning_rate=4e-5, actor_rate=1.0, warmup=1000,
+        reconstruction_weight=1.0, imagination_horizon=15, gamma=1 - 1 / 333,
+    ),
+    "debug": dict(
+        action_repeat=8, total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
+        image_size=16, deter_dim=16, hidden_dim=16, latents=4, conv_depth=2, buffer_size=1000, batch_size=4,
+        batch_length=6, replay_context=True, train_ratio=8.0, warmup=5, imagination_horizon=3,
+    ),
+}
+PIXEL_ONLY = {"image_size", "render_size", "cheap_render", "frame_stack", "random_shift", "image_net", "conv_depth"}
+NETWORK_SETTINGS = {*SIZES["1M"], "latent_type", "encoder_type", "frame_stack"}
+EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render")
+DYNAMICS = ("encoder", "rssm", "decoder", "continue_head", "scaler")
+PARTS = dict(
+    world_model=(*DYNAMICS, "reward_head"), dynamics=DYNAMICS, reward=("reward_head",), actor=("actor", "return_range"),
+    critic=("critic", "slow_critic"),
+)
+USUAL_TASKS = dict(
+    acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
+    hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",
+    point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
+)
+# fmt: on
+
+
+# ---- Command line: a flag beats what the data or the starting run implies, which beats the preset ----
+
+NO_ENV = "none"
+
+
+@dataclass
+class Flags(Args):
+    __doc__ = Args.__doc__
+
+    domain_name: str | None = None
+    """a dm_control domain, instead of --env-id"""
+    task_name: str | None = None
+    """its task; the default is the domain's usual one"""
+    size: Literal["1M", "12M", "25M", "50M", "200M"] | None = None
+    """one of the paper's model sizes, instead of the preset's"""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
+    return {name: value for name, value in vars(tyro.cli(Flags, args=argv)).items() if name in names}
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(domain_name="walker", seed=2)`."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    stored, eval_only, typed = stored_settings(flags.get("run_dir")), flags.get("eval_only"), set(flags)
+    if eval_only and not stored:
+        raise UserError("--eval-only needs a --run-dir that holds a run")
+    if flags.get("seed", -1) == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
+    if flags.keys() & {"domain_name", "task_name"}:
+        if "env_id" in flags:
+            raise UserError("give either --env-id or --domain-name and --task-name")
+        domain = flags.pop("domain_name", "cartpole")
+        if domain not in USUAL_TASKS:
+            raise UserError(f"unknown domain {domain}: choose from {', '.join(USUAL_TASKS)}")
+        flags["env_id"] = f"dm_control/{domain}-{flags.pop('task_name', USUAL_TASKS[domain])}-v0"
+
+    flags = SIZES.get(flags.pop("size", ""), {}) | flags
+    # A command that describes no experiment takes the stored one. Any other must describe it in full.
+    inherits = stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"})
+    defaults = stored if inherits else preset_defaults(flags)
+    if eval_only:
+        defaults |= dict(device="auto", compile=False, track=False, capture_video=False)
+    args = Args(**defaults | flags)
+    if args.encoder_type == "state" and (unused := typed & PIXEL_ONLY):
+        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect without --encoder-type pixel")
+    if args.learning_starts >= args.total_timesteps:
+        print("note: the budget ends before --learning-starts, so nothing will be learned")
+    return checked(args)
+
+
+def preset_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    defaults = vars(Args()) | PRESETS[flags.get("preset", Args.preset)]
+    if not dm_domain(flags.get("env_id", Args.env_id)):
+        defaults["action_repeat"] = 1
+    if flags.get("data_dir"):
+        with data_errors():
+            data = Dataset(Path(flags["data_dir"]), max(0, flags.get("data_limit", 0)))
+            pixels = flags.get("encoder_type", "pixel" if data.has_frames else "state") == "pixel"
+            side = data.obs_shape(data.obs_keys(pixels), pixels)[0] if pixels else defaults["render_size"]
+        # Other tools render in full, and repeat actions twice, but for ExORL.
+        defaults |= dict(env_id=NO_ENV, encoder_type="pixel" if pixels else "state", replay_context=False)
+        defaults |= dict(render_size=side, cheap_render=False)
+        if dm_domain(flags.get("env_id", Args.env_id)):
+            defaults["action_repeat"] = 1 if "physics" in data.first.headers else 2
+        defaults |= {name: data.about[name] for name in EPISODE_SETTINGS if name in data.about}
+    if source := flags.get("init_from"):
+        folders = [Path(source), *Path(source).parents][:3]  # as far up as from snapshots/STEP.pt
+        settings = next((stored_settings(str(folder)) for folder in folders if (folder / "args.json").exists()), {})
+        defaults |= {name: settings[name] for name in NETWORK_SETTINGS & settings.keys()}
+    return defaults
+
+
+@contextmanager
+def data_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(error) from error
+
+
+def modules_of(parts: str) -> set[str]:
+    """The agent's attributes that a --reset or --freeze names."""
+    names = parts.replace("-", "_").replace(",", " ").split()
+    if unknown := set(names) - PARTS.keys():
+        raise UserError(f"no part {min(unknown)!r} to reset or freeze: use {', '.join(PARTS)}")
+    return {module for name in names for module in PARTS[name]}
+
+
+def checked(args: Args) -> Args:
+    may_be_zero = {"seed", "threads", "keep_every", "checkpoint_seconds", "learning_starts", "random_shift", "warmup"}
+    may_be_zero |= {"data_limit", "free_nats", "return_lambda", "entropy_weight"}
+    for name, value in vars(args).items():
+        if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and name in may_be_zero)):
+            raise UserError(
+                f"{flag(name)} must be {'zero or more' if name in may_be_zero else 'positive'}, not {value}"
+            )
+    convolves = args.encoder_type == "pixel" and args.image_net == "conv"
+    frozen, reset = modules_of(args.freeze), modules_of(args.reset)
+    problems = {
+        "--gamma and --return-lambda must be at most 1": max(args.gamma, args.return_lambda) > 1,
+        f"--deter-dim must be a multiple of {BLOCKS}": args.deter_dim % BLOCKS,
+        "--bins must be odd, from 3 to 255": args.bins % 2 == 0 or not 3 <= args.bins <= 255,
+        "--batch-length must be at least 2": args.batch_length < 2,
+        "convolutions need an --image-size that is a multiple of 16": convolves and args.image_size % 16,
+        "--conv-depth must be even": convolves and args.conv_depth % 2,
+        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
+        "--reset and --freeze go with --init-from": (frozen or reset) and not args.init_from,
+        "--freeze leaves nothing to learn: name fewer parts": frozen == modules_of(",".join(PARTS)),
+        "--data-limit and --env-id none go with --data-dir": (args.data_limit or args.env_id == NO_ENV)
+        and not args.data_dir,
+        "--relabel-rewards needs --data-dir and a dm_control task": args.relabel_rewards
+        and not (args.data_dir and dm_domain(args.env_id)),
+        "offline there are no training episodes: use --save-episodes eval": args.data_dir
+        and args.save_episodes == "train",
+    }
+    for problem, found in problems.items():
+        if found:
+            raise UserError(problem)
+    return args
+
+
+# ---- Environment ----
+
+VIDEO_SIZE = 256
+FALLBACK_TIME_LIMIT = 1000
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for environments outside dm_control."""
+    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+class ActionRepeat(gym.Wrapper):
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        rewards = []
+        for _ in range(self.repeat):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            rewards.append(float(reward))
+            if terminated or truncated:
+                break
+        return obs, sum(rewards), bool(terminated), bool(truncated), info | {"env_steps": len(rewards)}
+
+
+class UnitActions(gym.ActionWrapper):
+    """Maps flat actions in [-1, 1] onto the bounds. An unbounded side lies 2 from the other, or at -1 and 1."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        box = env.action_space
+        if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
+            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
+        has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
+        self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
+        self.high = np.where(has_high, box.high, self.low + 2)
+        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        scaled = self.low + (action.reshape(self.low.shape) + 1) / 2 * (self.high - self.low)
+        return scaled.clip(self.low, self.high).astype(self.low.dtype)
+
+
+class OneHotActions(gym.ActionWrapper):
+    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
+        super().__init__(env)
+        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
+
+    def action(self, action: np.ndarray) -> int:
+        return self.start + int(action.argmax())
+
+
+class States(gym.ObservationWrapper):
+    """Observes one vector. dm_control's sensors keep their own order, as in ExORL's data; Gymnasium sorts them."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.space = env.observation_space
+        if hasattr(env.unwrapped, "observation_spec") and isinstance(self.space, gym.spaces.Dict):
+            self.space = gym.spaces.Dict([(key, self.space[key]) for key in env.unwrapped.observation_spec()])
+        self.sensors = list(self.space) if isinstance(self.space, gym.spaces.Dict) else []
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),), np.float32)
+
+    def observation(self, observation: Any) -> np.ndarray:
+        return np.asarray(gym.spaces.flatten(self.space, observation), np.float32)
+
+
+class Pixels(gym.ObservationWrapper):
+    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env)
+        self.size, space = size, env.observation_space
+        self.has_images = space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        image = torch.from_numpy(np.array(self.frame(observation))).permute(2, 0, 1)
+        return F.interpolate(image[None], self.size, mode="bilinear", antialias=True)[0].numpy()
+
+    def frame(self, observation: np.ndarray) -> Any:
+        return observation if self.has_images else self.env.render()
+
+
+class DmControlPixels(Pixels):
+    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
+
+    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
+        super().__init__(env, args.image_size)
+        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
+        if args.cheap_render:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
+        return self.observation(obs), info
+
+    def frame(self, observation: np.ndarray) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags)
+
+
+def make_env(args: Args) -> gym.Env:
+    pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
+    renders = pixels or args.capture_video
+    options: dict[str, Any] = dict(render_mode="rgb_array") if renders else {}
+    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
+    if uses_mujoco(args.env_id):
+        try:
+            renderer = choose_renderer(required=renders)
+        except ValueError as error:
+            raise UserError(error) from error
+    if domain:
+        import shimmy  # noqa: F401 (registers the dm_control ids)
+        from dm_control.suite import quadruped
+
+        if renderer is None:
+            quadruped.Physics.contexts = None  # or its escape task opens a GL context at every reset
+        if args.env_id not in gym.registry:
+            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
+            choices = tasks or get_close_matches(args.env_id, gym.registry)
+            raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
+        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
+        if domain == "lqr":
+            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
+    try:
+        env = gym.make(args.env_id, disable_env_checker=True, **options)
+        if renders and not domain:
+            if "rgb_array" not in env.metadata["render_modes"]:
+                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env.reset(seed=0)
+            env.render()  # a missing graphics package shows only now
+    except (gym.error.Error, ImportError) as error:
+        raise UserError(f"cannot make {args.env_id}: {error}") from error
+    if env.spec and env.spec.max_episode_steps is None:
+        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
+    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
+    if not pixels:
+        return States(env)
+    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
+
+
+class Shapes(NamedTuple):
+    obs: tuple[int, ...]
+    action_dim: int
+    discrete: bool
+
+
+def shapes_of(env: gym.Env) -> Shapes:
+    observations, actions = env.observation_space, env.action_space
+    assert observations.shape and actions.shape
+    return Shapes(observations.shape, actions.shape[0], isinstance(actions, gym.spaces.MultiBinary))
+
+
+class Episode:
+    """One episode in progress. Its seed and its actions are enough to rebuild all but the agent's latent state."""
+
+    def __init__(self, env: gym.Env, seed: tuple[int, ...]) -> None:
+        self.seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.env, self.frames = env, [torch.tensor(env.reset(seed=self.seed)[0])]
+        self.actions, self.rewards = [torch.zeros(shapes_of(env).action_dim)], [0.0]  # that led to each frame
+        self.latent: Tensor | None = None
+        self.length, self.terminated, self.done = 0, False, False
+
+    def step(self, action: Tensor) -> int:
+        """Returns the environment steps taken."""
+        obs, reward, self.terminated, truncated, info = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action)
+        self.rewards.append(float(reward))
+        self.length += info["env_steps"]
+        self.done = self.terminated or truncated
+        return info["env_steps"]
+
+    def stack(self, size: int, row: int = -1) -> Tensor:
+        """The frames up to a row, [K, ...]."""
+        return torch.stack([self.frames[max(0, row % len(self.frames) - back)] for back in reversed(range(size))])
+
+    def save(self, path: Path, args: Args) -> None:
+        row = torch.arange(len(self.frames))
+        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
+        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
+        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
+
+
+# ---- Networks ----
+# T is time, B the batch and K the frame stack. A latent state is [h, z], the recurrent part and the random one.
+
+BLOCKS = 8
+UNIFORM_MIX = 0.01
+
+
+def initialise(weight: Tensor, fan_in: int, scale: float = 1.0) -> Tensor:
+    # The factor restores the variance that truncating takes away.
+    return nn.init.trunc_normal_(weight.data).mul_(scale * 1.1368 / math.sqrt(fan_in))
+
+
+def linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
+    module = nn.Linear(inputs, outputs)
+    initialise(module.weight, inputs, scale)
+    nn.init.zeros_(module.bias)
+    return module
+
+
+class NormAct(nn.Module):
+    """RMSNorm in float32, then SiLU. Subtracting the mean first makes it LayerNorm."""
+
+    subtracts_mean = False
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm = F.layer_norm if self.subtracts_mean else F.rms_norm
+        return F.silu(norm(x.float(), self.weight.shape, self.weight, eps=1e-4))
+
+
+def mlp(inputs: int, width: int, layers: int = 1, outputs: int = 0, scale: float = 1.0) -> nn.Sequential:
+    """`scale` multiplies the first weights of the output layer, if there is one."""
+    modules = nn.Sequential()
+    for size in [inputs] + [width] * (layers - 1):
+        modules.extend([linear(size, width), NormAct(width)])
+    return modules.append(linear(width, outputs, scale)) if outputs else modules
+
+
+class BlockLinear(nn.Module):
+    """A block-diagonal map from [B, inputs] to [B, BLOCKS, outputs / BLOCKS]."""
+
+    def __init__(self, inputs: int, outputs: int, fan_in: int | None = None) -> None:
+        super().__init__()
+        weight = torch.empty(BLOCKS, inputs // BLOCKS, outputs // BLOCKS)
+        self.weight = nn.Parameter(initialise(weight, fan_in or inputs))
+        self.bias = nn.Parameter(torch.zeros(BLOCKS, 1, outputs // BLOCKS))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x.view(len(x), BLOCKS, -1).transpose(0, 1), self.weight).transpose(0, 1)
+
+
+class Categorical(nn.Module):
+    """Distributions are probabilities, [..., classes, latents]. A CPU is slow when a short axis is last."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.size = self.parameter_size = args.latents * args.classes
+        self.values = nn.Buffer(torch.arange(args.classes)[:, None], persistent=False)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        classes = len(self.values)
+        return (1 - UNIFORM_MIX) * logits.float().unflatten(-1, (classes, -1)).softmax(-2) + UNIFORM_MIX / classes
+
+    def sample(self, probs: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """One-hot, with the gradient of the probabilities."""
+        fixed = probs.detach()
+        draw = torch.rand(fixed[..., :1, :].shape, generator=generator, device=probs.device)
+        chosen = (fixed[..., :-1, :].cumsum(-2) < draw).sum(-2, keepdim=True) == self.values
+        return (chosen + (probs - fixed)).flatten(-2)
+
+    def kl(self, p: Tensor, q: Tensor) -> Tensor:
+        return (p * (p / q).log()).sum((-2, -1))
+
+
+class Gaussian(nn.Module):
+    """Distributions are means and deviations, [..., 2, latents]."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.size, self.parameter_size = args.latents, 2 * args.latents
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        mean, raw = outputs.float().chunk(2, -1)
+        return torch.stack([mean, 0.1 + 2 * (raw / 2).sigmoid()], -2)
+
+    def sample(self, distribution: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        mean, std = distribution.unbind(-2)
+        return mean + std * torch.randn(mean.shape, generator=generator, device=mean.device)
+
+    def kl(self, p: Tensor, q: Tensor) -> Tensor:
+        (p_mean, p_std), (q_mean, q_std) = p.unbind(-2), q.unbind(-2)
+        return ((q_std / p_std).log() + (p_std**2 + (p_mean - q_mean) ** 2) / (2 * q_std**2) - 0.5).sum(-1)
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model."""
+
+    def __init__(self, embed_dim: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        deter, width = args.deter_dim, args.hidden_dim
+        self.latent = Categorical(args) if args.latent_type == "categorical" else Gaussian(args)
+        self.sizes = [deter, self.latent.size]
+        self.from_h, self.from_z, self.from_action = (mlp(size, width) for size in (*self.sizes, action_dim))
+        # Every block reads its part of h and all three inputs. The inputs' share of that is one dense product.
+        fan_in = deter + BLOCKS * 3 * width
+        self.own_block, self.hidden_norm = BlockLinear(deter, deter, fan_in), NormAct(deter)
+        self.all_blocks = nn.Parameter(initialise(torch.empty(3 * width, deter), fan_in))
+        self.gates = BlockLinear(deter, 3 * deter)
+        self.prior_net = mlp(deter, width, 2, self.latent.parameter_size)
+        # The posterior's first layer is split in two, so that the embedding's half runs outside the time loop.
+        self.posterior_in, self.posterior_net = linear(deter + embed_dim, width), NormAct(width)
+        self.posterior_out = linear(width, self.latent.parameter_size)
+
+    def embed_action(self, action: Tensor) -> Tensor:
+        return self.from_action(action.clamp(-1, 1))
+
+    def advance(self, h: Tensor, z: Tensor, action_features: Tensor) -> Tensor:
+        """The block GRU: the next h, [B, D]."""
+        inputs = torch.cat([self.from_h(h), self.from_z(z), action_features], -1)
+        hidden = self.hidden_norm(torch.addmm(self.own_block(h).flatten(1), inputs, self.all_blocks))
+        reset, candidate, update = self.gates(hidden).float().chunk(3, -1)  # [B, BLOCKS, D / BLOCKS] each
+        return h.view_as(update).lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
+
+    def prior(self, h: Tensor) -> Tensor:
+        return self.latent(self.prior_net(h))
+
+    def observe(
+        self, state: Tensor, embeds: Tensor, actions: Tensor, is_first: Tensor, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """From a state, [B, S], through sequences, [T, B, ...], to their states and their posteriors."""
+        h, z = state.split(self.sizes, -1)
+        keep = 1 - is_first[..., None].float()
+        h_weight, embed_weight = self.posterior_in.weight.tensor_split(self.sizes[:1], 1)
+        evidence, h_weight = F.linear(embeds, embed_weight, self.posterior_in.bias), h_weight.T
+        steps = []
+        for kept, action_features, seen in zip(keep, self.embed_action(actions * keep), evidence, strict=True):
+            h = self.advance(h * kept, z * kept, action_features)
+            posterior = self.latent(self.posterior_out(self.posterior_net(torch.addmm(seen, h, h_weight))))
+            z = self.latent.sample(posterior, generator)
+            steps.append((h, z, posterior))
+        hs, zs, posteriors = (torch.stack(column) for column in zip(*steps, strict=True))
+        return torch.cat([hs, zs], -1), posteriors
+
+    def imagine(self, state: Tensor, action: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """One step with no observation, [B, S]."""
+        h, z = state.split(self.sizes, -1)
+        h = self.advance(h, z, self.embed_action(action))
+        return torch.cat([h, self.latent.sample(self.prior(h), generator)], -1)
+
+
+class Conv(nn.Conv2d):
+    """A 5 x 5 convolution of [N, H, W, C], with 2 x 2 max-pooling after it or upsampling before it."""
+
+    def __init__(self, inputs: int, outputs: int, upsample: bool) -> None:
+        super().__init__(inputs, outputs, 5, padding=2)
+        self.upsample = upsample
+        initialise(self.weight, 25 * inputs)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.permute(0, 3, 1, 2)
+        x = super().forward(F.interpolate(x, scale_factor=2)) if self.upsample else F.max_pool2d(super().forward(x), 2)
+        return x.permute(0, 2, 3, 1)
+
+
+def conv_stages(channels: list[int], upsample: bool) -> nn.Sequential:
+    stages = [(Conv(inputs, outputs, upsample), NormAct(outputs)) for inputs, outputs in pairwise(channels)]
+    return nn.Sequential(*chain(*stages))
+
+
+class ConvDecoder(nn.Module):
+    def __init__(self, state_sizes: list[int], channels: list[int], args: Args) -> None:
+        super().__init__()
+        self.sizes, self.grid = state_sizes, (args.image_size // 16, args.image_size // 16, channels[-1])
+        self.from_h = BlockLinear(state_sizes[0], math.prod(self.grid))
+        self.from_z = mlp(state_sizes[1], 2 * args.hidden_dim, 1, math.prod(self.grid))
+        self.stages = nn.Sequential(NormAct(channels[-1]), *list(conv_stages(channels[::-1], upsample=True))[:-1])
+
+    def forward(self, states: Tensor) -> Tensor:
+        h, z = states.split(self.sizes, -1)
+        # Each block of h draws an eighth of the channels, everywhere.
+        from_h = self.from_h(h).unflatten(2, (*self.grid[:2], -1)).permute(0, 2, 3, 1, 4).flatten(3)
+        return self.stages(from_h + self.from_z(z).unflatten(1, self.grid)).float().sigmoid() - 0.5
+
+
+class Scaler(nn.Module):
+    """Turns observations, [N, K, ...], into what the encoder reads and the decoder predicts, and back."""
+
+    def __init__(self, shape: tuple[int, ...], args: Args) -> None:
+        super().__init__()
+        self.pixels, self.stack = args.encoder_type == "pixel", frame_stack(args)
+        self.convolves = self.pixels and args.image_net == "conv"
+        self.centre = nn.Buffer(torch.full(shape, 0.5)) if self.pixels else None
+        self.fitted = nn.Buffer(torch.tensor(self.convolves or not self.pixels))
+
+    def fit(self, frames: Tensor) -> None:
+        """An MLP sees the difference from the mean frame, which leaves little but what moves."""
+        if self.centre is not None and not self.fitted:
+            self.centre.copy_(frames.float().mean(0) / 255)
+            self.fitted.fill_(True)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        if self.centre is None:
+            return symlog(obs).flatten(1)
+        centred = obs / 255 - self.centre
+        return centred.flatten(1, 2).permute(0, 2, 3, 1) if self.convolves else centred.flatten(1)
+
+    def picture(self, x: Tensor) -> Tensor:
+        """The newest frame, or a bar for each number of a state: [N, H, W, 3] in uint8."""
+        if self.centre is None:
+            ends, across = x[..., None].clamp(-3, 3), torch.linspace(-3, 3, VIDEO_SIZE, device=x.device)
+            bars = (across >= ends.clamp(max=0)) & (across <= ends.clamp(min=0))
+            frames = F.interpolate(bars[:, None].float(), (max(VIDEO_SIZE, x.shape[1]), VIDEO_SIZE)).expand(
+                -1, 3, -1, -1
+            )
+        else:
+            stacks = (x.permute(0, 3, 1, 2) if self.convolves else x).reshape(len(x), self.stack, *self.centre.shape)
+            frames = F.interpolate(stacks[:, -1] + self.centre, VIDEO_SIZE)
+        return (255 * frames).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+
+
+def frame_stack(args: Args) -> int:
+    return args.frame_stack if args.encoder_type == "pixel" else 1
+
+
+class TwoHot(nn.Module):
+    """Predicts a number of any scale, as a distribution over exponentially spaced bins."""
+
+    def __init__(self, inputs: int, layers: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(inputs, args.hidden_dim, layers, args.bins, scale=0.0)
+        positive = (torch.arange(1, args.bins // 2 + 1) * 20 / 127).expm1()
+        self.bins = nn.Buffer(torch.cat([-positive.flip(0), torch.zeros(1), positive]), persistent=False)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """Log probabilities, [..., bins]."""
+        return self.net(states).float().log_softmax(-1)
+
+    def mean(self, log_probs: Tensor) -> Tensor:
+        # Opposite bins are subtracted first, or rounding in the huge outer ones would swamp the result.
+        half, probs = len(self.bins) // 2, log_probs.detach().exp()
+        return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
+
+    def loss(self, log_probs: Tensor, *targets: Tensor) -> Tensor:
+        """The cross-entropy to each target's two nearest bins, summed over the targets."""
+        target = torch.stack(targets, -1)
+        above = torch.bucketize(target, self.bins).clamp(1, len(self.bins) - 1)
+        low, high = self.bins[above - 1], self.bins[above]
+        below_log_prob, above_log_prob = log_probs.gather(-1, torch.cat([above - 1, above], -1)).chunk(2, -1)
+        return -below_log_prob.lerp(above_log_prob, ((target - low) / (high - low)).clamp(0, 1)).sum(-1)
+
+
+class GaussianActor(nn.Module):
+    def __init__(self, inputs: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(inputs, args.hidden_dim, 3, 2 * action_dim, scale=0.01)
+
+    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        mean, raw = self.net(states).float().chunk(2, -1)
+        return mean.tanh(), 0.1 + 0.9 * (raw + 2).sigmoid()
+
+    def act(self, states: Tensor, explore: bool = True) -> Tensor:
+        mean, std = self(states)
+        return mean + std * torch.randn_like(mean) if explore else mean
+
+    def log_prob_and_entropy(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = self(states)
+        log_scale = std.log() + math.log(2 * math.pi) / 2
+        return (-(((actions - mean) / std) ** 2) / 2 - log_scale).sum(-1), (log_scale + 0.5).sum(-1)
+
+
+class CategoricalActor(nn.Module):
+    def __init__(self, inputs: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(inputs, args.hidden_dim, 3, action_dim, scale=0.01)
+
+    def act(self, states: Tensor, explore: bool = True) -> Tensor:
+        """One-hot. The largest logit plus Gumbel noise is a draw from the softmax."""
+        logits = self.net(states).float()
+        scores = logits - (-torch.rand_like(logits).log()).log() if explore else logits
+        return torch.zeros_like(logits).scatter(-1, scores.argmax(-1, keepdim=True), 1.0)
+
+    def log_prob_and_entropy(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self.net(states).float().log_softmax(-1)
+        return (actions * log_probs).sum(-1), -(log_probs.exp() * log_probs).sum(-1)
+
+
+# ---- Targets and optimiser ----
+
+REPRESENTATION_WEIGHT, REPLAY_CRITIC_WEIGHT, SLOW_CRITIC_RATE = 0.1, 0.3, 0.02
+
+
+def symlog(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+def random_shift(obs: Tensor, pixels: int) -> Tensor:
+    """Move each sequence of [T, B, K, 3, H, W] as a whole, repeating the edges."""
+    count, side = obs.shape[1], obs.shape[-1]
+    shifts = torch.randint(-pixels, pixels + 1, (2, count, 1, 1, 1), device=obs.device)
+    rows, columns = (shifts + torch.arange(side, device=obs.device)).clamp(0, side - 1)  # [B, 1, 1, side] each
+    return obs.gather(-2, rows[..., None].expand_as(obs)).gather(-1, columns[..., None, :].expand_as(obs))
+
+
+def lambda_returns(reward: Tensor, discount: Tensor, value: Tensor, trace: Tensor) -> Tensor:
+    """All are [T, B], and belong to the state arrived at. Gives the return from each state but the last, [T - 1, B]."""
+    immediate, onward = reward + discount * (1 - trace) * value, discount * trace
+    returns = [value[-1]]
+    for t in range(len(value) - 1, 0, -1):
+        returns.append(immediate[t].addcmul(onward[t], returns[-1]))
+    return torch.stack(returns[:0:-1])
+
+
+class ReturnRange(nn.Module):
+    """Tracks the 5th and 95th percentiles of the returns, and gives their distance, but at least 1."""
+
+    def __init__(self, rate: float = 0.01) -> None:
+        super().__init__()
+        self.rate, self.percentiles = rate, nn.Buffer(torch.zeros(2))
+
+    def forward(self, returns: Tensor) -> Tensor:
+        ordered, last = returns.flatten().sort().values, returns.numel() - 1
+        places = [divmod(percent * last, 100) for percent in (5, 95)]
+        found = [ordered[index].lerp(ordered[min(index + 1, last)], rest / 100) for index, rest in places]
+        low, high = self.percentiles.lerp_(torch.stack(found), self.rate)
+        return (high - low).clamp(min=1)
+
+
+class LaProp(nn.Module):
+    """Clips each gradient by its tensor's norm, divides by the running RMS, and only then applies momentum."""
+
+    def __init__(self, weights: list[Tensor], learning_rates: list[float], warmup: int) -> None:
+        super().__init__()
+        self.weights, self.learning_rates, self.warmup = weights, learning_rates, warmup
+        self.sizes = [weight.numel() for weight in weights]
+        # One flat vector for all the tensors, since the small ones cost more in calls than in arithmetic.
+        self.momentum, self.square = (nn.Buffer(weights[0].new_zeros(sum(self.sizes))) for _ in range(2))
+        self.count = nn.Buffer(weights[0].new_zeros(()))
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Returns the norm of the gradient before clipping."""
+        norms, weight_norms = (torch.stack(torch._foreach_norm(list(each))) for each in (gradients, self.weights))
+        excess = (norms / (0.3 * weight_norms.clamp(min=1e-3))).clamp(min=1)
+        gradient = torch.cat([each.flatten() for each in torch._foreach_div(list(gradients), excess.unbind())])
+        warmed = (self.count / self.warmup).clamp(max=1) if self.warmup else 1
+        self.count.add_(1)
+        self.square.lerp_(gradient.square(), 1 - 0.999)
+        self.momentum.lerp_(gradient / ((self.square / (1 - 0.999**self.count)).sqrt_() + 1e-20), 1 - 0.9)
+        steps = (self.momentum * (warmed / (1 - 0.9**self.count))).split(self.sizes)
+        torch._foreach_mul_(steps, self.learning_rates)
+        torch._foreach_sub_(self.weights, [step.view_as(each) for step, each in zip(steps, self.weights, strict=True)])
+        return norms.norm()
+
+
+# ---- Agent ----
+
+
+class Agent(nn.Module):
+    def __init__(self, shapes: Shapes, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.device, self.shapes, width = args, device, shapes, args.hidden_dim
+        self.scaler, obs_dim = Scaler(shapes.obs, args), frame_stack(args) * math.prod(shapes.obs)
+        channels = [3 * args.frame_stack] + [args.conv_depth * factor for factor in (2, 3, 4, 4)]
+        convolves = self.scaler.convolves
+        self.encoder = (
+            conv_stages(channels, upsample=False).append(nn.Flatten()) if convolves else mlp(obs_dim, width, 3)
+        )
+        self.rssm = RSSM((args.image_size // 16) ** 2 * channels[-1] if convolves else width, shapes.action_dim, args)
+        self.state_dim = size = sum(self.rssm.sizes)
+        flat_decoder = partial(mlp, size, width, 3, obs_dim, scale=0.0 if self.scaler.pixels else 1.0)
+        self.decoder = ConvDecoder(self.rssm.sizes, channels, args) if convolves else flat_decoder()
+        self.reward_head, self.continue_head = TwoHot(size, 1, args), mlp(size, width, 1, 1)
+        self.actor = (CategoricalActor if shapes.discrete else GaussianActor)(size, shapes.action_dim, args)
+        self.critic, self.frozen = TwoHot(size, 3, args), modules_of(args.freeze)
+        self.return_range = ReturnRange(rate=0.0) if "actor" in self.frozen else ReturnRange()
+        self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        for module in self.modules():
+            if isinstance(module, NormAct):
+                module.subtracts_mean = args.layer_norm
+        for name in self.frozen:
+            getattr(self, name).requires_grad_(False)
+        self.to(device)
+
+        suits_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.mixed = args.precision == "bfloat16" or (args.precision == "auto" and suits_bfloat16)
+        self.compiled_loss = torch.compile(self.loss, mode="reduce-overhead", fullgraph=True) if args.compile else None
+
+    def make_optimizer(self) -> LaProp:
+        args, weights = self.args, {name: p for name, p in self.named_parameters() if p.requires_grad}
+        rates = [args.learning_rate * (args.actor_rate if name.startswith("actor.") else 1) for name in weights]
+        return LaProp(list(weights.values()), rates, args.warmup)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
+
+    def embed(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """From [T, B, K, ...] to the embeddings, [T, B, E], and the decoder's targets, [T * B, ...]."""
+        targets = self.scaler(obs.flatten(0, 1))
+        return self.encoder(targets).unflatten(0, obs.shape[:2]), targets
+
+    @torch.no_grad()
+    def act(self, episode: Episode, generator: torch.Generator | None = None) -> Tensor:
+        """Update the episode's latent state and choose an action, [A]. Evaluation brings its own random stream."""
+        obs, action = (
+            x[None, None].to(self.device) for x in (episode.stack(frame_stack(self.args)), episode.actions[-1])
+        )
+        is_first = torch.full((1, 1), episode.latent is None, device=self.device)
+        state = action.new_zeros(1, self.state_dim) if episode.latent is None else episode.latent.to(self.device)
+        with self.autocast():
+            episode.latent = self.rssm.observe(state, self.embed(obs)[0], action, is_first, generator)[0][0]
+            action = self.actor.act(episode.latent, explore=generator is None)[0].cpu()
+        require_finite(action=action, latent=episode.latent)
+        return action.clamp(-1, 1)
+
+    def world_model_losses(self, batch: Sequences) -> tuple[dict[str, Tensor], Tensor]:
+        """Also returns the posterior states, [T, B, S]."""
+        args, latent = self.args, self.rssm.latent
+        shifts = args.random_shift and self.scaler.pixels
+        embeds, targets = self.embed(random_shift(batch.obs, args.random_shift) if shifts else batch.obs)
+        start = batch.context if args.replay_context else batch.reward.new_zeros(batch.reward.shape[1], self.state_dim)
+        states, posterior = self.rssm.observe(start, embeds, batch.action, batch.is_first)
+        prior = self.rssm.prior(states[..., : args.deter_dim])
+        error = F.mse_loss(self.decoder(states.flatten(0, 1)).float(), targets, reduction="sum") / len(targets)
+        continues = args.gamma * ~batch.is_terminal[..., None]
+        return dict(
+            reconstruction=error,
+            reward=self.reward_head.loss(self.reward_head(states), batch.reward).mean(),
+            continuation=F.binary_cross_entropy_with_logits(self.continue_head(states).float(), continues),
+            dynamics=latent.kl(posterior.detach(), prior).clamp(min=args.free_nats).mean(),
+            representation=latent.kl(posterior, prior.detach()).clamp(min=args.free_nats).mean(),
+        ), states
+
+    @torch.no_grad()
+    def imagine(self, start: Tensor) -> tuple[Tensor, Tensor]:
+        """From [N, S] to the states, [H + 1, N, S], and the actions taken in them, [H, N, A]."""
+        states, actions = [start], []
+        for _ in range(self.args.imagination_horizon):
+            actions.append(self.actor.act(states[-1]))
+            states.append(self.rssm.imagine(states[-1], actions[-1]))
+        return torch.stack(states), torch.stack(actions)
+
+    def behaviour_losses(self, batch: Sequences, real_states: Tensor) -> dict[str, Tensor]:
+        args, critic = self.args, self.critic
+        states, actions = self.imagine(real_states.detach().flatten(0, 1))
+        log_probs = critic(states)
+        with torch.no_grad():
+            value, slow_value = critic.mean(log_probs), critic.mean(self.slow_critic(states[:-1]))
+            reward = self.reward_head.mean(self.reward_head(states))
+            discount = self.continue_head(states).float().sigmoid()[..., 0]  # [H + 1, N], with gamma in it
+            returns = lambda_returns(reward, discount, value, torch.full_like(value, args.return_lambda))
+            advantage, weight = (returns - value[:-1]) / self.return_range(returns), discount[:-1].cumprod(0)
+
+            # Along the real sequence, an episode's last state has no successor, and ends the trace.
+            goes_on = ~batch.is_first.roll(-1, 0)
+            imagined, slow_real = (x[0].view_as(batch.reward) for x in (returns, slow_value))
+            real_returns = lambda_returns(
+                batch.reward, args.gamma * ~batch.is_terminal, imagined, args.return_lambda * goes_on
+            )
+        log_prob, entropy = self.actor.log_prob_and_entropy(states[:-1], actions)
+        return dict(
+            actor=-(weight * (log_prob * advantage + args.entropy_weight * entropy)).mean(),
+            critic=(weight * critic.loss(log_probs[:-1], returns, slow_value)).mean(),
+            replay_critic=(goes_on[:-1] * critic.loss(critic(real_states[:-1]), real_returns, slow_real[:-1])).mean(),
+            entropy=entropy.detach().mean(),
+            value=value.mean(),
+        )
+
+    def loss(self, batch: Sequences) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        """The sum to descend, its terms with two statistics, and the posterior states."""
+        with self.autocast():
+            terms, states = self.world_model_losses(batch)
+            if not self.frozen >= {"actor", "critic"}:
+                terms |= self.behaviour_losses(batch, states)
+        weights = dict(reconstruction=self.args.reconstruction_weight, representation=REPRESENTATION_WEIGHT)
+        weights |= dict(replay_critic=REPLAY_CRITIC_WEIGHT, entropy=0.0, value=0.0)
+        total = torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
+        return total, {name: term.detach() for name, term in terms.items()}, states.detach()
+
+    def update(self, replay: SequenceReplay, optimizer: LaProp) -> dict[str, Tensor]:
+        if self.compiled_loss:
+            torch.compiler.cudagraph_mark_step_begin()
+        batch = replay.sample(self.args.batch_size)
+        total, terms, states = (self.compiled_loss or self.loss)(batch)
+        terms["gradient_norm"] = optimizer.step(torch.autograd.grad(total, optimizer.weights))
+        if "critic" not in self.frozen:
+            slow, live = ([p.data for p in net.parameters()] for net in (self.slow_critic, self.critic))
+            torch._foreach_lerp_(slow, live, SLOW_CRITIC_RATE)
+        if self.args.replay_context:
+            replay.remember(batch.rows, states)
+        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
+        return {f"losses/{name}": term.clone() for name, term in terms.items()}
+
+    @torch.no_grad()
+    def open_loop(self, obs: Tensor, actions: Tensor) -> list[np.ndarray]:
+        """The truth beside the model's view, which sees the first fifth of [T, K, ...], and then only [T, A]."""
+        seen, generator = max(1, len(obs) // 5), torch.Generator(self.device).manual_seed(0)
+        (embeds, targets), actions = self.embed(obs[:, None].to(self.device)), actions[:, None].to(self.device)
+        start, is_first = actions.new_zeros(1, self.state_dim), actions.new_zeros(seen, 1)
+        states = list(self.rssm.observe(start, embeds[:seen], actions[:seen], is_first, generator)[0])
+        for action in actions[seen:]:
+            states.append(self.rssm.imagine(states[-1], action, generator))
+        sides = [self.scaler.picture(x) for x in (targets, self.decoder(torch.cat(states)))]
+        sides[1][seen:, :4] = torch.tensor([255, 0, 0], device=self.device)  # a red bar while it predicts blind
+        return list(torch.cat(sides, 2).cpu().numpy())
+
+
+# ---- Run bookkeeping: the same text in every script ----
+
+FORMAT = 1
+MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+
+
+def set_up_torch(args: Args) -> torch.device:
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+    try:
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {name} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, size)
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.manual_seed(args.seed)
+    return torch.device(name)
+
+
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
+        return {}
+    with suppress(ValueError, AttributeError):
+        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
+            return settings
+    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
+
+
+def check_settings(args: Args, free: set[str]) -> None:
+    old, new = stored_settings(args.run_dir), vars(args)
+    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
+    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
+        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
+    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
+        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    path.parent.mkdir(exist_ok=True)
+    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if backup and path.exists():
+        path.replace(backup)
+    partial_path.replace(path)
+
+
+def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
+                restore(state)
+                return path
+        except Exception as error:  # damage can show as nearly any exception
+            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
+        else:
+            raise UserError(f"{path} has the newer format {state['format']}: update this script")
+    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+class Run:
+    """The run directory: its lock, logs and checkpoints."""
+
+    def __init__(self, args: Args, learner: Any) -> None:
+        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
+        self.started, self.seconds = time.monotonic(), dict[str, float]()
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir = Path(args.run_dir or Path(args.work_dir, name))
+
+    @contextmanager
+    def open(self) -> Iterator["Run"]:
+        """Claims the directory, and restores the learner from its checkpoint, if any."""
+        try:
+            with ExitStack() as stack:
+                self.make_directory()
+                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
+                self.resume()
+                print(f"run directory: {self.dir}", flush=True)
+                if not self.learner.finished:
+                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                        stack.callback(signal.signal, number, previous)
+                    self.open_logs(stack)
+                    self.safe_point()
+                yield self
+        except Timeout:
+            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
+        except OSError as error:
+            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def make_directory(self) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
+        except FileExistsError:
+            if self.args.run_dir or not self.dir.exists():
+                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
+            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
+            self.make_directory()
+
+    def resume(self) -> None:
+        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
+        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
+        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
+        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
+            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
+        if found:
+            if load_first_whole(found, self.restore) != found[0]:
+                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
+        self.seconds = state["seconds"]
+
+    def open_logs(self, stack: ExitStack) -> None:
+        args, step = self.args, self.learner.step
+        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
+        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
+        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
+        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
+        with suppress(OSError):
+            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
+            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
+            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        if args.track:
+            import wandb
+
+            if not (id_file := self.dir / "wandb_id").exists():
+                write_atomically(id_file, secrets.token_hex(8).encode())
+            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
+            self.wandb = stack.enter_context(
+                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            )
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, float]) -> None:
+        step, seconds = self.learner.step, time.monotonic() - self.started
+        values = values | {"charts/SPS": step / seconds} | self.seconds
+        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
+        self.log_file.flush()
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.args.track:
+            self.wandb.log(values | {"global_step": step})
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+
+    def keep_weights(self, name: str) -> None:
+        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+
+    def safe_point(self) -> None:
+        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
+        self.bar.update(self.learner.step - self.bar.n)
+        stop_signal = self.stop_signal
+        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            require_finite(**self.learner.agent.state_dict())
+            os.fsync(self.log_file.fileno())
+            self.writer.flush()
+            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
+            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
+            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
+            self.learner.prune(self.dir)
+            self.saved_at = time.monotonic()
+        if stop_signal:
+            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            sys.exit(128 + stop_signal)
+
+
+# ---- Training ----
+
+TRAIN_STREAM, EVAL_STREAM = 0, 1
+OPEN_LOOP_STEPS = 50
+
+
+@dataclass
+class Learner:
+    """All that changes during training, and so all that a checkpoint holds. Offline there is no episode."""
+
+    args: Args
+    agent: Agent
+    optimizer: LaProp
+    replay: SequenceReplay
+    episode: Episode | None
+    data_checksum: int | None
+    step: int = 0
+    episodes: int = 0
+    updates: int = 0
+    updates_owed: float = 0.0
+    eval_due: bool = False
+    best_return: float = -math.inf
+    losses: dict[str, float] = dataclasses.field(default_factory=dict)
+    score: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    COUNTERS = ("step", "episodes", "updates", "updates_owed", "eval_due", "best_return", "losses", "score")
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not self.eval_due
+
+    def start_episode(self, env: gym.Env) -> Episode:
+        self.episode = Episode(env, (self.args.seed, TRAIN_STREAM, self.episodes))
+        return self.episode
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        device, episode = self.agent.device, self.episode
+        state = {name: getattr(self, name) for name in self.COUNTERS} | dict(
+            agent=self.agent.state_dict(),
+            optimizer=self.optimizer.state_dict(),
+            sampler=self.replay.state_dict(),
+            data_checksum=self.data_checksum,
+            cpu_rng=torch.get_rng_state(),
+            cuda_rng=torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        )
+        if episode:
+            state |= dict(replay=self.replay.save(run_dir / "replay"), latent=episode.latent)
+            state |= dict(actions=torch.stack(episode.actions))
+        return state
+
+    def prune(self, run_dir: Path) -> None:
+        self.replay.prune(run_dir / "replay")
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        vars(self).update({name: state[name] for name in self.COUNTERS})
+        self.agent.load_state_dict(state["agent"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.finished:  # its replay may have been deleted to free the disk
+            return
+        if state["data_checksum"] != self.data_checksum:
+            raise UserError(f"the episodes in {self.args.data_dir} have changed: restore them, or use --init-from")
+        if self.episode:
+            self.replay.load(run_dir / "replay", state["replay"])
+            episode = self.start_episode(self.episode.env)
+            for action in state["actions"][1:]:
+                episode.step(action)
+            episode.latent = state["latent"]
+        self.replay.load_state_dict(state["sampler"])
+        torch.set_rng_state(state["cpu_rng"])
+        if self.agent.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"], self.agent.device)
+
+
+def save_video(path: Path, frames: list[Any], fps: float, each_step: Callable[[], None]) -> None:
+    try:
+        write_video(path, frames, fps)
+    except OSError:
+        each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
+        raise
+
+
+def evaluate(
+    agent: Agent, env: gym.Env, run_dir: Path, name: str, each_step: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Run the policy's likeliest action on fixed seeds, with a random stream of its own for the latent states."""
+    args, episodes = agent.args, []
+    for number in range(args.num_eval_episodes):
+        episodes.append(episode := Episode(env, (args.seed, EVAL_STREAM, number)))
+        generator = torch.Generator(agent.device).manual_seed(episode.seed)
+        while not episode.done:
+            episode.step(agent.act(episode, generator))
+            each_step()
+        if args.save_episodes in ("eval", "all") and not args.eval_only:
+            episode.save(run_dir / "episodes" / "eval" / f"{name}-{number}.npz", args)
+    returns = [sum(episode.rewards) for episode in episodes]
+    if args.capture_video:
+        step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
+        fps, best = 1 / (step_seconds * args.action_repeat), episodes[np.argmax(returns)]
+        for rank, episode in dict(best=best, worst=episodes[np.argmin(returns)]).items():
+            env.reset(seed=episode.seed)  # played again, since drawing every episode would take far longer
+            frames: list[Any] = []
+            for action in episode.actions[1:]:
+                env.step(action.numpy())
+                frames.append(env.render())
+                each_step()
+            save_video(run_dir / "videos" / f"{name}-{rank}.mp4", frames, fps, each_step)
+        obs = torch.stack([best.stack(frame_stack(args), row) for row in range(min(len(best.frames), OPEN_LOOP_STEPS))])
+        frames = agent.open_loop(obs, torch.stack(best.actions[: len(obs)]))
+        save_video(run_dir / "videos" / f"{name}-open-loop.mp4", frames, 10, each_step)
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    return {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+
+
+def describe(step: int, score: dict[str, float]) -> str:
+    if not score:
+        return f"step {step}: not evaluated, for want of an --env-id"
+    return f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
+
+
+def updates_per_step(args: Args) -> float:
+    """Per agent step."""
+    return args.train_ratio / (args.batch_size * args.batch_length)
+
+
+def make_agent(args: Args, shapes: Shapes, device: torch.device) -> Agent:
+    try:
+        agent = Agent(shapes, args, device)
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        raise UserError("the networks do not fit in memory: lower --size, --deter-dim or --hidden-dim") from error
+    parameters = sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad)
+    repeat = args.action_repeat
+    print(f"{args.env_id} from {args.encoder_type}, preset {args.preset}, seed {args.seed}, device {device}")
+    print(f"{parameters:,} parameters, batch {args.batch_size} x {args.batch_length}, action repeat {repeat}")
+    print(f"{updates_per_step(args) / repeat:.3g} updates per environment step")
+    if uses_mujoco(args.env_id) and (args.encoder_type == "pixel" or args.capture_video):
+        print(f"renderer: {choose_renderer(required=False)}")
+    return agent
+
+
+def copy_weights(agent: Agent, source: Path, reset: set[str]) -> None:
+    """Take all but the reset modules from another run."""
+    paths = [
+        path for path in ([source / name for name in CHECKPOINTS] if source.is_dir() else [source]) if path.exists()
+    ]
+    if not paths:
+        raise UserError(f"no checkpoint at {source}: give --init-from a run directory, or a .pt file in one")
+    own, saved = agent.state_dict(), dict[str, Tensor]()
+    load_first_whole(paths, lambda state: saved.update(state["agent"]))
+    kept = [name for name in own | saved if name.split(".")[0] not in reset]
+    for name in kept:
+        if name not in saved or name not in own or saved[name].shape != own[name].shape:
+            raise UserError(f"{source} does not fit at {name}: match its sizes and spaces, or --reset that part")
+    agent.load_state_dict(own | {name: saved[name] for name in kept})
+
+
+def make_replay(args: Args, agent: Agent, capacity: int, fix: str) -> SequenceReplay:
+    dtype = torch.uint8 if agent.scaler.pixels else torch.float32
+    options: dict[str, Any] = dict(length=args.batch_length, stack=frame_stack(args), device=agent.device)
+    options["context_dim"] = agent.state_dim if args.replay_context else 0
+    try:
+        replay = SequenceReplay(capacity, agent.shapes.obs, dtype, agent.shapes.action_dim, **options)
+    except ValueError as error:
+        raise UserError(f"{error}. {fix}") from error
+    print(f"replay: {capacity:,} observations, {replay.nbytes / 1e9:.2f} GB when full")
+    return replay
+
+
+def task_rewards(env: gym.Env, physics_states: Tensor) -> Tensor:
+    """What the task pays for one step into each state."""
+    physics, task, rewards = env.get_wrapper_attr("physics"), env.get_wrapper_attr("task"), []
+    for state in physics_states.numpy():
+        with physics.reset_context():
+            physics.set_state(state)
+        rewards.append(float(task.get_reward(physics)))
+    return torch.tensor(rewards)
+
+
+def load_data(args: Args, env: gym.Env | None, device: torch.device) -> tuple[Agent, SequenceReplay, int]:
+    """An agent that fits the stored episodes, a replay that holds them, and their checksum."""
+    pixels, data = args.encoder_type == "pixel", Dataset(Path(args.data_dir or ""), args.data_limit)
+    keys = data.obs_keys(pixels, env.sensors if isinstance(env, States) else ())
+    obs_shape, (action_dim, discrete) = data.obs_shape(keys, pixels), data.action_space()
+    shapes = Shapes((3, args.image_size, args.image_size) if pixels else obs_shape, action_dim, discrete)
+    if env and data.numbered_actions:  # the data need not use the last ones
+        shapes = shapes._replace(action_dim=max(action_dim, shapes_of(env).action_dim))
+    if env and shapes != shapes_of(env):
+        raise UserError(
+            f"{data.folder} has {shapes}, but {args.env_id} has {shapes_of(env)}: fix --env-id, or give none"
+        )
+    print(f"data: {len(data.files):,} files, observing {', '.join(keys)}")
+    if "physics" in data.first.headers and not args.relabel_rewards:
+        print("note: using the stored rewards; --relabel-rewards computes those of a task, as ExORL does")
+    agent = make_agent(args, shapes, device)
+    replay = make_replay(args, agent, data.rows, f"Change --data-limit or the episodes in {data.folder}.")
+    relabel = (lambda states: args.action_repeat * task_rewards(env, states)) if env and args.relabel_rewards else None
+    for rows in data.read(keys, args.image_size if pixels else None, shapes.action_dim, relabel):
+        replay.extend(*rows)
+    return agent, replay, data.checksum
+
+
+def make_learner(args: Args, env: gym.Env | None, device: torch.device) -> Learner:
+    checksum, episode = None, None
+    if env and not args.data_dir:
+        agent, episode = make_agent(args, shapes_of(env), device), Episode(env, (args.seed, TRAIN_STREAM, 0))
+        replay = make_replay(args, agent, args.buffer_size, "Change --buffer-size.")
+        replay.start_episode(episode.frames[0])
+    else:
+        with data_errors():
+            agent, replay, checksum = load_data(args, env, device)
+    floats_per_row = frame_stack(args) * math.prod(agent.shapes.obs) + args.imagination_horizon * agent.state_dim
+    if (batch_bytes := 8 * args.batch_size * args.batch_length * floats_per_row) > free_bytes(device):
+        raise UserError(f"a batch needs over {batch_bytes / 1e9:.1f} GB, more than is free: lower --batch-size")
+    resumes = args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS)
+    if args.init_from and not resumes:
+        copy_weights(agent, Path(args.init_from), modules_of(args.reset))
+    return Learner(args, agent, agent.make_optimizer(), replay, episode, checksum)
+
+
+def evaluate_saved(args: Args) -> dict[str, float]:
+    device, run_dir = set_up_torch(args), Path(args.run_dir or "")
+    if args.env_id == NO_ENV:
+        raise UserError(f"{run_dir} was trained without an environment: name one with --env-id")
+    check_settings(args, free={"seed", "num_eval_episodes", "env_id", "action_repeat"})
+    with make_env(args) as env:
+        agent, state = make_agent(args, shapes_of(env), device), dict[str, Any]()
+        if args.snapshot and not (run_dir / args.snapshot).is_file():
+            found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
+            raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
+        paths = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)]
+        path = load_first_whole(paths, lambda saved: (agent.load_state_dict(saved["agent"]), state.update(saved)))
+        score = evaluate(agent, env, run_dir, f"eval-{state['step']}")
+    print(f"{describe(state['step'], score)}, from {path}")
+    return score
+
+
+def record_evaluation(learner: Learner, env: gym.Env | None, run: Run) -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        if env:
+            learner.score = evaluate(learner.agent, env, run.dir, str(learner.step), run.safe_point)
+        elif learner.args.capture_video:
+            window = learner.replay.windows(torch.zeros(1, dtype=torch.int64, device=learner.agent.device))
+            frames = learner.agent.open_loop(window.obs[:, 0], window.action[:, 0])
+            save_video(run.dir / "videos" / f"{learner.step}-open-loop.mp4", frames, 10, run.safe_point)
+    learner.eval_due = False
+    run.log(learner.score)
+    tqdm.write(describe(learner.step, learner.score))
+    if learner.score.get("eval/episodic_return", -math.inf) > learner.best_return:
+        learner.best_return = learner.score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+def collect(learner: Learner, episode: Episode, run: Run) -> None:
+    """Act once, and store what happened."""
+    args, replay = learner.args, learner.replay
+    action = learner.agent.act(episode)
+    if args.replay_context and episode.latent is not None:
+        replay.remember(torch.tensor([[replay.num_rows - 1]], device=replay.device), episode.latent[None])
+    learner.step += episode.step(action)
+    replay.add(action, episode.rewards[-1], episode.frames[-1], episode.terminated)
+    if episode.done:
+        run.log({"charts/episodic_return": sum(episode.rewards), "charts/episodic_length": episode.length})
+        if args.save_episodes in ("train", "all"):
+            episode.save(run.dir / "episodes" / "train" / f"{learner.episodes:06d}.npz", args)
+        learner.episodes += 1
+        replay.start_episode(learner.start_episode(episode.env).frames[0])
+
+
+def train_step(learner: Learner, run: Run) -> None:
+    """Act once, unless offline, and learn from replay."""
+    args, agent, replay, before = learner.args, learner.agent, learner.replay, learner.step
+    with run.timing("collect"):
+        if learner.episode:
+            collect(learner, learner.episode, run)
+        else:
+            learner.step += args.action_repeat
+
+    with run.timing("update"):
+        if before >= args.learning_starts and replay.num_rows >= args.batch_length:
+            learner.updates_owed += updates_per_step(args)
+        losses: dict[str, Tensor] = {}
+        while learner.updates_owed >= 1:
+            if learner.updates == 0:
+                agent.scaler.fit(replay.sample(64).obs[:, :, -1].flatten(0, 1))
+            losses = agent.update(replay, learner.optimizer)
+            learner.updates += 1
+            learner.updates_owed -= 1
+        if losses:  # read in one transfer
+            learner.losses = dict(zip(losses, torch.stack(list(losses.values())).tolist(), strict=True))
+            require_finite(**learner.losses)
+
+    def passed(interval: int) -> bool:
+        return interval > 0 and learner.step // interval > before // interval
+
+    if passed(args.log_every) and learner.losses:
+        run.log(learner.losses | {"charts/updates": learner.updates})
+    if passed(args.keep_every):
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    learner.eval_due = passed(args.eval_every) or learner.step >= args.total_timesteps
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    device = set_up_torch(args)
+    with ExitStack() as stack:
+        eval_env = None if args.env_id == NO_ENV else stack.enter_context(make_env(args))
+        # Offline, the environment only tells its spaces.
+        learner = make_learner(args, eval_env if args.data_dir else stack.enter_context(make_env(args)), device)
+        with Run(args, learner).open() as run:
+            while not learner.finished:
+                if learner.eval_due:
+                    record_evaluation(learner, eval_env, run)
+                else:
+                    train_step(learner, run)
+                run.safe_point()
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
+        (evaluate_saved if args.eval_only else train)(args)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
