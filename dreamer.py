@@ -45,7 +45,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from common.episodes import Dataset, Rows, write_episode
+from common.episodes import Dataset, EpisodeFile, Rows, write_episode
 from common.replay import SequenceReplay, Sequences, free_bytes
 from common.video import choose_renderer, write_video
 
@@ -109,8 +109,10 @@ class Args:
     """any Gymnasium environment with continuous or discrete actions; with --data-dir, 'none' evaluates nothing"""
     encoder_type: Literal["pixel", "state"] = "state"
     """what the agent observes"""
-    action_repeat: int = 4
-    """environment steps per agent step (1 outside dm_control)"""
+    sensors: str = ""
+    """the entries of a dict observation that make the state, in order and joined by commas; the default is all"""
+    action_repeat: int = 8
+    """environment steps per agent step; the default depends on the task"""
     image_size: int = 32
     """the side of the frames that the agent sees"""
     render_size: int = 64
@@ -153,9 +155,9 @@ class Args:
     # Networks
     deter_dim: int = 128
     """the size of the recurrent state, a multiple of 8"""
-    hidden_dim: int = 64
+    hidden_dim: int = 128
     """the width of the MLPs and of the RSSM's layers"""
-    latents: int = 16
+    latents: int = 32
     """random variables in the latent state"""
     classes: int = 4
     """the values that each takes, if categorical"""
@@ -177,7 +179,7 @@ class Args:
     """sequences per update"""
     batch_length: int = 12
     """agent steps per sequence"""
-    replay_context: bool = False
+    replay_context: bool = True
     """start each sequence from the latent state last seen there, instead of zeros. Checkpoints then hold them all"""
     train_ratio: float = 64.0
     """replayed steps per agent step"""
@@ -193,11 +195,11 @@ class Args:
     """the KL divergence that costs nothing"""
     imagination_horizon: int = 10
     """agent steps imagined from each replayed state"""
-    gamma: float = 0.98
+    gamma: float = 0.97
     """the discount per agent step"""
     return_lambda: float = 0.95
     """how far returns look ahead before they trust the critic"""
-    entropy_weight: float = 3e-4
+    entropy_weight: float = 3e-3
     """the weight of the actor's entropy bonus"""
 
 
@@ -210,20 +212,20 @@ SIZES: dict[str, dict[str, Any]] = {
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": SIZES["12M"] | dict(
-        threads=0, action_repeat=2, cheap_render=False, total_timesteps=500_000, learning_starts=2048,
-        buffer_size=600_000, batch_length=64, replay_context=True, train_ratio=512.0,
-        learning_rate=4e-5, actor_rate=1.0, warmup=1000,
-        reconstruction_weight=1.0, imagination_horizon=15, gamma=1 - 1 / 333,
+        threads=0, checkpoint_seconds=600.0, action_repeat=2, cheap_render=False, total_timesteps=500_000,
+        learning_starts=2048, buffer_size=600_000, batch_length=64, train_ratio=512.0, learning_rate=4e-5, warmup=1000,
+        actor_rate=1.0, reconstruction_weight=1.0, imagination_horizon=15, gamma=1 - 1 / 333, entropy_weight=3e-4,
     ),
     "debug": dict(
         action_repeat=8, total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
         image_size=16, deter_dim=16, hidden_dim=16, latents=4, conv_depth=2, buffer_size=1000, batch_size=4,
-        batch_length=6, replay_context=True, train_ratio=8.0, warmup=5, imagination_horizon=3,
+        batch_length=6, train_ratio=8.0, warmup=5, imagination_horizon=3,
     ),
 }
 PIXEL_ONLY = {"image_size", "render_size", "cheap_render", "frame_stack", "random_shift", "image_net", "conv_depth"}
-NETWORK_SETTINGS = {*SIZES["1M"], "latent_type", "encoder_type", "frame_stack"}
-EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render")
+EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render", "sensors")
+WEIGHT_SETTINGS = {*SIZES["1M"], *EPISODE_SETTINGS, "latent_type", "encoder_type", "frame_stack", "gamma"}
+ACTION_REPEATS = dict(cartpole=8)  # other domains take 4, and other environments 1
 DYNAMICS = ("encoder", "rssm", "decoder", "continue_head", "scaler")
 PARTS = dict(
     world_model=(*DYNAMICS, "reward_head"), dynamics=DYNAMICS, reward=("reward_head",), actor=("actor", "return_range"),
@@ -283,9 +285,11 @@ def make_args(**flags: Any) -> Args:
     flags = SIZES.get(flags.pop("size", ""), {}) | flags
     # A command that describes no experiment takes the stored one. Any other must describe it in full.
     inherits = stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"})
-    defaults = stored if inherits else preset_defaults(flags)
+    defaults = stored if inherits else preset_defaults(flags, stored)
     if eval_only:
         defaults |= dict(device="auto", compile=False, track=False, capture_video=False)
+        if stored["env_id"] == NO_ENV and not dm_domain(flags.get("env_id", NO_ENV)):
+            defaults["action_repeat"] = 1
     args = Args(**defaults | flags)
     if args.encoder_type == "state" and (unused := typed & PIXEL_ONLY):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect without --encoder-type pixel")
@@ -294,26 +298,51 @@ def make_args(**flags: Any) -> Args:
     return checked(args)
 
 
-def preset_defaults(flags: dict[str, Any]) -> dict[str, Any]:
-    defaults = vars(Args()) | PRESETS[flags.get("preset", Args.preset)]
-    if not dm_domain(flags.get("env_id", Args.env_id)):
-        defaults["action_repeat"] = 1
+def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    preset, env_id = flags.get("preset", Args.preset), flags.get("env_id", Args.env_id)
+    repeat = ACTION_REPEATS.get(dm_domain(env_id), 4)
+    defaults = vars(Args(action_repeat=repeat)) | PRESETS[preset] | ({} if dm_domain(env_id) else dict(action_repeat=1))
+    inherited = {}
+    if source := flags.get("init_from"):
+        folders = [Path(source), *Path(source).parents][:3]  # as far up as from snapshots/STEP.pt
+        found = (stored_settings(str(folder)) for folder in folders if (folder / "args.json").exists())
+        settings = stored or next(found, {})  # a run that has started no longer needs its source
+        inherited = {name: settings[name] for name in WEIGHT_SETTINGS & settings.keys() if settings[name] != NO_ENV}
     if flags.get("data_dir"):
         with data_errors():
             data = Dataset(Path(flags["data_dir"]), max(0, flags.get("data_limit", 0)))
-            pixels = flags.get("encoder_type", "pixel" if data.has_frames else "state") == "pixel"
-            side = data.obs_shape(data.obs_keys(pixels), pixels)[0] if pixels else defaults["render_size"]
-        # Other tools render in full, and repeat actions twice, but for ExORL.
-        defaults |= dict(env_id=NO_ENV, encoder_type="pixel" if pixels else "state", replay_context=False)
-        defaults |= dict(render_size=side, cheap_render=False)
-        if dm_domain(flags.get("env_id", Args.env_id)):
-            defaults["action_repeat"] = 1 if "physics" in data.first.headers else 2
-        defaults |= {name: data.about[name] for name in EPISODE_SETTINGS if name in data.about}
-    if source := flags.get("init_from"):
-        folders = [Path(source), *Path(source).parents][:3]  # as far up as from snapshots/STEP.pt
-        settings = next((stored_settings(str(folder)) for folder in folders if (folder / "args.json").exists()), {})
-        defaults |= {name: settings[name] for name in NETWORK_SETTINGS & settings.keys()}
+            defaults |= guess_settings(data, inherited | flags) | inherited | known_settings(data)
+        defaults |= {name: inherited[name] for name in inherited.keys() & {"image_size"}}
+    else:
+        defaults |= inherited
+    for name in sorted(name for name in inherited if inherited[name] != (defaults | flags)[name]):
+        print(f"note: the weights of --init-from were learned with {flag(name)} {inherited[name]}")
     return defaults
+
+
+def guess_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
+    """Other tools render in full, and repeat dm_control's actions twice, but for ExORL."""
+    pixels = flags.get("encoder_type", "pixel" if data.has_frames else "state") == "pixel"
+    env_id, keys = flags.get("env_id", NO_ENV), data.obs_keys(pixels)
+    # Remembered latent states could take more memory than the data.
+    settings = dict(
+        env_id=NO_ENV, encoder_type="pixel" if pixels else "state", replay_context=False, cheap_render=False
+    )
+    if pixels:
+        settings["render_size"] = data.obs_shape(keys, pixels)[0]
+    elif env_id == NO_ENV and keys != ["observation"]:  # an environment that is named later must keep this order
+        settings["sensors"] = ",".join(keys)
+    if env_id == NO_ENV or dm_domain(env_id):
+        settings["action_repeat"] = 1 if "physics" in data.first.headers else 2
+    return settings
+
+
+def known_settings(data: Dataset) -> dict[str, Any]:
+    """Those stored in our own files. Gymnasium imports a module that an id names, which a file must not cause."""
+    settings, env_id = dict(data.about), data.about.get("env_id", "")
+    if env_id and (":" in env_id or not (dm_domain(env_id) or env_id in gym.registry)):
+        print(f"note: the data is from {settings.pop('env_id')}, which is used only if --env-id names it")
+    return settings
 
 
 @contextmanager
@@ -324,9 +353,13 @@ def data_errors() -> Iterator[None]:
         raise UserError(error) from error
 
 
+def listed(names: str) -> list[str]:
+    return names.replace(",", " ").split()
+
+
 def modules_of(parts: str) -> set[str]:
     """The agent's attributes that a --reset or --freeze names."""
-    names = parts.replace("-", "_").replace(",", " ").split()
+    names = listed(parts.replace("-", "_"))
     if unknown := set(names) - PARTS.keys():
         raise UserError(f"no part {min(unknown)!r} to reset or freeze: use {', '.join(PARTS)}")
     return {module for name in names for module in PARTS[name]}
@@ -356,6 +389,9 @@ def checked(args: Args) -> Args:
         and not args.data_dir,
         "--relabel-rewards needs --data-dir and a dm_control task": args.relabel_rewards
         and not (args.data_dir and dm_domain(args.env_id)),
+        "saved episodes would join the data: keep the run outside --data-dir": args.data_dir
+        and args.save_episodes != "none"
+        and Path(args.run_dir or args.work_dir).resolve().is_relative_to(Path(args.data_dir).resolve()),
         "offline there are no training episodes: use --save-episodes eval": args.data_dir
         and args.save_episodes == "train",
     }
@@ -378,6 +414,11 @@ def dm_domain(env_id: str) -> str:
 
 def uses_mujoco(env_id: str) -> bool:
     return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def has_images(env: gym.Env) -> bool:
+    space = env.observation_space
+    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
 
 
 class ActionRepeat(gym.Wrapper):
@@ -425,12 +466,15 @@ class OneHotActions(gym.ActionWrapper):
 class States(gym.ObservationWrapper):
     """Observes one vector. dm_control's sensors keep their own order, as in ExORL's data; Gymnasium sorts them."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, sensors: list[str]) -> None:
         super().__init__(env)
         self.space = env.observation_space
-        if hasattr(env.unwrapped, "observation_spec") and isinstance(self.space, gym.spaces.Dict):
-            self.space = gym.spaces.Dict([(key, self.space[key]) for key in env.unwrapped.observation_spec()])
-        self.sensors = list(self.space) if isinstance(self.space, gym.spaces.Dict) else []
+        spaces = self.space.spaces if isinstance(self.space, gym.spaces.Dict) else {}
+        if unknown := set(sensors) - spaces.keys():
+            raise UserError(f"the environment has no sensor {min(unknown)!r}: give --sensors some of {list(spaces)}")
+        self.sensors = sensors or list(getattr(env.unwrapped, "observation_spec", spaces.keys)() if spaces else [])
+        if self.sensors:
+            self.space = gym.spaces.Dict([(key, spaces[key]) for key in self.sensors])
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),), np.float32)
 
     def observation(self, observation: Any) -> np.ndarray:
@@ -442,8 +486,7 @@ class Pixels(gym.ObservationWrapper):
 
     def __init__(self, env: gym.Env, size: int) -> None:
         super().__init__(env)
-        self.size, space = size, env.observation_space
-        self.has_images = space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+        self.size, self.has_images = size, has_images(env)
         self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
@@ -481,7 +524,7 @@ class DmControlPixels(Pixels):
 def make_env(args: Args) -> gym.Env:
     pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
     renders = pixels or args.capture_video
-    options: dict[str, Any] = dict(render_mode="rgb_array") if renders else {}
+    options: dict[str, Any] = dict(render_mode="rgb_array") if renders and domain else {}
     camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
     if uses_mujoco(args.env_id):
         try:
@@ -503,19 +546,25 @@ def make_env(args: Args) -> gym.Env:
             options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
     try:
         env = gym.make(args.env_id, disable_env_checker=True, **options)
-        if renders and not domain:
-            if "rgb_array" not in env.metadata["render_modes"]:
+        if not domain and (args.capture_video or (pixels and not has_images(env))):
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
             env.reset(seed=0)
             env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError) as error:
+    except (gym.error.Error, ImportError, ValueError) as error:
         raise UserError(f"cannot make {args.env_id}: {error}") from error
+    if not pixels and not env.observation_space.is_np_flattenable:
+        raise UserError(
+            f"{args.env_id} has observations of no fixed size: use --encoder-type pixel, or another --env-id"
+        )
     if env.spec and env.spec.max_episode_steps is None:
         env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
     env, actions = ActionRepeat(env, args.action_repeat), env.action_space
     env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
     if not pixels:
-        return States(env)
+        return States(env, listed(args.sensors))
     return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
 
 
@@ -762,7 +811,7 @@ class Scaler(nn.Module):
 
     def fit(self, frames: Tensor) -> None:
         """An MLP sees the difference from the mean frame, which leaves little but what moves."""
-        if self.centre is not None and not self.fitted:
+        if self.centre is not None:
             self.centre.copy_(frames.float().mean(0) / 255)
             self.fitted.fill_(True)
 
@@ -1416,12 +1465,17 @@ def copy_weights(agent: Agent, source: Path, reset: set[str]) -> None:
     ]
     if not paths:
         raise UserError(f"no checkpoint at {source}: give --init-from a run directory, or a .pt file in one")
-    own, saved = agent.state_dict(), dict[str, Tensor]()
+    saved: dict[str, Tensor] = {}
     load_first_whole(paths, lambda state: saved.update(state["agent"]))
+    load_weights(agent, saved, source, reset)
+
+
+def load_weights(agent: Agent, saved: dict[str, Tensor], source: Path, reset: set[str]) -> None:
+    own = agent.state_dict()
     kept = [name for name in own | saved if name.split(".")[0] not in reset]
     for name in kept:
         if name not in saved or name not in own or saved[name].shape != own[name].shape:
-            raise UserError(f"{source} does not fit at {name}: match its sizes and spaces, or --reset that part")
+            raise UserError(f"{source} does not fit at {name}: match its sizes and its environment's spaces")
     agent.load_state_dict(own | {name: saved[name] for name in kept})
 
 
@@ -1437,20 +1491,31 @@ def make_replay(args: Args, agent: Agent, capacity: int, fix: str) -> SequenceRe
     return replay
 
 
-def task_rewards(env: gym.Env, physics_states: Tensor) -> Tensor:
-    """What the task pays for one step into each state."""
+def task_rewards(env: gym.Env, repeat: int, file: EpisodeFile) -> Tensor:
+    """What the task pays for an agent step into each of the file's states."""
     physics, task, rewards = env.get_wrapper_attr("physics"), env.get_wrapper_attr("task"), []
-    for state in physics_states.numpy():
+    if (states := file.floats("physics").numpy()).shape[1] != physics.get_state().size:
+        raise UserError(f"{file.path} has the physics of another body: fix --env-id")
+    for state in states:
         with physics.reset_context():
             physics.set_state(state)
         rewards.append(float(task.get_reward(physics)))
-    return torch.tensor(rewards)
+    return repeat * torch.tensor(rewards)
+
+
+def changes_its_model(env: gym.Env) -> bool:
+    """Whether a task draws more than its state at a reset, as reacher does with its target."""
+    models = set()
+    for seed in range(2):
+        env.reset(seed=seed)
+        models.add(env.get_wrapper_attr("physics").model.ptr.__getstate__())
+    return len(models) > 1
 
 
 def load_data(args: Args, env: gym.Env | None, device: torch.device) -> tuple[Agent, SequenceReplay, int]:
     """An agent that fits the stored episodes, a replay that holds them, and their checksum."""
     pixels, data = args.encoder_type == "pixel", Dataset(Path(args.data_dir or ""), args.data_limit)
-    keys = data.obs_keys(pixels, env.sensors if isinstance(env, States) else ())
+    keys = data.obs_keys(pixels, env.sensors if isinstance(env, States) else listed(args.sensors))
     obs_shape, (action_dim, discrete) = data.obs_shape(keys, pixels), data.action_space()
     shapes = Shapes((3, args.image_size, args.image_size) if pixels else obs_shape, action_dim, discrete)
     if env and data.numbered_actions:  # the data need not use the last ones
@@ -1462,9 +1527,15 @@ def load_data(args: Args, env: gym.Env | None, device: torch.device) -> tuple[Ag
     print(f"data: {len(data.files):,} files, observing {', '.join(keys)}")
     if "physics" in data.first.headers and not args.relabel_rewards:
         print("note: using the stored rewards; --relabel-rewards computes those of a task, as ExORL does")
+    if env and args.relabel_rewards and changes_its_model(env):
+        raise UserError(f"{args.env_id} draws goals that `physics` does not hold: drop --relabel-rewards")
+    if pixels and args.image_size > min(obs_shape):
+        print(
+            f"note: the stored frames are smaller than --image-size {args.image_size}, so evaluation sees sharper ones"
+        )
     agent = make_agent(args, shapes, device)
     replay = make_replay(args, agent, data.rows, f"Change --data-limit or the episodes in {data.folder}.")
-    relabel = (lambda states: args.action_repeat * task_rewards(env, states)) if env and args.relabel_rewards else None
+    relabel = partial(task_rewards, env, args.action_repeat) if env and args.relabel_rewards else None
     for rows in data.read(keys, args.image_size if pixels else None, shapes.action_dim, relabel):
         replay.extend(*rows)
     return agent, replay, data.checksum
@@ -1499,7 +1570,8 @@ def evaluate_saved(args: Args) -> dict[str, float]:
             found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
             raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
         paths = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)]
-        path = load_first_whole(paths, lambda saved: (agent.load_state_dict(saved["agent"]), state.update(saved)))
+        path = load_first_whole(paths, state.update)
+        load_weights(agent, state["agent"], path, reset=set())
         score = evaluate(agent, env, run_dir, f"eval-{state['step']}")
     print(f"{describe(state['step'], score)}, from {path}")
     return score
@@ -1552,7 +1624,7 @@ def train_step(learner: Learner, run: Run) -> None:
             learner.updates_owed += updates_per_step(args)
         losses: dict[str, Tensor] = {}
         while learner.updates_owed >= 1:
-            if learner.updates == 0:
+            if learner.updates == 0 and not agent.scaler.fitted:
                 agent.scaler.fit(replay.sample(64).obs[:, :, -1].flatten(0, 1))
             losses = agent.update(replay, learner.optimizer)
             learner.updates += 1

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -25,7 +25,8 @@ from torch import Tensor
 FORMAT = 1
 DREAMER_V3_NAME = re.compile(r"\d{8}T\d{6}\w*-(?P<own>\w+)-(?P<successor>\w+)-\d+")
 NOT_A_SENSOR = re.compile(r"action|reward|discount|physics|image|stepid|about|is_.*|log.*|clip_.*|.*/.*")
-RESIZE_ROWS = 64  # bounds the extra memory that resizing takes
+SLICE_ROWS = 256  # frames read at once, which bounds the extra memory that a long file takes
+ABOUT_TYPES = dict(env_id=str, action_repeat=int, image_size=int, render_size=int, cheap_render=bool, sensors=str)
 
 
 class Rows(NamedTuple):
@@ -51,7 +52,13 @@ def write_episode(path: Path, rows: Rows, about: dict[str, Any]) -> None:
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
+    fortran_order: bool
     dtype: np.dtype
+
+    @classmethod
+    def read(cls, member: IO[bytes]) -> "Header":
+        old = np.lib.format.read_magic(member) == (1, 0)
+        return cls(*(np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(member))
 
     @property
     def is_image(self) -> bool:
@@ -67,10 +74,7 @@ class EpisodeFile:
             self.checksum = zlib.crc32(str([member.CRC for member in archive.infolist()]).encode())
             for name in (name for name in archive.namelist() if name.endswith(".npy")):
                 with archive.open(name) as member:
-                    old = np.lib.format.read_magic(member) == (1, 0)
-                    read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-                    shape, _, dtype = read(member)
-                self.headers[name.removesuffix(".npy")] = Header(shape, dtype)
+                    self.headers[name.removesuffix(".npy")] = Header.read(member)
         self.rows = self.header("action").shape[0]
         name_parts = DREAMER_V3_NAME.fullmatch(path.stem)
         self.is_chunk = bool(name_parts) or "stepid" in self.headers  # of DreamerV3's stream, rather than an episode
@@ -89,7 +93,7 @@ class EpisodeFile:
     def header(self, key: str) -> Header:
         if key not in self.headers:
             raise ValueError(f"{self.path} has no {key}, only {', '.join(self.headers) or 'other files'}: remove it")
-        if (header := self.headers[key]).dtype.kind not in "biuf" or not header.shape:
+        if (header := self.headers[key]).dtype.kind not in "biuf" or not header.shape or 0 in header.shape[1:]:
             raise ValueError(f"{self.path}: {key} must be an array of numbers with a row per step")
         return header
 
@@ -118,22 +122,43 @@ class EpisodeFile:
             raise ValueError(f"{self.path} has {values.shape[1]} values of {key} a row, instead of one: mend it")
         return values[:, 0]
 
+    def states(self, keys: Sequence[str]) -> Iterator[Tensor]:
+        """Slices of [rows, size]."""
+        return iter(torch.cat([self.floats(key) for key in keys], 1).split(SLICE_ROWS))
+
     def frame_shape(self, key: str) -> tuple[int, ...]:
         """The height and width of RGB frames, which may be channels-last, or channels-first and stacked."""
         shape = self.row_shape(key)
-        if not self.header(key).is_image or (shape[2] != 3 and shape[0] % 3):
+        if not self.header(key).is_image or (shape[2] != 3 and (shape[0] % 3 or shape[0] > shape[2])):
             raise ValueError(f"{self.path}: {key} is {self.header(key).dtype} {shape}, but frames must be uint8 RGB")
         return shape[:2] if shape[2] == 3 else shape[1:]
 
-    def frames(self, key: str, size: int) -> Tensor:
-        """[rows, 3, size, size]. Of a stack, the newest frame."""
-        frames = torch.from_numpy(self.array(key))
-        frames = frames.permute(0, 3, 1, 2) if frames.shape[3] == 3 else frames[:, -3:]
-        if frames.shape[2:] == (size, size):
-            return frames
-        return torch.cat(
-            [F.interpolate(part, size, mode="bilinear", antialias=True) for part in frames.split(RESIZE_ROWS)]
-        )
+    def byte_slices(self, key: str) -> Iterator[Tensor]:
+        if self.header(key).fortran_order:  # its rows are interleaved
+            yield from torch.from_numpy(self.array(key)).split(SLICE_ROWS)
+            return
+        with self.archive() as archive, archive.open(f"{key}.npy") as member:
+            shape = Header.read(member).shape[1:]
+            for start in range(0, self.rows, SLICE_ROWS):
+                count = min(SLICE_ROWS, self.rows - start)
+                content = bytearray(member.read(count * math.prod(shape)))
+                yield torch.frombuffer(content, dtype=torch.uint8).view(count, *shape)
+
+    def frames(self, key: str, size: int) -> Iterator[Tensor]:
+        """Slices of [rows, 3, size, size]. Of a stack, the newest frame."""
+        for part in self.byte_slices(key):
+            part = part.permute(0, 3, 1, 2) if part.shape[3] == 3 else part[:, -3:]
+            yield part if part.shape[2:] == (size, size) else F.interpolate(part, size, mode="bilinear", antialias=True)
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """The settings that made the file, if it is one of ours."""
+        try:
+            about = json.loads(self.array("about").item()) if "about" in self.headers else {}
+            ours = about["format"] == FORMAT
+        except (ValueError, TypeError, KeyError):
+            return {}  # another tool's key of the same name
+        return {name: about[name] for name, kind in ABOUT_TYPES.items() if ours and type(about.get(name)) is kind}
 
 
 def find_files(folder: Path) -> list[EpisodeFile]:
@@ -141,9 +166,13 @@ def find_files(folder: Path) -> list[EpisodeFile]:
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder: give one that holds .npz episodes")
     # Hidden files are left by archivers and notebooks, and rows-* are the chunks of a run's replay.
-    paths = []
+    paths, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        if (place := os.path.realpath(parent)) in seen:  # a second link to it
+            folders.clear()
+            continue
+        seen.add(place)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         names = [name for name in names if name.lower().endswith(".npz") and not name.startswith((".", "rows-"))]
         paths += [Path(parent, name) for name in names]
     if not paths:
@@ -177,12 +206,9 @@ class Dataset:
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        """The settings that made the first file, if it is one of ours."""
-        try:
-            about = json.loads(self.first.array("about").item()) if "about" in self.first.headers else {}
-            return about if about.pop("format") == FORMAT else {}
-        except (ValueError, TypeError, KeyError, AttributeError):
-            return {}  # another tool's key of the same name
+        """The settings that made those of the files that are ours."""
+        ours = [file for file in self.files if file.about]
+        return self.common("the settings", lambda file: file.about, ours) if ours else {}
 
     @property
     def has_frames(self) -> bool:
@@ -202,13 +228,12 @@ class Dataset:
             raise ValueError(f"{self.first.path} holds no {kind}: try --encoder-type {other}")
         return ["image"] if pixels else list(sensors) or sorted(found)
 
-    def common(self, what: str, measure: Callable[[EpisodeFile], Any]) -> Any:
-        expected = measure(self.first)
-        for file in self.files:
+    def common(self, what: str, measure: Callable[[EpisodeFile], Any], files: Sequence[EpisodeFile] = ()) -> Any:
+        first, *others = files or self.files
+        expected = measure(first)
+        for file in others:
             if (found := measure(file)) != expected:
-                raise ValueError(
-                    f"{file.path} has {what} {found}, but {self.first.path} has {expected}: keep them apart"
-                )
+                raise ValueError(f"{file.path} has {what} {found}, but {first.path} has {expected}: keep them apart")
         return expected
 
     def obs_shape(self, keys: Sequence[str], pixels: bool) -> tuple[int, ...]:
@@ -227,7 +252,7 @@ class Dataset:
     def action_space(self) -> tuple[int, bool]:
         """The size of an action, and whether it is discrete: numbered, or one-hot throughout."""
         if self.numbered_actions:
-            return 1 + max(int(file.scalars("action").max()) for file in self.files), True
+            return 1 + max(int(file.scalars("action").max().clamp(min=0)) for file in self.files), True
 
         def one_hot(actions: Tensor) -> bool:
             return bool(((actions == 0) | (actions == 1)).all() and (actions.sum(1) <= 1).all())
@@ -240,9 +265,9 @@ class Dataset:
         keys: Sequence[str],
         image_size: int | None,
         action_dim: int,
-        relabel: Callable[[Tensor], Tensor] | None = None,
+        relabel: Callable[[EpisodeFile], Tensor] | None = None,
     ) -> Iterator[Rows]:
-        """One file at a time. `relabel` turns ExORL's `physics` into rewards."""
+        """A slice of a file at a time. `relabel` gives a file other rewards than it holds."""
         last_action, successor_id = torch.zeros(1, action_dim), None
         for file in self.files:
             action = file.floats("action")
@@ -250,6 +275,10 @@ class Dataset:
                 if action.min() < 0 or action.max() >= action_dim:
                     raise ValueError(f"{file.path} has an action outside 0 to {action_dim - 1}: mend or remove it")
                 action = F.one_hot(action[:, 0].long(), action_dim).float()
+            elif not file.is_chunk and action.abs().max() > 1.001:  # DreamerV3 stores its draws before clipping
+                raise ValueError(
+                    f"{file.path} has an action outside -1 to 1: rescale them, or store choices as integers"
+                )
             is_first = file.scalars("is_first", 0.0) != 0
             is_first[0] |= file.own_id != successor_id
             if file.is_chunk:  # DreamerV3 stores the action taken after each observation
@@ -257,6 +286,7 @@ class Dataset:
             successor_id = file.successor_id
             has_flag = "is_terminal" in file.headers
             is_terminal = file.scalars("is_terminal") != 0 if has_flag else file.scalars("discount", 1.0) == 0
-            reward = relabel(file.floats("physics")) if relabel else file.scalars("reward")
-            obs = file.frames(keys[0], image_size) if image_size else torch.cat([file.floats(key) for key in keys], 1)
-            yield Rows(obs, action * ~is_first[:, None], reward * ~is_first, is_first, is_terminal & ~is_first)
+            reward = relabel(file) if relabel else file.scalars("reward")
+            columns = action * ~is_first[:, None], reward * ~is_first, is_first, is_terminal & ~is_first
+            obs = file.frames(keys[0], image_size) if image_size else file.states(keys)
+            yield from map(Rows, obs, *(column.split(SLICE_ROWS) for column in columns))

@@ -1,7 +1,5 @@
 """Tiny environments whose right answers are known."""
 
-from typing import ClassVar
-
 import gymnasium as gym
 import numpy as np
 
@@ -9,12 +7,8 @@ import numpy as np
 class Dot(gym.Env):
     """A dot lies left or right. Pushing toward it earns up to 1, but only a step later, when the dot is gone."""
 
-    metadata: ClassVar = {"render_modes": ["rgb_array"]}
     observation_space = gym.spaces.Box(0, 255, (26, 26, 3), np.uint8)
     action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
-
-    def __init__(self, render_mode=None):
-        self.render_mode = render_mode
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -29,9 +23,6 @@ class Dot(gym.Env):
         self.earned, self.image = float(action[0] * self.side), np.zeros_like(self.image)
         self.image[16:21, 11 + round(7 * self.earned) : 15 + round(7 * self.earned)] = 255
         return self.image, 0.0, False, False, {}
-
-    def render(self):
-        return self.image
 
 
 class Counter(gym.Env):

@@ -14,6 +14,7 @@ from torch.distributions import Categorical, Normal, kl_divergence
 
 import dreamer
 from common import replay as replay_module
+from common.episodes import write_episode
 from dreamer import Agent, Episode, Shapes, UserError, make_args, make_env, parse_flags, train
 
 CONV = "--encoder-type pixel --image-net conv --frame-stack 2 --random-shift 2"
@@ -72,6 +73,8 @@ def test_the_paper_preset_makes_250_updates_in_1000_steps_and_says_so(capsys):
         (f"{CONV} --image-size 20", "multiple of 16"),
         ("--domain-name walker --task-name fly", "walker-stand"),
         ("--env-id none", "--data-dir"),
+        ("--env-id a:b:c", "cannot make"),
+        ("--sensors smell", "no sensor 'smell'"),
         ("--data-dir nowhere", "nowhere is not a folder"),
         ("--freeze actor", "--init-from"),
         ("--init-from a --reset brain", "no part 'brain'"),
@@ -134,7 +137,7 @@ def test_first_weights_are_truncated_at_two_deviations():
 
 
 def test_the_gru_matches_a_block_by_block_calculation():
-    rssm = agent_and_replay()[0].rssm
+    rssm = agent_and_replay("--no-layer-norm")[0].rssm
     h, z, action = torch.randn(16), torch.randn(rssm.sizes[1]), torch.randn(16)
     joined, own, gates = torch.cat([rssm.from_h(h), rssm.from_z(z), action]), rssm.own_block, rssm.gates
     hidden = torch.cat(
@@ -354,6 +357,7 @@ def test_foreign_data_trains_with_no_simulator_and_resumes(layout, pixels, monke
         ("--domain-name cartpole", "action_dim=2.*action_dim=1"),
         ("--encoder-type pixel", "no frames"),
         ("--batch-length 50", "too few"),
+        ("--save-episodes eval --run-dir data/run", "outside --data-dir"),
     ],
 )
 def test_data_that_does_not_fit_is_refused(flags, cause):
@@ -369,6 +373,27 @@ def test_data_larger_than_memory_is_refused_and_can_be_capped(monkeypatch):
     with pytest.raises(UserError, match="--data-limit"):
         debug("--data-dir data")
     assert dreamer.load_data(settings("--preset debug --data-dir data --data-limit 30"), None, torch.device("cpu"))
+
+
+def test_an_environment_that_is_named_later_keeps_the_order_of_the_sensors():
+    sensors = dict(orientations=np.ones((12, 14)), height=np.ones(12), velocity=np.ones((12, 9)))
+    save(Path("data/a.npz"), action=np.full((12, 6), 0.5), reward=np.ones(12), **sensors)
+    debug("--data-dir data --total-timesteps 20")
+    episode = Episode(env := make_env(settings("--run-dir run --eval-only --domain-name walker")), (0,))
+    assert episode.frames[0][0] == pytest.approx(env.get_wrapper_attr("physics").torso_height())
+
+
+@pytest.mark.parametrize("env_id", ["NotInstalled-v0", "colorsys:Cue-v0"])
+def test_our_data_names_only_a_registered_environment(env_id):
+    write_episode(Path("data/a.npz"), trajectory(12), dict(env_id=env_id, action_repeat=3))
+    args = settings("--data-dir data")
+    assert (args.env_id, args.action_repeat) == ("none", 3)
+
+
+def test_rewards_are_not_recomputed_for_a_goal_that_the_data_lacks():
+    save(Path("data/a.npz"), observation=np.ones((20, 6)), action=np.full((20, 2), 0.5), physics=np.ones((20, 4)))
+    with pytest.raises(UserError, match="draws goals"):
+        debug("--data-dir data --domain-name reacher --relabel-rewards")
 
 
 def test_exorl_rewards_are_recomputed_for_the_task():
@@ -388,7 +413,7 @@ def test_exorl_rewards_are_recomputed_for_the_task():
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    debug(f"--env-id Cue-v0 {SHORT} --hidden-dim 8", run_dir := tmp_path_factory.mktemp("source"))
+    debug(f"--env-id Cue-v0 {SHORT} --hidden-dim 8 --gamma 0.5", run_dir := tmp_path_factory.mktemp("source"))
     return run_dir
 
 
@@ -407,7 +432,21 @@ def test_parts_are_kept_reset_and_frozen_by_name(source, reset, freeze):
 
 def test_weights_that_do_not_fit_are_named(source):
     with pytest.raises(UserError, match="does not fit at encoder"):
-        debug(f"--init-from {source}/best.pt")
+        debug(f"--init-from {source}/best.pt --domain-name cartpole")
+
+
+def test_an_evaluation_in_other_spaces_is_named(source):
+    with pytest.raises(UserError, match="does not fit at encoder"):
+        dreamer.evaluate_saved(settings(f"--run-dir {source} --eval-only --env-id Pendulum-v1"))
+
+
+def test_a_run_takes_the_settings_of_its_source_and_then_outlives_it(source, capsys):
+    shutil.copytree(source, "source")
+    debug(command := f"--init-from source {SHORT} --no-layer-norm")
+    assert "were learned with --layer-norm True" in capsys.readouterr().out
+    shutil.rmtree("source")
+    args = settings(f"--preset debug --run-dir run {command}")
+    assert (args.env_id, args.action_repeat, args.gamma, args.hidden_dim) == ("Cue-v0", 1, 0.5, 8)
 
 
 # ---- Devices ----

@@ -79,9 +79,35 @@ def test_a_limit_keeps_the_last_files_in_natural_order():
         Dataset(Path("data"), 5)
 
 
-def test_frames_are_resized():
-    save(Path("data/a.npz"), **arrays(70, observation=np.full((70, 84, 84, 3), 7, np.uint8)))
-    assert read("data").obs.equal(torch.full((70, 3, 16, 16), 7, dtype=torch.uint8))
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_file_is_read_and_resized_in_slices(order):
+    shades = np.arange(300) % 251
+    frames = np.array(np.broadcast_to(shades[:, None, None, None], (300, 20, 20, 3)), np.uint8, order=order)
+    save(Path("data/a.npz"), **arrays(300, observation=frames, reward=shades))
+    rows = read("data")
+    assert rows.obs.equal(rows.reward.byte()[:, None, None, None].expand(300, 3, 16, 16))
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_frames_that_are_not_rgb_are_refused(channels):
+    save(Path("data/a.npz"), **arrays(observation=np.zeros((6, 84, 84, channels), np.uint8)))
+    with pytest.raises(ValueError, match="must be uint8 RGB"):
+        read("data")
+
+
+def test_a_linked_folder_is_read_once():
+    save(Path("data/run/a.npz"), **arrays())
+    Path("data/latest").symlink_to("run")
+    Path("data/run/loop").symlink_to("..")
+    assert Dataset(Path("data")).rows == 6
+
+
+def test_our_files_must_agree_on_their_settings():
+    write_episode(Path("data/a.npz"), trajectory(9), dict(action_repeat=2, env_id=3))
+    assert Dataset(Path("data")).about == dict(action_repeat=2)
+    write_episode(Path("data/b.npz"), trajectory(9), dict(action_repeat=8))
+    with pytest.raises(ValueError, match=r"b\.npz has the settings"):
+        _ = Dataset(Path("data")).about
 
 
 @pytest.mark.parametrize(
@@ -95,6 +121,8 @@ def test_frames_are_resized():
         (arrays(reward=np.full(6, np.nan)), "not finite"),
         (arrays(reward=np.array([{}] * 6)), "array of numbers"),
         (arrays(observation=np.ones((6, 4))), "states of"),
+        (arrays(action=np.ones((6, 0))), "array of numbers"),
+        (arrays(action=np.full((6, 2), 2.0)), "outside -1 to 1"),
         (arrays(action=np.full((6, 3), 0.5)), "actions of size 3"),
     ],
 )
