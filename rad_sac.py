@@ -194,6 +194,8 @@ class Args:
     """the first value of alpha, the weight of the entropy bonus"""
     min_temperature: float = 0.008
     """a floor under alpha, which otherwise vanishes, and exploration with it, while no reward is found"""
+    noise_steps: int = 4
+    """environment steps over which the exploration noise is renewed; a shorter action repeat keeps a part of it"""
     actor_update_freq: int = 1
     """critic updates per actor update"""
     critic_target_update_freq: int = 2
@@ -219,7 +221,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         conv_net="flat", standardise=False, num_layers=4, num_filters=32, encoder_feature_dim=50, hidden_dim=1024,
         critic_layer_norm=False, quiet_start=False, batch_size=512, updates_per_step=1.0, gamma=0.99, n_step=1,
         average_rewards=False, q_reduction="min", alpha_lr=1e-4, init_temperature=0.1, actor_update_freq=2,
-        critic_tau=0.01, encoder_tau=0.05, min_temperature=0.0, policy_average=0, target_convs=True,
+        critic_tau=0.01, encoder_tau=0.05, min_temperature=0.0, policy_average=0, target_convs=True, noise_steps=1,
     ),
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
@@ -395,6 +397,11 @@ def uses_mujoco(env_id: str) -> bool:
     return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
 
 
+def has_images(env: gym.Env) -> bool:
+    space = env.observation_space
+    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+
+
 class ActionRepeat(gym.Wrapper):
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)
@@ -433,8 +440,7 @@ class Pixels(gym.ObservationWrapper):
 
     def __init__(self, env: gym.Env, size: int) -> None:
         super().__init__(env)
-        self.size, space = size, env.observation_space
-        self.has_images = space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+        self.size, self.has_images = size, has_images(env)
         self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
@@ -469,7 +475,7 @@ class DmControlPixels(Pixels):
 def make_env(args: Args) -> gym.Env:
     pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
     renders = pixels or args.capture_video
-    options: dict[str, Any] = dict(render_mode="rgb_array") if renders else {}
+    options: dict[str, Any] = dict(render_mode="rgb_array") if renders and domain else {}
     camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
     if uses_mujoco(args.env_id):
         try:
@@ -491,13 +497,19 @@ def make_env(args: Args) -> gym.Env:
             options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
     try:
         env = gym.make(args.env_id, disable_env_checker=True, **options)
-        if renders and not domain:
-            if "rgb_array" not in env.metadata["render_modes"]:
+        if not domain and (args.capture_video or (pixels and not has_images(env))):
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
             env.reset(seed=0)
             env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError) as error:
+    except (gym.error.Error, ImportError, ValueError) as error:
         raise UserError(f"cannot make {args.env_id}: {error}") from error
+    if not pixels and not env.observation_space.is_np_flattenable:
+        raise UserError(
+            f"{args.env_id} has observations of no fixed size: use --encoder-type pixel, or another --env-id"
+        )
     if env.spec and env.spec.max_episode_steps is None:
         env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
     env = UnitActions(ActionRepeat(env, args.action_repeat))
@@ -726,8 +738,9 @@ class MomentEncoder(nn.Module):
         self.waves = nn.Buffer(torch.stack(waves, dim=1) / side, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        frames = images.contiguous().float().flatten(0, 1)  # a cropped view converts three times more slowly
         # Scaling the small kernels saves a pass over the images.
-        maps = F.conv2d(images.float().flatten(0, 1), self.kernels / 64, self.bias, stride=4, padding=2).relu_()
+        maps = F.conv2d(frames, self.kernels / 64, self.bias, stride=4, padding=2).relu_()
         for layer in self.rest:
             maps = layer(maps).relu_()
         maps = maps.flatten(2)  # [B * K, filters, cells]
@@ -866,6 +879,7 @@ class Agent(nn.Module):
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False) if args.target_convs else None
         self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if args.policy_average else None
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
+        self.noise = nn.Buffer(torch.zeros(action_dim))  # of the last exploring action
         self.join_qs = partial(torch.amin if args.q_reduction == "min" else torch.mean, dim=0)
         self.to(device)
 
@@ -897,7 +911,11 @@ class Agent(nn.Module):
         """One stack, [K, ...], to one action on the CPU, [A]."""
         policy = self.policy if explore or self.average_policy is None else self.average_policy
         mean, log_std = policy(self.augment.centre(self.foreground(obs[None].to(self.device))))
-        action = (sample_action(mean, log_std)[0] if explore else mean.tanh())[0].cpu()
+        if explore:  # noise that changes faster than a body can move would cancel itself
+            kept = max(0, 1 - self.args.action_repeat / self.args.noise_steps)
+            self.noise.mul_(kept).add_(torch.randn_like(self.noise), alpha=math.sqrt(1 - kept**2))
+            mean = mean + self.noise * log_std.exp()
+        action = mean.tanh()[0].cpu()
         require_finite(action=action)
         return action
 
