@@ -181,8 +181,8 @@ class Args:
     """agent steps per sequence"""
     replay_context: bool = True
     """start each sequence from the latent state last seen there, instead of zeros. Checkpoints then hold them all"""
-    train_ratio: float = 64.0
-    """replayed steps per agent step"""
+    train_ratio: float = 128.0
+    """replayed steps per agent step; the default is 16 times the action repeat"""
     learning_rate: float = 2e-3
     """of all the networks but the actor"""
     actor_rate: float = 0.25
@@ -315,6 +315,8 @@ def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, 
         defaults |= {name: inherited[name] for name in inherited.keys() & {"image_size"}}
     else:
         defaults |= inherited
+    if preset == "fast":  # so that a budget costs the same on every task
+        defaults["train_ratio"] = 16.0 * (defaults | flags)["action_repeat"]
     for name in sorted(name for name in inherited if inherited[name] != (defaults | flags)[name]):
         print(f"note: the weights of --init-from were learned with {flag(name)} {inherited[name]}")
     return defaults

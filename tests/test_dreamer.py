@@ -61,6 +61,13 @@ def test_the_paper_preset_makes_250_updates_in_1000_steps_and_says_so(capsys):
     assert "0.25 updates per environment step" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("flags", ["", "--domain-name walker", "--env-id CartPole-v1", "--action-repeat 2"])
+def test_the_fast_preset_updates_every_12_environment_steps_on_any_task(flags):
+    args = settings(flags)
+    assert args.action_repeat / dreamer.updates_per_step(args) == pytest.approx(12)
+    assert settings(f"{flags} --train-ratio 3").train_ratio == 3
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
