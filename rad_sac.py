@@ -194,8 +194,6 @@ class Args:
     """the first value of alpha, the weight of the entropy bonus"""
     min_temperature: float = 0.008
     """a floor under alpha, which otherwise vanishes, and exploration with it, while no reward is found"""
-    noise_steps: int = 4
-    """environment steps over which the exploration noise is renewed; a shorter action repeat keeps a part of it"""
     actor_update_freq: int = 1
     """critic updates per actor update"""
     critic_target_update_freq: int = 2
@@ -221,7 +219,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         conv_net="flat", standardise=False, num_layers=4, num_filters=32, encoder_feature_dim=50, hidden_dim=1024,
         critic_layer_norm=False, quiet_start=False, batch_size=512, updates_per_step=1.0, gamma=0.99, n_step=1,
         average_rewards=False, q_reduction="min", alpha_lr=1e-4, init_temperature=0.1, actor_update_freq=2,
-        critic_tau=0.01, encoder_tau=0.05, min_temperature=0.0, policy_average=0, target_convs=True, noise_steps=1,
+        critic_tau=0.01, encoder_tau=0.05, min_temperature=0.0, policy_average=0, target_convs=True,
     ),
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
@@ -879,7 +877,6 @@ class Agent(nn.Module):
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False) if args.target_convs else None
         self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if args.policy_average else None
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
-        self.noise = nn.Buffer(torch.zeros(action_dim))  # of the last exploring action
         self.join_qs = partial(torch.amin if args.q_reduction == "min" else torch.mean, dim=0)
         self.to(device)
 
@@ -911,11 +908,7 @@ class Agent(nn.Module):
         """One stack, [K, ...], to one action on the CPU, [A]."""
         policy = self.policy if explore or self.average_policy is None else self.average_policy
         mean, log_std = policy(self.augment.centre(self.foreground(obs[None].to(self.device))))
-        if explore:  # noise that changes faster than a body can move would cancel itself
-            kept = max(0, 1 - self.args.action_repeat / self.args.noise_steps)
-            self.noise.mul_(kept).add_(torch.randn_like(self.noise), alpha=math.sqrt(1 - kept**2))
-            mean = mean + self.noise * log_std.exp()
-        action = mean.tanh()[0].cpu()
+        action = (sample_action(mean, log_std)[0] if explore else mean.tanh())[0].cpu()
         require_finite(action=action)
         return action
 

@@ -102,7 +102,7 @@ def test_the_paper_preset_follows_the_task_unless_a_flag_is_typed(flags, task, r
 def test_the_paper_preset_has_the_published_settings():
     published = dict(frame_stack=3, buffer_size=100_000, num_eval_episodes=10, hidden_dim=1024, updates_per_step=1)
     published |= dict(gamma=0.99, n_step=1, init_temperature=0.1, alpha_lr=1e-4, alpha_beta=0.5, actor_beta=0.9)
-    published |= dict(min_temperature=0, noise_steps=1)
+    published |= dict(min_temperature=0)
     published |= dict(critic_beta=0.9, actor_log_std_min=-10, actor_log_std_max=2, q_reduction="min", policy_average=0)
     assert published.items() <= vars(make_args(preset="paper")).items()
 
@@ -187,16 +187,6 @@ def test_a_random_action_is_held():
     for _ in range(3):
         episode.step(rad_sac.random_action(episode, 3, args))
     assert episode.actions[0] == episode.actions[1] != episode.actions[2]
-
-
-@pytest.mark.parametrize(("repeat", "correlation"), [(1, 0.75), (2, 0.5), (8, 0)])
-def test_exploration_noise_outlasts_short_repeats_and_keeps_the_policys_spread(repeat, correlation):
-    agent, replay = agent_and_replay(f"--preset debug --encoder-type state --action-repeat {repeat}")
-    obs = replay.sample(1).obs
-    draws = torch.stack([agent.act(obs[0], explore=True) for _ in range(2000)]).atanh()[:, 0]
-    with torch.no_grad():
-        assert draws.std().item() == pytest.approx(agent.policy(obs)[1][0, 0].exp().item(), rel=0.1)
-    assert np.corrcoef(draws[:-1], draws[1:])[0, 1] == pytest.approx(correlation, abs=0.07)
 
 
 def test_logs_count_environment_steps():
