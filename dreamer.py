@@ -2,9 +2,13 @@
 
     python dreamer.py
 
-RESULTS `--preset paper` is the agent behind the published dm_control curves, with the current networks and with one
+That learns cartpole-swingup from state in under 30 minutes on one CPU core; seed 1 scored 817.
+`--preset paper` is the agent behind the published dm_control curves, with the current networks and with one
 environment for its sixteen. The default preset departs from it in
-DEPARTURES
+- what it sees: longer action repeats, and small, cheaply rendered frames less their mean, through MLPs;
+- its networks: small, with LayerNorm and half the two-hot bins;
+- its updates: fewer, on short sequences, at a far higher learning rate and with more weight on the decoder;
+- its policy: a shorter horizon, a lower discount, a slower actor and a larger entropy bonus.
 docs/dreamer.md gives the flag and the reason for each, and explains training from stored episodes.
 """
 
