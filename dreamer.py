@@ -331,7 +331,7 @@ def guess_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
     pixels = flags.get("encoder_type", "pixel" if data.has_frames else "state") == "pixel"
     env_id, keys = flags.get("env_id", NO_ENV), data.obs_keys(pixels)
     # Remembered latent states could take more memory than the data.
-    settings = dict(
+    settings: dict[str, Any] = dict(
         env_id=NO_ENV, encoder_type="pixel" if pixels else "state", replay_context=False, cheap_render=False
     )
     if pixels:
