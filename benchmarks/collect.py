@@ -32,9 +32,9 @@ class Row(NamedTuple):
     value: float
 
 
-def variant(script: ModuleType, settings: dict[str, Any]) -> str:
+def variant(script: ModuleType, settings: dict[str, Any], ignored: set[str] = NOT_A_VARIANT) -> str:
     """The fewest flags that give these settings: those that follow from other flags are left out."""
-    flags = {name: value for name, value in settings.items() if name not in NOT_A_VARIANT | script.MAY_CHANGE}
+    flags = {name: value for name, value in settings.items() if name not in ignored | script.MAY_CHANGE}
     wanted = flags.items()
     for name, _ in wanted:
         others = {other: value for other, value in flags.items() if other != name}
@@ -50,19 +50,50 @@ def variant(script: ModuleType, settings: dict[str, Any]) -> str:
     return shlex.join(f"{word:.12g}" if type(word) is float else str(word) for word in words)
 
 
+def bsuite_rows(script: ModuleType, settings: dict[str, Any], records: list[dict[str, Any]]) -> list[Row]:
+    """A row for each experiment that has ended, with the steps and seconds that it took."""
+    # A step budget cuts ids short, and a score on some of an experiment's ids is not the experiment's.
+    flags = variant(script, settings, NOT_A_VARIANT - {"total_timesteps"} | {"mnist_dir"})
+    if "/" in settings["env_id"]:
+        flags = f"--env-id {settings['env_id']} {flags}".strip()
+    rows, before = [], dict(step=0, seconds=0)
+    for record in (record for record in records if "bsuite/score" in record):
+        step, seconds = record["step"] - before["step"], round(record["seconds"] - before["seconds"], 2)
+        for tag in (tag for tag in record if tag.startswith("score/") and tag not in before):
+            name = tag.removeprefix("score/")
+            rows.append(Row(name, flags, settings["seed"], step, seconds, "score", round(record[tag], 3)))
+        before = record
+    return rows
+
+
 def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
-    """The run's evaluations, or none if it has not finished."""
+    """The run's evaluations and last probes, or its bsuite scores. A run that has not finished gives none."""
     settings, log = script.stored_settings(str(run_dir)), run_dir / "metrics.jsonl"
     lines = log.read_text().split("\n")[:-1] if log.exists() else []  # what follows the last newline is half-written
     try:
-        records = [record for record in map(json.loads, lines) if SCORE in record]
+        records = list(map(json.loads, lines))
     except ValueError as error:
         sys.exit(f"error: {log} is damaged ({error}): mend it or leave that run out")
-    if not records or records[-1]["step"] < settings["total_timesteps"]:
+    if scores := bsuite_rows(script, settings, records) if (run_dir / "bsuite").is_dir() else []:
+        return scores
+    evaluations = [record for record in records if SCORE in record]
+    if not evaluations or evaluations[-1]["step"] < settings["total_timesteps"]:
         print(f"left out, not finished: {run_dir}")
         return []
     run = (settings["env_id"], variant(script, settings), settings["seed"])
-    return [Row(*run, record["step"], record["seconds"], SCORE, round(record[SCORE], 1)) for record in records]
+    probes = {tag: record for record in records for tag in record if tag.startswith("probes/")}
+    values = [(record, SCORE, 1) for record in evaluations] + [(record, tag, 3) for tag, record in probes.items()]
+    return [Row(*run, record["step"], record["seconds"], tag, round(record[tag], n)) for record, tag, n in values]
+
+
+def read_csv(path: Path) -> list[Row]:
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            lines = [line for line in csv.reader(file) if any(line)][1:]
+        kinds = Row.__annotations__.values()
+        return [Row(*(kind(cell) for kind, cell in zip(kinds, line, strict=True))) for line in lines]
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot add to {path} ({error}): mend it, or drop --add")
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -84,13 +115,14 @@ def plot(rows: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent / "results") -> None:
+def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent / "results", add: bool = False) -> None:
     """Turn finished runs into <script>.csv and <script>.png.
 
     Args:
         script: the script that made the runs, such as rad_sac
         folders: run directories, or folders that hold them
         out: the folder for the two files, which are replaced
+        add: keep the CSV file's other runs
     """
     name = Path(script).stem
     for needed, fix in ((name, "name an installed script, such as rad_sac"), ("matplotlib", "pip install matplotlib")):
@@ -106,16 +138,19 @@ def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent 
             rows += (found := read_run(module, run_dir))
         except module.UserError as error:
             sys.exit(f"error: {error}")
-        if found and (first := sources.setdefault(found[0][:3], run_dir)) != run_dir:
-            sys.exit(f"error: {first} and {run_dir} have the same task, variant and seed: leave one out")
+        for row in found:
+            if (first := sources.setdefault(row[:3], run_dir)) != run_dir:
+                sys.exit(f"error: {first} and {run_dir} have the same task, variant and seed: leave one out")
     if not rows:
         sys.exit("error: no finished run in those folders, so nothing was written")
+    rows += [row for row in read_csv(out / f"{name}.csv") if row[:3] not in sources] if add else []
     rows.sort()
     out.mkdir(parents=True, exist_ok=True)
     with (out / f"{name}.csv").open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
-    plot(rows, out / f"{name}.png")
-    print(f"{len(sources)} runs in {out / name}.csv and .png")
+    if curves := [row for row in rows if row.metric == SCORE]:
+        plot(curves, out / f"{name}.png")
+    print(f"{len(sources)} results in {out / name}.csv{' and .png' if curves else ''}")
 
 
 if __name__ == "__main__":

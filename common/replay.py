@@ -15,6 +15,9 @@ from torch import Tensor
 
 CHUNK_BYTES = 64 * 2**20  # bounds the extra memory that saving and loading take
 
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of a row's entry in each column
+Cell = Tensor | np.ndarray | float
+
 
 class Batch(NamedTuple):
     obs: Tensor  # [B, stack, *obs_shape], oldest frame first
@@ -49,6 +52,13 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
+def put(column: Tensor, slot: int, value: Cell) -> None:
+    if column.is_cpu and not isinstance(value, Tensor):
+        column.numpy()[slot] = value  # a fraction of the cost of torch's indexing
+    else:
+        column[slot] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
 class Ring:
     """One row per observation, each with the action and reward that led to it.
 
@@ -65,14 +75,16 @@ class Ring:
         stack: int,
         device: torch.device | str,
         extra_row_bytes: int,
+        other_columns: Layout | None = None,
     ) -> None:
         self.capacity, self.stack, self.device = capacity, stack, torch.device(device)
-        layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        layout: Layout = {
             "obs": (obs_shape, obs_dtype),
             "action": ((action_dim,), torch.float32),
             "reward": ((), torch.float32),
             "terminated": ((), torch.bool),
             "age": ((), torch.int32),  # steps since the reset
+            **(other_columns or {}),
         }
         row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
         self.nbytes = capacity * (row_bytes + extra_row_bytes)
@@ -103,9 +115,9 @@ class Ring:
         self.age += 1
         self._write(obs=next_obs, action=action, reward=reward, terminated=terminated)
 
-    def _write(self, **row: Tensor | float) -> None:
+    def _write(self, **row: Cell) -> None:
         for name, value in {**row, "age": self.age}.items():
-            self.columns[name][self.num_rows % self.capacity] = value
+            put(self.columns[name], self.num_rows % self.capacity, value)
         self.num_rows += 1
 
     def _read(self, name: str, rows: Tensor) -> Tensor:
@@ -118,7 +130,7 @@ class Ring:
 
     def save(self, folder: Path) -> list[tuple[int, int]]:
         """Write the rows added since the last save. Returns the chunks that `load` needs, for the checkpoint."""
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         chunks = [(start, stop) for start, stop in self.chunks if stop > self.oldest]
         rows_per_chunk = max(1, CHUNK_BYTES * self.capacity // self.nbytes)
         for start in range(chunks[-1][1] if chunks else self.oldest, self.num_rows, rows_per_chunk):
@@ -168,10 +180,13 @@ class Replay(Ring):
         n_step: int = 1,
         gamma: float = 0.99,
         device: torch.device | str = "cpu",
+        other_columns: Layout | None = None,
     ) -> None:
         if capacity < stack + 2:
             raise ValueError(f"a replay of {capacity} is too small for this frame stack: use at least {stack + 2}")
-        super().__init__(capacity, obs_shape, obs_dtype, action_dim, stack, device, extra_row_bytes=8)
+        super().__init__(
+            capacity, obs_shape, obs_dtype, action_dim, stack, device, extra_row_bytes=8, other_columns=other_columns
+        )
         self.n_step, self.gamma = n_step, gamma
         # A second ring lists the rows that end a transition, so that sampling needs no rejection loop.
         self.ends, self.num_ends = torch.zeros(capacity, dtype=torch.int64, device=device), 0
@@ -181,11 +196,11 @@ class Replay(Ring):
         """The number of transitions that can be sampled."""
         return self.num_rows - self.first_usable - len(self.resets)
 
-    def _write(self, **row: Tensor | float) -> None:
+    def _write(self, **row: Cell) -> None:
         if self.age == 0:
             self.resets.append(self.num_rows)
         else:
-            self.ends[self.num_ends % self.capacity] = self.num_rows
+            put(self.ends, self.num_ends % self.capacity, self.num_rows)
             self.num_ends += 1
         super()._write(**row)
         while self.resets and self.resets[0] < self.first_usable:

@@ -31,8 +31,10 @@ class Counter(gym.Env):
     observation_space = gym.spaces.Box(0, 3, (1,), np.float32)
     action_space = gym.spaces.Box(np.float32([0, -5, -np.inf]), np.float32([10, -3, np.inf]))
 
-    def __init__(self, terminal):
+    def __init__(self, terminal, discrete=False):
         self.terminal = terminal
+        if discrete:
+            self.action_space = gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.count = 0
@@ -64,8 +66,23 @@ class Cue(gym.Env):
         return obs, float(over * self.side * action), over, False, {}
 
 
+class Echo(gym.Env):
+    """Observes the action that it was given, and pays it."""
+
+    observation_space = action_space = gym.spaces.Discrete(2, start=3)
+
+    def reset(self, *, seed=None, options=None):
+        return 3, {}
+
+    def step(self, action):
+        return action, action, False, False, {}
+
+
 gym.register("Dot-v0", Dot)
 gym.register("Terminal-v0", Counter, kwargs=dict(terminal=True))
 gym.register("TimeLimit-v0", Counter, kwargs=dict(terminal=False))
 gym.register("Cue-v0", Cue)
 gym.register("DiscreteCue-v0", Cue, kwargs=dict(discrete=True))
+gym.register("Echo-v0", Echo, max_episode_steps=500)
+gym.register("DiscreteTerminal-v0", Counter, kwargs=dict(terminal=True, discrete=True))
+gym.register("DiscreteTimeLimit-v0", Counter, kwargs=dict(terminal=False, discrete=True))

@@ -10,7 +10,14 @@ from pathlib import Path
 
 import torch
 
+import c51_bsuite
+
 ROOT = Path(__file__).parent.parent
+
+
+def c51(flags):
+    """The settings of this c51_bsuite.py command line."""
+    return c51_bsuite.make_args(**c51_bsuite.parse_flags(flags.split()))
 
 
 @contextmanager

@@ -46,6 +46,17 @@ def test_finished_runs_become_rows_and_a_plot(capsys):
     assert "broken" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_adding_keeps_other_runs_and_replaces_the_same_one(encoding):
+    fake_run("old/a", "--seed 1")
+    fake_run("old/b", "--seed 2")
+    fake_run("new/b", "--seed 2", steps=[100])
+    collect.main("rad_sac", [Path("old")], out=Path())
+    Path("rad_sac.csv").write_text(Path("rad_sac.csv").read_text() + "\n", encoding, newline="\r\n")
+    collect.main("rad_sac", [Path("new")], out=Path(), add=True)
+    assert [(row.seed, row.step) for row in collect.read_csv(Path("rad_sac.csv"))] == [(1, 50), (1, 100), (2, 100)]
+
+
 @pytest.mark.parametrize(
     ("script", "folder", "cause"),
     [

@@ -29,6 +29,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 SCRIPTS = {
     "rad_sac": [],
     "dreamer": [],
+    "c51_bsuite": ["--env-id", "CartPole-v1"],
 }
 # Faults hit the bookkeeping block, which is the same in every script, so one script takes them all.
 one_script = pytest.mark.parametrize("script", ["rad_sac"], indirect=True)
@@ -79,7 +80,7 @@ def test_the_bookkeeping_is_the_same_text_in_every_script(script):
 
 
 def test_importing_a_script_loads_no_simulator_and_no_other_script(script):
-    unwanted = {"mujoco", "dm_control", "shimmy", *SCRIPTS} - {script.name}
+    unwanted = {"mujoco", "dm_control", "shimmy", "bsuite", *SCRIPTS} - {script.name}
     assert finish("-c", f"import sys, {script.name}; print(sys.modules.keys() & {unwanted})") == (0, "set()\n")
 
 
