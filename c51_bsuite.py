@@ -124,7 +124,7 @@ class Args:
     """steps before the first update"""
     train_frequency: Count = 4
     """steps between updates"""
-    slow_down_every: Count = 50_000
+    slow_down_every: Count = 25_000
     """each time this many steps pass, updates get --train-frequency steps further apart; 0 keeps the pace"""
     target_network_frequency: Count = 64
     """steps between copies to the target network; it slows down with the updates"""
@@ -163,7 +163,7 @@ class Args:
     v_max: float = 1.0
     """the highest atom"""
     adaptive_support: bool = True
-    """count values in units of the largest discounted sum of rewards seen; typing --v-min or --v-max turns it off"""
+    """count values in units of the largest running sum of rewards seen; typing --v-min or --v-max turns it off"""
     gamma: float = 0.99
     """the discount per agent step"""
     n_step: int = 3
@@ -217,7 +217,7 @@ SUITES: dict[str, dict[str, Any]] = {
     "minatar": dict(
         total_timesteps=500_000, eval_every=100_000, slow_down_every=0, convs="16x3", hidden="128", frame_stack=1,
         sticky_actions="0.1", buffer_size=100_000, learning_starts=5_000, exploration_steps=100_000,
-        target_network_frequency=1_000, learning_rate=1e-3, adam_eps=3.125e-4, eval_epsilon=0.001,
+        train_frequency=16, target_network_frequency=1_000, learning_rate=1e-3, adam_eps=3.125e-4, eval_epsilon=0.001,
     ),
     "minigrid": dict(
         total_timesteps=200_000, eval_every=20_000, slow_down_every=0, convs="16x3,16x2,16x2", hidden="64",
@@ -239,10 +239,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 PAPER: dict[str, dict[str, Any]] = {
-    "bsuite": dict(n_atoms=9, learning_rate=1e-3, start_e=0.05, end_e=0.05, target_network_frequency=4, frame_stack=1),
+    "bsuite": dict(
+        n_atoms=9, learning_rate=1e-3, adam_eps=1e-8, start_e=0.05, end_e=0.05, target_network_frequency=4,
+        frame_stack=1,
+    ),
     "gymnasium": dict(
         total_timesteps=500_000, hidden="128,128,128", n_atoms=51, v_min=-100.0, v_max=100.0, learning_rate=1e-3,
-        train_frequency=4, target_network_frequency=2_048,
+        adam_eps=1e-8, train_frequency=4, target_network_frequency=2_048,
     ),
     "minatar": PAPER_GAMES | dict(total_timesteps=5_000_000, eval_every=250_000, exploration_steps=250_000),
     "atari": dict(
@@ -258,7 +261,7 @@ MAY_BE_ZERO = {
 # fmt: on
 
 
-# ---- Command line: a flag beats the suite's defaults, which beat the preset ----
+# ---- Command line: a flag beats the preset, whose values may differ by suite ----
 
 
 def flag(name: str) -> str:
@@ -286,7 +289,8 @@ def make_args(**flags: Any) -> Args:
         return checked(Args(**defaults | flags))
     preset, family = flags.get("preset", Args.preset), suite(flags.get("env_id", Args.env_id))
     defaults = SUITES[family] | PRESETS[preset] | (PAPER.get(family, {}) if preset == "paper" else {})
-    defaults |= dict(adaptive_support=False) if flags.keys() & {"v_min", "v_max"} else {}
+    if flags.keys() & {"v_min", "v_max"} and flags.get("agent") != "dqn":
+        defaults |= dict(adaptive_support=False)
     args = checked(Args(**defaults | flags))
     if unused := flags.keys() & without_effect(args):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
@@ -294,9 +298,10 @@ def make_args(**flags: Any) -> Args:
 
 
 def without_effect(args: Args) -> set[str]:
+    only_tracked = all(part.strip().endswith("L") for part in (args.spectral_norm or "L").split(","))
     conditions = {
         ("n_atoms", "v_min", "v_max"): args.agent == "dqn",
-        ("lipschitz_k", "leave_smaller"): args.spectral_norm is None,
+        ("lipschitz_k", "leave_smaller"): only_tracked and args.divide_by_norm == "nothing",
         ("priority_exponent", "priority_beta_steps"): args.priority == "uniform",
         ("ensemble_policy",): args.ensemble_size == 1,
     }
@@ -318,6 +323,10 @@ def checked(args: Args) -> Args:
         "--v-min must be below --v-max": not -math.inf < args.v_min < args.v_max < math.inf,
         "--n-atoms must be at least 2: for one value, use --agent dqn": args.n_atoms < 2,
         "--dropout must be below 1": args.dropout >= 1,
+        "--n-step and --frame-stack must be below --buffer-size": max(args.n_step, args.frame_stack) > args.buffer_size,
+        "a geometric decay cannot start or end at 0: use --epsilon-decay linear, or set both --start-e and --end-e": (
+            args.epsilon_decay == "geometric" and (args.start_e == 0) != (args.end_e == 0)
+        ),
         "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
         "--priority bald needs distributions: use --agent c51": args.priority == "bald" and args.agent == "dqn",
         f"--priority {args.priority} needs --ensemble-size or --dropout": (
@@ -403,7 +412,7 @@ def plan_stacks(args: Args) -> dict[str, list[str]]:
         raise UserError(f"{args.env_id} needs MNIST: {fix}")
     if skipped:
         print(f"note: skipping {len(skipped)} MNIST ids, so the score will be partial. To run them, {fix}")
-    if args.mnist_dir and not args.eval_only:
+    if any(name.startswith("mnist") for name in plan):
         read_mnist(args.mnist_dir)  # a bad file should not show hours into a sweep
     if len(plan) > 1 and (args.keep_every or args.snapshot):
         raise UserError("snapshots hold one experiment: drop --keep-every and --snapshot, or run one at a time")
@@ -881,7 +890,10 @@ def shift(images: Tensor, draws: Tensor, most: int) -> Tensor:
 
 
 class ReturnRange:
-    """For each agent, the largest discounted sum over any stretch of an episode so far, of either sign."""
+    """For each agent, the largest sum of rewards over any stretch of an episode so far, of either sign.
+
+    Older rewards decay by gamma. That stands in for the largest return, and needs no wait for the episode's end.
+    """
 
     SIGNS = np.array([[1.0], [-1.0]])
 
@@ -918,7 +930,10 @@ class Agent(nn.Module):
         self.to(device)
         fused = device.type != "meta"
         self.optimizer = torch.optim.Adam(self.online.parameters(), args.learning_rate, eps=args.adam_eps, fused=fused)
-        self.loss_of = torch.compile(Agent.loss, mode="reduce-overhead", fullgraph=True) if args.compile else Agent.loss
+        self.loss_of: Callable[..., tuple[Tensor, Tensor, Tensor]] = Agent.loss
+        if args.compile:
+            torch.compiler.reset()  # a sweep has more shapes than the compiler will keep
+            self.loss_of = torch.compile(Agent.loss, mode="reduce-overhead", fullgraph=True)
 
     def by_agent(self, tensor: Tensor) -> Tensor:
         return tensor.detach().unflatten(0, (len(self.rngs), -1))
@@ -930,6 +945,8 @@ class Agent(nn.Module):
         for tensor in [*other.state_dict(keep_vars=True).values(), *moments]:
             tensor.data = self.by_agent(tensor)[places].flatten(0, 1)
         other.rngs = [other.rngs[place] for place in places]
+        if len(places) < len(self.rngs):
+            other.loss_of = Agent.loss  # or every agent that leaves would cost a compilation
         return other
 
     def take_back(self, other: "Agent", places: list[int]) -> None:
@@ -1250,14 +1267,16 @@ class Run:
 
 # ---- Training ----
 
+NETWORKS_TOO_LARGE = "the networks do not fit in memory: lower --hidden, --n-atoms or --ensemble-size, or run fewer ids"
+
 
 def make_agent(ids: list[str], envs: Envs, args: Args, device: torch.device) -> Agent:
     try:
         return Agent(ids, envs, args, device)
-    except RuntimeError as error:
-        if "allocate" not in str(error):
+    except (RuntimeError, TypeError, MemoryError) as error:
+        if not re.search("allocate|overflow", str(error), re.IGNORECASE):
             raise
-        raise UserError("the networks do not fit in memory: lower --hidden or --ensemble-size") from error
+        raise UserError(NETWORKS_TOO_LARGE) from error
 
 
 class Stack:
@@ -1271,6 +1290,8 @@ class Stack:
         self.repeat = ATARI_REPEAT if suite(args.env_id) == "atari" else 1
         self.envs = Envs(ids, args, TRAIN_STREAM, sticky_chance(args, 0))
         self.whole = make_agent(ids, self.envs, args, device)
+        if 5 * sum(weight.nbytes for weight in self.whole.parameters()) > free_bytes(device):  # copies, Adam, saving
+            raise UserError(NETWORKS_TOO_LARGE)
         self.whole.choose_leaders(list(range(len(ids))))
         self.live, self.agents = copy.deepcopy(self.whole), np.arange(len(ids))
         self.range = ReturnRange(len(ids), args.gamma)
@@ -1326,7 +1347,8 @@ class Learner:
     def __init__(self, args: Args, device: torch.device) -> None:
         self.args, self.device, self.plan = args, device, plan_stacks(args)
         self.step, self.eval_due, self.best_return, self.score = 0, False, -math.inf, dict[str, float]()
-        self.begin(0)
+        for index in reversed(range(len(self.plan))):  # a stack that does not fit should not show hours into a sweep
+            self.begin(index)
 
     def begin(self, index: int) -> None:
         name, ids = list(self.plan.items())[index]
@@ -1408,15 +1430,19 @@ def score_bsuite(args: Args, run_dir: Path, experiments: list[str]) -> dict[str,
         return {}
     played = results.groupby("bsuite_id").episode.max()
     partial = any(played.get(env_id, 0) < EPISODES[env_id] for env_id in requested_ids(args.env_id))
-    return scores | {"bsuite/score": float(np.mean(list(scores.values()))), "bsuite/partial": float(partial)}
+    summary = dict(score=np.mean(list(scores.values())), ids=len(played), partial=partial)
+    return scores | {f"bsuite/{name}": float(value) for name, value in summary.items()}
 
 
 def describe(step: int, score: dict[str, float]) -> str:
-    text = f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
-    if scores := [(tag.removeprefix("score/"), value) for tag, value in score.items() if tag.startswith("score/")]:
-        text += f", bsuite score {score['bsuite/score']:.3f}{' (partial)' if score['bsuite/partial'] else ''} on "
-        text += scores[0][0] if len(scores) == 1 else f"{len(scores)} experiments"
-    return text
+    returns = f"return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
+    if not (names := [tag.removeprefix("score/") for tag in score if tag.startswith("score/")]):
+        return f"step {step}: {returns}"
+    total = f"bsuite score {score['bsuite/score']:.3f}{' (partial)' if score['bsuite/partial'] else ''}"
+    ids = "1 id" if score["bsuite/ids"] == 1 else f"{score['bsuite/ids']:.0f} ids"
+    if len(names) == 1:
+        return f"step {step}: {returns}, {total} on {ids} of {names[0]}"
+    return f"step {step}: {total} on {ids} of {len(names)} experiments"
 
 
 def evaluate_saved(args: Args) -> dict[str, float]:
@@ -1483,7 +1509,7 @@ def collect(stack: Stack) -> list[int]:
     actions[agents] = live.act(envs.frames[agents], True, epsilon(args, stack.step), live.rngs)
     reward, terminal, over = envs.step(agents, actions)
     reward = reward.clip(-1, 1) if args.clip_rewards else reward
-    stack.range.observe(reward, terminal | over)
+    stack.range.observe(reward, terminal)  # values reach past a time limit, so the sums do too
     stack.step += stack.repeat
     if args.mask_probability < 1:
         mask[agents] = [rng.random(args.ensemble_size) < args.mask_probability for rng in live.rngs]

@@ -56,6 +56,10 @@ def bsuite_rows(script: ModuleType, settings: dict[str, Any], records: list[dict
     flags = variant(script, settings, NOT_A_VARIANT - {"total_timesteps"} | {"mnist_dir"})
     if "/" in settings["env_id"]:
         flags = f"--env-id {settings['env_id']} {flags}".strip()
+    if len({env_id.split("/")[0] for env_id in script.requested_ids(settings["env_id"])}) == 1:
+        # Such a run may have been extended, which outdates the scores at its earlier budgets.
+        budget = settings["total_timesteps"]
+        records = [last for last in records[-1:] if last["step"] >= budget or not last.get("bsuite/partial")]
     rows, before = [], dict(step=0, seconds=0)
     for record in (record for record in records if "bsuite/score" in record):
         step, seconds = record["step"] - before["step"], round(record["seconds"] - before["seconds"], 2)

@@ -164,6 +164,28 @@ def test_a_budget_that_cuts_an_id_short_makes_the_score_partial(short_ids, budge
     assert debug(f"--env-id catch/0 --total-timesteps {budget}")["bsuite/partial"] == partial
 
 
+def test_an_extended_run_is_collected_with_its_last_score(short_ids, monkeypatch, capsys):
+    debug("--env-id catch/0-1 --total-timesteps 50")
+    interrupt(monkeypatch, "--env-id catch/0-1", 60)
+    assert not collect.read_run(c51_bsuite, Path("run"))
+    score = debug("--env-id catch/0-1")["score/catch"]
+    assert [(row.step, row.value) for row in collect.read_run(c51_bsuite, Path("run"))] == [(180, round(score, 3))]
+    assert "on 2 ids of catch" in capsys.readouterr().out
+
+
+def test_compiling_survives_a_sweep_whose_stacks_shrink(short_ids, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda f, mode=None, **options: compile(f, backend=backend, **options))
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    assert not debug("--env-id bandit/0,memory_len/0-2 --compile")["bsuite/partial"]
+    assert sum("softmax" in graph.code for graph in graphs) == 2
+
+
 @pytest.mark.parametrize(("bad", "expected"), [([400, 500], 1), ([400, 1000], 0.5), ([1000, 1000], 0)])
 def test_deep_sea_is_scored_on_current_pandas(bad, expected):
     columns = dict(bsuite_id=["deep_sea/0", "deep_sea/1"], size=[10, 12], total_bad_episodes=bad)
@@ -208,6 +230,10 @@ def test_a_local_mnist_reads_as_bsuites_download_does(short_ids, name, pack):
     assert "mnist_noise-0" in "".join(csv_files("run"))
 
 
+def test_mnist_is_not_fetched_for_other_ids():
+    assert plan_stacks(c51("--env-id catch/0 --mnist-dir empty")) == {"catch": ["catch/0"]}
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_cut_mnist_file_is_named(pack):
     write_mnist("{}-{}-idx{}-ubyte", pack, cut=1)
@@ -241,7 +267,8 @@ def test_actions_stick_at_the_given_rate(chance):
 def test_training_follows_the_sticky_schedule_and_evaluation_covers_all_of_it():
     debug("--env-id Echo-v0 --sticky-actions 5e2:1,0:0 --total-timesteps 1000 --eval-every 400 --eval-epsilon 0.5")
     with np.load(max(Path("run/replay/gymnasium").iterdir())) as rows:
-        assert [len(np.unique(rewards)) for rewards in (rows["reward"][1:501], rows["reward"][502:1002])] == [2, 1]
+        rewards = rows["reward"][rows["age"] > 0]
+    assert [len(np.unique(half)) for half in np.split(rewards, 2)] == [2, 1]
     early, *_, late = (line for line in metrics("run") if "eval/episodic_return" in line)
     assert early["eval/episodic_return"] == early["eval/return_sticky_0"] != early["eval/return_sticky_1"]
     assert late["eval/episodic_return"] == late["eval/return_sticky_1"] in (1500, 2000)
@@ -297,6 +324,10 @@ def test_losing_an_atari_life_ends_the_value_but_not_the_episode():
         ("--priority variance", "--ensemble-size"),
         ("--spectral-norm -2 --divide-by-norm gradient", "-2L"),
         ("--buffer-size 1e12", "--buffer-size"),
+        ("--env-id bandit/0,umbrella_distract --buffer-size 5e7", "--buffer-size"),
+        ("--frame-stack 100000000000", "--frame-stack"),
+        ("--n-atoms 100000000000000000000", "--n-atoms"),
+        ("--end-e 0", "--epsilon-decay linear"),
     ],
 )
 def test_bad_input_is_named_and_leaves_no_run(monkeypatch, flags, cause):
