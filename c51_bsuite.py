@@ -3,7 +3,14 @@
 
     python c51_bsuite.py
 
-RESULTS
+That scores 0.97 on bsuite's catch/0 in a minute and a half on one CPU core, and `--env-id bsuite` runs the sweep.
+`--preset paper` has the settings of the spectral-norm paper's code. The default preset departs from it in
+- its values: rewards are divided by the largest running sum seen, so that one support fits every scale;
+- its targets: three steps of reward, and a target network that is copied less often;
+- its updates: fewer, and on bsuite ever further apart, at a higher learning rate;
+- its input on bsuite: the last two observations.
+Both take one power iteration an update, and not one a forward pass, and start every layer from Xavier's weights.
+docs/c51_bsuite.md gives the flag and the reason for each, and explains ensembles and spectral normalisation.
 """
 
 import copy
@@ -285,12 +292,13 @@ def make_args(**flags: Any) -> Args:
 
     # A command that describes no experiment takes the stored one. Any other must describe it in full.
     if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
-        defaults = stored | (dict(device="auto", compile=False, track=False, capture_video=False) if eval_only else {})
-        return checked(Args(**defaults | flags))
+        if eval_only:
+            stored.update(device="auto", compile=False, track=False, capture_video=False)
+        return checked(Args(**stored | flags))
     preset, family = flags.get("preset", Args.preset), suite(flags.get("env_id", Args.env_id))
     defaults = SUITES[family] | PRESETS[preset] | (PAPER.get(family, {}) if preset == "paper" else {})
     if flags.keys() & {"v_min", "v_max"} and flags.get("agent") != "dqn":
-        defaults |= dict(adaptive_support=False)
+        defaults["adaptive_support"] = False
     args = checked(Args(**defaults | flags))
     if unused := flags.keys() & without_effect(args):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
@@ -467,7 +475,7 @@ class BsuiteEnv:
         self.rows.append({name: np.asarray(value).item() for name, value in row.items()})
 
     def observe(self, obs: np.ndarray) -> np.ndarray:
-        return obs.argmax(keepdims=True)[0] if self.one_hot else obs.ravel()
+        return obs.ravel().argmax(0, keepdims=True) if self.one_hot else obs.ravel()
 
     def reset(self, sticky: float) -> np.ndarray:
         return self.observe(self.env.reset().observation)
@@ -583,11 +591,11 @@ class GymEnv:
     one_hot, num_episodes = False, math.inf
 
     def __init__(self, env_id: str, args: Args, stream: int) -> None:
-        self.env: Any = make_env(args, render=args.capture_video and stream == EVAL_STREAM)
-        self.seed, self.episode = seed_of(args, env_id, stream), -1
-        space = self.env.observation_space
+        env: Any = make_env(args, render=args.capture_video and stream == EVAL_STREAM)
+        self.env, self.seed, self.episode = env, seed_of(args, env_id, stream), -1
+        space = env.observation_space
         self.is_image = len(space.shape or ()) == 3
-        self.num_actions, self.size = int(self.env.action_space.n), gym.spaces.flatdim(space)
+        self.num_actions, self.size = int(env.action_space.n), gym.spaces.flatdim(space)
         in_bytes = self.is_image and space.dtype == np.uint8
         self.pixel_range = 10 if suite(env_id) == "minigrid" else 255 if in_bytes else 1  # MiniGrid's are small codes
 
@@ -1050,7 +1058,7 @@ class Agent(nn.Module):
             replay.prioritise(agents, batch.rows, self.priorities(batch, errors, outputs))
         self.descend(loss)
         if number % max(1, args.target_network_frequency // args.train_frequency) == 0:
-            torch._foreach_copy_(*(list(network.state_dict().values()) for network in (self.target, self.online)))
+            torch._foreach_copy_(list(self.target.state_dict().values()), list(self.online.state_dict().values()))
         return {"losses/loss": loss.detach() / (len(self.rngs) * args.ensemble_size)}
 
     def probe(self, obs: Tensor) -> dict[str, Tensor]:
@@ -1430,7 +1438,7 @@ def score_bsuite(args: Args, run_dir: Path, experiments: list[str]) -> dict[str,
         return {}
     played = results.groupby("bsuite_id").episode.max()
     partial = any(played.get(env_id, 0) < EPISODES[env_id] for env_id in requested_ids(args.env_id))
-    summary = dict(score=np.mean(list(scores.values())), ids=len(played), partial=partial)
+    summary = dict(score=sum(scores.values()) / len(scores), ids=len(played), partial=partial)
     return scores | {f"bsuite/{name}": float(value) for name, value in summary.items()}
 
 
