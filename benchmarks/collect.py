@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import io
 import json
+import math
 import shlex
 import sys
 from collections import defaultdict
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import tyro
 
 SCORE = "eval/episodic_return"
+LAST_VALUE_ONLY = ("probes/", f"{SCORE}_sem", "eval/return_episode_01", "eval/return_task_", "eval/train_return_")
 NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every", "save_episodes"}
 
 
@@ -71,7 +73,7 @@ def bsuite_rows(script: ModuleType, settings: dict[str, Any], records: list[dict
 
 
 def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
-    """The run's evaluations and last probes, or its bsuite scores. A run that has not finished gives none."""
+    """The run's evaluations and last diagnostics, or its bsuite scores. A run that has not finished gives none."""
     settings, log = script.stored_settings(str(run_dir)), run_dir / "metrics.jsonl"
     lines = log.read_text().split("\n")[:-1] if log.exists() else []  # what follows the last newline is half-written
     try:
@@ -81,12 +83,13 @@ def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     if scores := bsuite_rows(script, settings, records) if (run_dir / "bsuite").is_dir() else []:
         return scores
     evaluations = [record for record in records if SCORE in record]
-    if not evaluations or evaluations[-1]["step"] < settings["total_timesteps"]:
+    target = math.inf if settings.get("target_return") is None else settings["target_return"]
+    if not evaluations or (evaluations[-1]["step"] < settings["total_timesteps"] and evaluations[-1][SCORE] < target):
         print(f"left out, not finished: {run_dir}")
         return []
     run = (settings["env_id"], variant(script, settings), settings["seed"])
-    probes = {tag: record for record in records for tag in record if tag.startswith("probes/")}
-    values = [(record, SCORE, 1) for record in evaluations] + [(record, tag, 3) for tag, record in probes.items()]
+    last = {tag: record for record in records for tag in record if tag.startswith(LAST_VALUE_ONLY)}
+    values = [(record, SCORE, 1) for record in evaluations] + [(record, tag, 3) for tag, record in last.items()]
     return [Row(*run, record["step"], record["seconds"], tag, round(record[tag], n)) for record, tag, n in values]
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,9 +16,12 @@ import c51_bsuite
 ROOT = Path(__file__).parent.parent
 
 
-def c51(flags):
-    """The settings of this c51_bsuite.py command line."""
-    return c51_bsuite.make_args(**c51_bsuite.parse_flags(flags.split()))
+def settings(script, flags):
+    """The settings of this command line."""
+    return script.make_args(**script.parse_flags(flags.split()))
+
+
+c51 = partial(settings, c51_bsuite)
 
 
 @contextmanager

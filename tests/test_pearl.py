@@ -1,0 +1,423 @@
+import json
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from moviepy import VideoFileClip
+from PIL import Image
+from runs import ROOT, assert_same_run, checkpoint, metrics, settings
+
+import pearl
+from common.task_replay import Transitions
+
+
+class HiddenSide(pearl.Family):
+    """Pushing toward a hidden side pays up to 1 a step."""
+
+    action_size, held_out = 1, False
+
+    def draw_tasks(self, count, rng):
+        return np.array([[-1.0], [1.0]])
+
+    def reset(self, tasks, rng):
+        self.sides = tasks[:, 0]
+        return np.zeros_like(tasks)
+
+    def step(self, action, live):
+        return np.zeros_like(action), self.sides * action[:, 0], np.zeros_like(live)
+
+
+class Fuse(pearl.Family):
+    """Observes the step number, pays the task's number, and ends after that many steps."""
+
+    action_size = 1
+
+    def draw_tasks(self, count, rng):
+        return 3.0 + np.arange(count)[:, None]
+
+    def reset(self, tasks, rng):
+        self.lengths, self.count = tasks[:, 0], np.zeros_like(tasks)
+        return self.count
+
+    def step(self, action, live):
+        self.count += 1  # in place, as a user's family might
+        return self.count, np.where(live, self.lengths, np.nan), self.count[:, 0] == self.lengths
+
+
+@pytest.fixture(autouse=True)
+def probes(monkeypatch):
+    monkeypatch.setattr(pearl, "FAMILIES", pearl.FAMILIES | {"side": HiddenSide, "fuse": Fuse})
+
+
+def debug(flags=""):
+    return settings(pearl, f"--preset debug --device cpu {flags}")
+
+
+def train(flags="", steps=400):
+    return pearl.train(debug(f"--total-timesteps {steps} --updates-per-iteration 3 {flags}"))
+
+
+def collected(flags="", iterations=0):
+    """A learner after its initial steps and the collection of some iterations, with no update."""
+    args = debug(flags)
+    learner = pearl.Learner(args, pearl.set_up_torch(args), pearl.make_env(args))
+    for _ in range(1 + iterations):
+        pearl.begin_iteration(learner)
+        while learner.phases:
+            pearl.collect(learner, lambda: None)
+    return learner
+
+
+def agent_and_batch(flags=""):
+    learner = collected(flags)
+    for weight in learner.agent.parameters():  # the first outputs are too small to tell formulas apart
+        weight.data.normal_(0, 0.2)
+    context, batch = learner.agent.sample(learner.replay, learner.contexts)
+    return learner.agent, context, batch._replace(terminated=(torch.rand_like(batch.reward) < 0.3).float())
+
+
+# ---- Inference and losses ----
+
+
+@pytest.mark.parametrize(("context_size", "expected"), [(1024, 251.95), (64, 141.46)])
+def test_the_kl_at_initialisation_is_the_known_one(context_size, expected):
+    agent = pearl.Agent(2, 2, settings(pearl, "--preset paper"), torch.device("cpu"))
+    kl = pearl.kl_from_prior(*agent.encoder(torch.rand(16, context_size, 9) * 2 - 1))
+    assert kl.item() == pytest.approx(expected, abs=0.2)
+
+
+def test_gaussians_multiply_without_the_prior_and_without_padding():
+    mean, variance, valid = torch.tensor([[1.0, 4, 9], [1, 2, 1], [1, 1, 0]]).view(3, 1, 3, 1)
+    assert [part.item() for part in pearl.product_of_gaussians(mean, variance, valid)] == pytest.approx([2, 2 / 3])
+
+
+@pytest.mark.parametrize("flags", ["", "--recurrent", "--no-information-bottleneck"])
+def test_padding_changes_no_posterior_and_only_the_lstm_minds_the_order(flags):
+    agent, context, _ = agent_and_batch(flags)
+    padded = agent.encoder(context, torch.tensor([3, 8, 8, 8]))
+    torch.testing.assert_close([part[:1] for part in padded], list(agent.encoder(context[:1, :3])))
+    reversed_mean = agent.encoder(context.flip(1))[0]
+    assert torch.allclose(reversed_mean, agent.encoder(context)[0], atol=1e-6) == (flags != "--recurrent")
+
+
+@pytest.mark.parametrize(
+    ("env_id", "seen"),
+    [("sparse-point-robot", "obs action reward"), ("hopper-rand-params", "obs action reward next_obs")],
+)
+def test_the_encoder_sees_only_its_columns(env_id, seen):
+    agent, context, _ = agent_and_batch(f"--env-id {env_id}")
+    agent.encoder(context.requires_grad_())[0].sum().backward()
+    assert [name for name, column in agent.columns(context.grad)._asdict().items() if column.any()] == seen.split()
+
+
+def test_the_losses_match_a_calculation_task_by_task():
+    agent, context, batch = agent_and_batch("--kl-weight 0.3 --reward-scale 7 --gamma 0.6 --bc-weight 2")
+    batch = batch._replace(reward=batch.reward + 100)  # the critics must read the dense one
+    torch.manual_seed(1)
+    critic_loss, z, _ = agent.critic_loss(context, batch)
+    _, logged = agent.actor_loss(z, batch)
+    torch.manual_seed(1)
+    z_noise, action_noise = torch.randn_like(z), torch.randn(4, 8, 2)
+    Normal, alpha, expected = torch.distributions.Normal, agent.log_alpha.exp(), torch.zeros(3)
+    for task, (mean, variance) in enumerate(zip(*agent.encoder(context), strict=True)):
+        obs, action, _, next_obs, reward, terminal = (column[8 * task : 8 * task + 8] for column in batch)
+        guess = (mean + variance.sqrt() * z_noise[task]).expand(8, -1)
+        target = 7 * reward + 0.6 * (1 - terminal) * agent.target_value(torch.cat([next_obs, guess], 1))
+        errors = sum((q(torch.cat([obs, guess, action], 1)) - target).square().mean() for q in agent.critics)
+        kl = torch.distributions.kl_divergence(Normal(mean, variance.sqrt()), Normal(0, 1)).sum()
+        centre, log_std = agent.policy(torch.cat([obs, guess], 1)).chunk(2, 1)
+        draw = centre + log_std.exp() * action_noise[task]
+        log_pi = (Normal(centre, log_std.exp()).log_prob(draw) - (draw.cosh() ** -2 + 1e-6).log()).sum(1, keepdim=True)
+        q = torch.min(*(q(torch.cat([obs, guess, draw.tanh()], 1)) for q in agent.critics))
+        value_loss = (agent.value(torch.cat([obs, guess], 1)) - (q - alpha * log_pi)).square().mean()
+        penalties = 1e-3 * (centre.square().mean() + log_std.square().mean()) + 2 * (centre.tanh() - action) ** 2
+        policy_loss = (alpha * log_pi - q).mean() + penalties.mean()
+        expected += torch.stack([errors / 4 + 0.3 * kl, value_loss / 4, policy_loss / 4])
+    found = torch.stack([critic_loss, logged["vf_loss"], logged["actor_loss"]])
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_only_the_critic_loss_trains_the_encoder_and_the_critics():
+    agent, context, batch = agent_and_batch("--autotune")
+
+    def moved_by(optimizer, loss):
+        before = {name: weight.clone() for name, weight in agent.named_parameters()}
+        pearl.descend(optimizer, loss)
+        assert all(weight.grad is None for weight in agent.parameters())
+        return {name.split(".")[0] for name, weight in agent.named_parameters() if not weight.equal(before[name])}
+
+    loss, z, _ = agent.critic_loss(context, batch)
+    assert not z.requires_grad
+    assert moved_by(agent.optimizers[0], loss) == {"encoder", "critics"}
+    assert moved_by(agent.optimizers[1], agent.actor_loss(z, batch)[0]) == {"value", "policy", "log_alpha"}
+
+
+def test_the_target_follows_the_value_network():
+    agent, context, batch = agent_and_batch("--tau 0.25")
+    before = agent.target_value[0].weight.clone()
+    agent.update(context, batch)
+    torch.testing.assert_close(agent.target_value[0].weight, 0.75 * before + 0.25 * agent.value[0].weight)
+
+
+def test_without_the_bottleneck_z_is_not_random():
+    agent, context, batch = agent_and_batch("--no-information-bottleneck")
+    rng = np.random.default_rng(0)
+    assert not agent.prior_z(3, rng).any()
+    assert agent.posterior_z(context, rng).equal(agent.critic_loss(context, batch)[1])
+    assert agent.update(context, batch)["losses/kl"] == 0
+
+
+@pytest.mark.parametrize("flags", ["--autotune --bc-weight 1", "--recurrent"])
+def test_the_update_reads_nothing_from_the_device_and_its_losses_are_whole_graphs(flags):
+    agent, context, batch = agent_and_batch(flags)
+    z = torch.compile(agent.critic_loss, backend="eager", fullgraph=True)(context, batch)[1]
+    torch.compile(agent.actor_loss, backend="eager", fullgraph=True)(z, batch)
+    agent, buffers = pearl.Agent(2, 2, debug(flags), torch.device("meta")), pearl.TaskBuffers(3, 9, 99, "meta")
+    buffers.rows = torch.zeros(3, 50, 9, device="meta")
+    assert all(value.is_meta for value in agent.update(*agent.sample(buffers, buffers)).values())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("flags", ["", "--compile"])
+def test_a_gpu_run_goes_on_on_the_cpu(flags):
+    train(f"--run-dir run --device cuda {flags}")
+    assert math.isfinite(train("--run-dir run", steps=600)["eval/episodic_return"])
+
+
+# ---- Collection ----
+
+
+@pytest.mark.parametrize(
+    ("source", "replay", "context"),
+    [
+        ("initial_pool", 100, 60),
+        ("posterior_only", 100, 100),
+        ("online_exploration_trajectories", 140, 20),
+        ("online_on_policy_trajectories", 140, 40),
+    ],
+)
+def test_each_context_source_fills_the_buffers_by_its_rule(source, replay, context):
+    flags = f"--context-source {source} --num-train-tasks 1 --tasks-per-iteration 1 --initial-steps 60"
+    learner = collected(flags, iterations=2)
+    assert (learner.step, learner.replay.sizes.item(), learner.contexts.sizes.item()) == (replay, replay, context)
+
+
+@pytest.mark.parametrize(("clear", "expected"), [("--clear-context", "pp pqq pq"), ("--no-clear-context", "pp qqq qq")])
+def test_each_phase_draws_z_from_the_prior_or_the_posterior(monkeypatch, clear, expected):
+    draws = []
+    for name, letter in (("prior_z", "p"), ("stored_z", "q")):
+        monkeypatch.setattr(pearl.Agent, name, lambda *_, letter=letter: draws.append(letter) or torch.zeros(1, 5))
+    flags = "--num-train-tasks 1 --tasks-per-iteration 1 --latent-size 5 --prior-steps 40 --posterior-steps 41"
+    collected(f"{flags} --extra-steps 40 {clear}", iterations=1)
+    assert "".join(draws[1:]) == expected.replace(" ", "")
+
+
+def test_a_terminal_is_stored_and_a_time_limit_is_not_and_no_test_task_is():
+    learner = collected("--env-id fuse --num-train-tasks 3 --horizon 4 --initial-steps 4")
+    short, exact, cut = (learner.agent.columns(learner.replay.of_task(task)) for task in range(3))
+    assert short.obs.flatten().tolist() == [0, 1, 2, 0, 1, 2]
+    assert short.next_obs.flatten().tolist() == [1, 2, 3, 1, 2, 3]
+    assert [steps.terminated.flatten().tolist() for steps in (short, exact, cut)] == [
+        [0, 0, 1] * 2,
+        [0, 0, 0, 1],
+        [0] * 4,
+    ]
+    assert [steps.reward.unique().item() for steps in (short, exact, cut)] == [3, 4, 5]
+    assert learner.step == 14
+
+
+def test_the_sparse_robot_keeps_its_dense_reward_from_the_score():
+    learner = collected("--env-id sparse-point-robot")
+    steps = learner.agent.columns(learner.replay.rows)
+    torch.testing.assert_close(steps.reward, (1 + steps.dense_reward) * (steps.dense_reward >= -0.2))
+    assert pearl.evaluate(learner, Path(), "test")["eval/episodic_return"] >= 0 > steps.dense_reward.max()
+
+
+# ---- Evaluation ----
+
+
+def test_evaluation_reads_no_buffer():
+    learner = collected()
+    score = pearl.evaluate(learner, Path(), "test")
+    for buffers in (learner.replay, learner.contexts):
+        buffers.rows.fill_(math.nan)
+    assert pearl.evaluate(learner, Path(), "test") == score
+    assert score["eval/episodic_return"] == score["eval/return_episode_03"] != score["eval/return_episode_02"]
+
+
+def test_a_trial_lasts_its_steps_and_infers_from_all_of_its_own_episodes(monkeypatch):
+    learner, seen = collected("--env-id fuse --horizon 5 --trial-steps 14 --prior-episodes 2"), []
+
+    def spy(_, context, rng, sizes):
+        rewards = learner.agent.columns(context).reward
+        seen.append([rows[:size].flatten().tolist() for rows, size in zip(rewards, sizes, strict=True)])
+        return learner.agent.prior_z(len(context), rng)
+
+    monkeypatch.setattr(pearl.Agent, "posterior_z", spy)
+    tasks, rng = np.array([[3.0], [9.0]]), np.random.default_rng(0)
+    assert pearl.play_trials(learner.agent, learner.env, tasks, rng, lambda: None)[1].tolist() == [9, 45]
+    assert seen == [[[3] * 6, [9] * 10], [[3] * 9], [[3] * 12]]
+
+
+@pytest.mark.parametrize("sees_rewards", [True, False])
+def test_it_infers_a_hidden_side_from_rewards_and_cannot_without_them(monkeypatch, sees_rewards):
+    if not sees_rewards:
+        forward = pearl.ContextEncoder.forward
+        monkeypatch.setattr(pearl.ContextEncoder, "forward", lambda self, rows, *rest: forward(self, 0 * rows, *rest))
+    flags = "--env-id side --horizon 5 --trial-steps 15 --prior-episodes 2 --num-eval-trials 50 --gamma 0 --alpha 1"
+    flags += " --learning-rate 5e-3 --num-layers 2 --hidden-width 32 --encoder-width 32"
+    score = pearl.train(debug(f"{flags} --total-timesteps 1500 --updates-per-iteration 50 --eval-every 0"))
+    assert (min(score["eval/return_task_0"], score["eval/return_task_1"]) > 2) == sees_rewards
+    assert score["eval/return_episode_01"] < 1
+
+
+def test_the_point_robot_leaves_a_picture_of_before_and_after():
+    train("--run-dir run")
+    before, after = np.hsplit(np.asarray(Image.open("run/trajectories/400.png"))[40:], 2)
+    assert before.std() > 10
+    assert (before != after).any()
+
+
+def test_a_body_is_filmed_and_two_directions_are_labelled(capsys):
+    train("--env-id cheetah-dir --run-dir run --capture-video --trial-steps 21 --num-eval-trials 1", steps=40)
+    assert "no held-out set" in capsys.readouterr().out
+    with VideoFileClip("run/videos/40.mp4") as clip:
+        assert clip.get_frame(0).std() > 10
+
+
+def test_a_run_stops_at_its_target_and_goes_on_with_a_higher_one():
+    train("--run-dir run --eval-every 400 --target-return -1000", steps=800)
+    assert metrics("run")[-1]["step"] == 400
+    pearl.main(["--run-dir", "run", "--target-return", "0"])
+    train("--run-dir unbroken --eval-every 400", steps=800)
+    assert_same_run("run", "unbroken")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--recurrent", "--recurrent --no-information-bottleneck", "--next-obs-in-context --autotune", "--buffer-size 30"]
+    + [f"--env-id {env_id} --num-train-tasks 2" for env_id in ("ant-goal", "humanoid-dir", "walker-rand-params")],
+)
+def test_options_and_families_take_gradient_steps(flags):
+    train(f"{flags} --run-dir run")
+    first, last = collected(flags).agent.state_dict(), checkpoint("run")["agent"]
+    still = {name for name in first if first[name].equal(last[name])}
+    assert still == (set() if "autotune" in flags else {"log_alpha"})
+
+
+def test_the_family_in_the_docs_trains():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pearl.md").read_text(), re.DOTALL)
+    exec(code, dict(vars(pearl)))
+    assert math.isfinite(train("--env-id windy-point")["eval/episodic_return"])
+
+
+def test_the_paper_preset_has_the_published_steps():
+    starts_and_iterations = [(16, 2), (16, 10), (4, 10), (200, 5), (4, 5), (300, 5), (200, 5), (80, 5), (80, 5)]
+    for env_id, (start, iteration) in zip(pearl.PAPER, starts_and_iterations, strict=True):
+        args = settings(pearl, f"--preset paper --env-id {env_id}")
+        assert args.initial_steps * (args.num_train_tasks if pearl.FAMILIES[env_id].held_out else 2) == 1000 * start
+        assert (
+            args.tasks_per_iteration * (args.prior_steps + args.posterior_steps + args.extra_steps) == 1000 * iteration
+        )
+        assert args.total_timesteps == 1000 * (start + 500 * iteration)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--prior-steps 0", "would stay empty"),
+        ("--prior-steps 0 --extra-steps 0 --no-clear-context", "no steps"),
+        ("--trial-steps 20", "before it adapts"),
+        ("--gamma 2", "--gamma"),
+        ("--target-return nan", "--target-return"),
+        ("--env-id side --capture-video", "draws no frames"),
+        ("--num-train-tasks 1e12", "--num-train-tasks"),
+        ("--hidden-width 1e7", "--hidden-width"),
+        ("--context-size 1e12", "--context-size"),
+        ("--num-eval-trials 1e12", "--num-eval-trials"),
+        ("--total-timesteps 1e13 --buffer-size 1e12", "--buffer-size"),
+        ("--data-dir nowhere", "not a folder"),
+    ],
+)
+def test_bad_settings_are_named_and_leave_nothing(flags, cause):
+    with pytest.raises(pearl.UserError, match=cause):
+        train(flags)
+    assert not list(Path().iterdir())
+
+
+# ---- Offline ----
+
+
+@pytest.fixture
+def exported():
+    """Exporting is asked for after the run has ended."""
+    train("--run-dir online")
+    pearl.main(["--run-dir", "online", "--export-buffers"])
+    return Path("online/buffers")
+
+
+def rewrite(path, **changes):
+    """A change to None removes an array."""
+    with np.load(path) as arrays:
+        arrays = dict(arrays) | {name: change and change(arrays[name]) for name, change in changes.items()}
+    np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
+
+
+def test_offline_training_takes_no_step_and_reports_both_contexts(exported, monkeypatch):
+    monkeypatch.setattr(pearl, "collect", None)
+    score = train(f"--data-dir {exported} --bc-weight 1 --run-dir run")
+    assert score["eval/train_return_stored_context"] != score["eval/train_return_own_context"]
+    assert metrics("run")[-2]["charts/updates"] == 6
+    train(f"--data-dir {exported} --bc-weight 1 --run-dir halves --eval-every 200", steps=200)
+    assert pearl.train(pearl.make_args(run_dir="halves", total_timesteps=400)) == score
+
+
+def test_exported_buffers_read_back_whole_and_batches_leave_out_the_context(exported):
+    online = collected(iterations=1)  # the run updated only after collecting the same steps
+    plain = dict.fromkeys(["env_id", "dense_reward"]) | dict(reward=np.ravel, terminated=lambda x: x.ravel() > 0)
+    rewrite(exported / "task-003.npz", **plain, obs=np.float64)
+    offline = pearl.Learner(debug(f"--data-dir {exported} --meta-batch 50"), torch.device("cpu"), online.env)
+    np.testing.assert_array_equal(offline.train_tasks, online.train_tasks)
+    assert all(offline.replay.of_task(task).equal(online.replay.of_task(task)) for task in range(10))
+    context, batch = offline.agent.sample(offline.replay, offline.contexts)
+    rows = torch.cat(batch, 1).unflatten(0, (50, -1))
+    assert not (rows[:, :, None] == context[:, None]).all(-1).any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (dict(next_obs=None), "has no next_obs"),
+        (dict(task=None), "named task"),
+        (dict(reward=lambda x: x * np.nan), "not finite"),
+        (dict(reward=lambda x: x[1:]), "rows of reward"),
+        (dict(obs=lambda x: x[:, :1]), "1 values of obs"),
+        (dict(action=lambda x: 9 * x), "outside -1 to 1"),
+        (dict(env_id=lambda _: "ant-dir"), "use --env-id ant-dir"),
+        (dict.fromkeys(Transitions._fields, lambda x: x[:8]), "lower --context-size"),
+        (dict(task=lambda x: x.astype(object)), "damaged"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(exported, changes, cause):
+    rewrite(exported / "task-003.npz", **changes)
+    with pytest.raises(pearl.UserError, match=f"task-003.npz.*{cause}"):
+        train(f"--data-dir {exported} --run-dir run")
+    assert not Path("run").exists()
+
+
+def test_data_from_a_test_task_is_refused(exported):
+    rewrite(exported / "task-003.npz", task=lambda _: collected().test_tasks[0].astype(np.float32))
+    with pytest.raises(pearl.UserError, match="also a training task"):
+        train(f"--data-dir {exported}")
+
+
+def test_changed_data_is_refused_on_resume(exported, capsys):
+    train(f"--data-dir {exported} --run-dir run")
+    rewrite(exported / "task-003.npz", reward=lambda x: x + 1)
+    with pytest.raises(pearl.UserError):
+        train(f"--data-dir {exported} --run-dir run", steps=600)
+    assert "have changed" in capsys.readouterr().out
+    assert json.loads(Path("run/args.json").read_text())["total_timesteps"] == 400
