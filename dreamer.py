@@ -1136,6 +1136,8 @@ CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 
 
 def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63 or args.threads >= 2**15:
+        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
     name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
         (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()

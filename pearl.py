@@ -134,7 +134,7 @@ class Args:
     prior_steps: Count = 0
     """steps with z from the prior, for the context buffer and the replay"""
     posterior_steps: Count = 40
-    """then steps with z from the posterior, for both"""
+    """then steps with z from the posterior, for both; with --clear-context, one prior episode opens them"""
     extra_steps: Count = 0
     """then more of those, for the replay alone"""
     buffer_size: Count = 1_000_000
@@ -211,8 +211,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         context_size=256, num_eval_trials=1, eval_every=25_000, log_variance=False, latent_size=5,
     ),
     "debug": dict(
-        total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=20, initial_steps=20,
-        tasks_per_iteration=5, prior_steps=20, posterior_steps=0, extra_steps=20, num_eval_trials=2, trial_steps=60,
+        total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=10, initial_steps=20,
+        tasks_per_iteration=5, prior_steps=20, posterior_steps=0, extra_steps=20, num_eval_trials=2, trial_steps=30,
         prior_episodes=1, encoder_width=16, hidden_width=16, context_size=8, meta_batch=4, batch_size=8,
         updates_per_iteration=40,
     ),
@@ -275,16 +275,18 @@ def make_args(**flags: Any) -> Args:
     # A command that describes no experiment takes the stored one. Any other must describe it in full.
     if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
         if eval_only:
-            stored.update(device="auto", compile=False, track=False, capture_video=False)
+            stored.update(device="auto", compile=False, track=False, capture_video=False, export_buffers=False)
         return checked(Args(**stored | flags))
     preset, env_id = flags.get("preset", Args.preset), flags.get("env_id", Args.env_id)
     defaults = family_of(env_id).defaults | PRESETS[preset] | (PAPER.get(env_id, {}) if preset == "paper" else {})
-    if source := CONTEXT_SOURCES.get(flags.get("context_source", "")):
+    if (source := CONTEXT_SOURCES.get(flags.get("context_source", ""))) and "data_dir" not in flags:
         steps = max(defaults.get(name, getattr(Args, name)) for name in PHASES)
         defaults |= dict(zip(PHASES, (steps * runs for runs in source[1:]), strict=True), clear_context=source[0])
     args = checked(Args(**defaults | flags))
     if unused := flags.keys() & without_effect(args):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
+    if args.clear_context and 0 < max(args.posterior_steps, args.extra_steps) <= args.horizon:
+        print("note: a posterior phase opens with a prior episode, so give it more steps than --horizon")
     return args
 
 
@@ -292,6 +294,7 @@ def without_effect(args: Args) -> set[str]:
     conditions = {
         ("num_train_tasks", "num_test_tasks", "task_seed"): not family_of(args.env_id).held_out,
         ("initial_steps", "context_source", "clear_context"): args.data_dir,
+        ("target_return",): not args.eval_every,
         ("kl_weight", "log_variance"): not args.information_bottleneck,
     }
     return {name for names, idle in conditions.items() if idle for name in names}
@@ -310,11 +313,12 @@ def checked(args: Args) -> Args:
         "--task-seed must be below 2 ** 32": args.task_seed >= 2**32,
         "--target-return must be a finite number": not math.isfinite(args.target_return or 0),
         "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
+        "--eval-only writes no buffers: drop it, or --export-buffers": args.eval_only and args.export_buffers,
         "an iteration would have no steps: raise --prior-steps, --posterior-steps or --extra-steps": (
             not any(getattr(args, name) for name in PHASES)
         ),
         "a cleared context would stay empty: give --prior-steps or --posterior-steps, or --no-clear-context": (
-            args.clear_context and not (args.prior_steps or args.posterior_steps)
+            args.clear_context and not (args.prior_steps or args.posterior_steps or args.data_dir)
         ),
         "a trial would end before it adapts: raise --trial-steps above --prior-episodes times --horizon": (
             args.trial_steps <= args.prior_episodes * args.horizon
@@ -752,7 +756,9 @@ class Agent(nn.Module):
         )
         self.optimizers = [torch.optim.Adam(group, args.learning_rate, fused=device.type != "meta") for group in groups]
         compiled: Any = partial(torch.compile, mode="reduce-overhead", fullgraph=True)
-        self.losses = [compiled(loss) if args.compile else loss for loss in (self.critic_loss, self.actor_loss)]
+        self.losses: list[Any] = [
+            compiled(loss) if args.compile else loss for loss in (self.critic_loss, self.actor_loss)
+        ]
 
     def columns(self, rows: Tensor) -> Transitions:
         return Transitions(*rows.split(self.widths, dim=-1))
@@ -861,6 +867,8 @@ CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 
 
 def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63 or args.threads >= 2**15:
+        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
     name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
         (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
@@ -1053,6 +1061,7 @@ class Run:
 MAY_CHANGE |= {"export_buffers", "target_return"}
 TRAIN_STREAM, TASK_STREAM, EVAL_STREAM = 0, 1, 2
 Hook = Callable[[], None]
+Frames = list[np.ndarray] | None
 
 
 class Episodes(NamedTuple):
@@ -1065,9 +1074,16 @@ class Episodes(NamedTuple):
 
 
 def play(
-    agent: Agent, env: Family, tasks: np.ndarray, z: Tensor, rng: np.random.Generator, explore: bool, each_step: Hook
+    agent: Agent,
+    env: Family,
+    tasks: np.ndarray,
+    z: Tensor,
+    rng: np.random.Generator,
+    explore: bool,
+    each_step: Hook,
+    frames: Frames = None,
 ) -> Episodes:
-    """One episode on each task, all at once."""
+    """One episode on each task, all at once. A list of frames gets those of the first."""
     obs, live, returns = env.reset(tasks, rng).copy(), np.ones(len(tasks), bool), np.zeros(len(tasks))
     rows, valid = list[np.ndarray](), list[np.ndarray]()
     while live.any() and len(rows) < agent.args.horizon:
@@ -1076,6 +1092,8 @@ def play(
         row = np.column_stack([obs, action, reward, next_obs, env.dense_reward(reward), terminal])
         rows.append(np.where(live[:, None], row, 0).astype(np.float32))
         valid.append(live)
+        if frames is not None and live[0]:
+            frames.append(env.draw())
         obs, returns, live = next_obs.copy(), returns + np.where(live, reward, 0), live & np.logical_not(terminal)
         each_step()
     episodes = Episodes(torch.from_numpy(np.stack(rows, 1)), torch.from_numpy(np.stack(valid, 1)), returns)
@@ -1084,7 +1102,7 @@ def play(
 
 
 def play_trials(
-    agent: Agent, env: Family, tasks: np.ndarray, rng: np.random.Generator, each_step: Hook
+    agent: Agent, env: Family, tasks: np.ndarray, rng: np.random.Generator, each_step: Hook, frames: Frames = None
 ) -> tuple[list[Episodes], np.ndarray]:
     """A trial on each task, whose only context is its own episodes. Returns those, and each trial's last return."""
     args, played, last_returns = agent.args, list[Episodes](), np.zeros(len(tasks))
@@ -1094,7 +1112,7 @@ def play_trials(
             z = agent.prior_z(len(going), rng)
         else:
             z = agent.posterior_z(context.rows[going], rng, context.sizes[going])
-        played.append(play(agent, env, tasks[going.numpy()], z, rng, False, each_step))
+        played.append(play(agent, env, tasks[going.numpy()], z, rng, False, each_step, None if going[0] else frames))
         played[-1].add_to(context, going)
         last_returns[going.numpy()] = played[-1].returns
     return played, last_returns
@@ -1107,11 +1125,11 @@ class Learner:
     """
 
     COUNTERS = ("step", "iteration_start", "rounds", "phases", "updates", "updates_owed", "eval_due")
-    RECORDS = ("episodes", "score", "best_return")
+    RECORDS = ("episodes", "score", "scored_at", "best_return")
 
     def __init__(self, args: Args, device: torch.device, env: Family) -> None:
         self.args, self.env, self.data_checksum = args, env, list[int]()
-        self.step = self.iteration_start = self.rounds = self.updates = self.updates_owed = 0
+        self.step = self.iteration_start = self.scored_at = self.rounds = self.updates = self.updates_owed = 0
         self.phases, self.eval_due = list[dict[str, Any]](), False
         self.episodes, self.score, self.best_return = list[tuple[float, int]](), dict[str, float](), -math.inf
         require_memory(args.num_train_tasks + args.num_test_tasks, 256, "--num-train-tasks or --num-test-tasks", device)
@@ -1124,7 +1142,7 @@ class Learner:
         if args.data_dir:
             self.read_data(Path(args.data_dir).expanduser())
         if env.held_out and any(np.isclose(self.train_tasks, task).all(1).any() for task in self.test_tasks):
-            raise UserError("a test task is also a training task: remove it from the data, or change --task-seed")
+            raise UserError("a test task is also a training task: match the data's --num-train-tasks and --task-seed")
         if args.capture_video:
             env.draw()  # a family that cannot should say so before training
 
@@ -1141,10 +1159,16 @@ class Learner:
         require_memory(episodes, 4 * width, "--tasks-per-iteration or --horizon", device)
         require_memory(trials, 4 * width + 3 * args.encoder_width, "--num-eval-trials or --trial-steps", device)
         if not (args.data_dir or args.eval_only):
-            steps = max(args.total_timesteps, len(self.train_tasks) * args.initial_steps)
-            rows = min(steps, len(self.train_tasks) * args.buffer_size)
             # While a buffer grows, its old tensor lives beside the new one.
-            require_memory(rows, (1 + GROWTH + (not args.clear_context)) * width, "--buffer-size", device)
+            copies = 1 + GROWTH + (not args.clear_context)
+            require_memory(self.expected_rows(), copies * width, "--buffer-size", device)
+
+    def expected_rows(self) -> int:
+        """Every task has room for as many rows as the one that chance draws most often."""
+        args, count = self.args, len(self.train_tasks)
+        steps = args.prior_steps + args.posterior_steps + args.extra_steps
+        visits = max(0, args.total_timesteps / count - args.initial_steps) / steps
+        return count * min(args.buffer_size, round(args.initial_steps + steps * (visits + 3 * math.sqrt(visits))))
 
     def read_data(self, folder: Path) -> None:
         """Each file is a training task. Its one buffer is both the replay and the context."""
@@ -1167,8 +1191,10 @@ class Learner:
     @property
     def finished(self) -> bool:
         target, score = self.args.target_return, self.score.get("eval/episodic_return", -math.inf)
-        far_enough = self.step >= self.args.total_timesteps or (target is not None and score >= target)
-        return far_enough and not (self.phases or self.updates_owed or self.eval_due)
+        reached = target is not None and score >= target and self.scored_at == self.step
+        return (reached or self.step >= self.args.total_timesteps) and not (
+            self.phases or self.updates_owed or self.eval_due
+        )
 
     @property
     def buffers(self) -> dict[str, TaskBuffers]:
@@ -1197,7 +1223,8 @@ class Learner:
         self.agent.load_state_dict(state["agent"])
         for optimizer, saved in zip(self.agent.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-        if self.args.export_buffers or not self.finished:  # or its replay may have been deleted to free the disk
+        self.saved_buffers = state["buffers"]
+        if not self.finished:  # or its replay may have been deleted to free the disk
             for name, buffers in self.buffers.items():
                 buffers.load(run_dir / "replay" / name, state["buffers"][name])
         torch.set_rng_state(state["rng"])
@@ -1213,14 +1240,9 @@ def require_memory(rows: int, floats: float, flags: str, device: torch.device) -
 def evaluate(learner: Learner, folder: Path, name: str, each_step: Hook = lambda: None) -> dict[str, float]:
     """Trials on the test tasks. Offline, also on as many training tasks, with their own and with stored context."""
     args, agent, env, count = learner.args, learner.agent, learner.env, len(learner.test_tasks)
-    rng, frames = np.random.default_rng([args.seed, EVAL_STREAM]), list[np.ndarray]()
-
-    def film() -> None:
-        if args.capture_video and len(frames) < args.trial_steps:
-            frames.append(env.draw())
-        each_step()
-
-    played, returns = play_trials(agent, env, np.tile(learner.test_tasks, (args.num_eval_trials, 1)), rng, film)
+    rng, frames = np.random.default_rng([args.seed, EVAL_STREAM]), list[np.ndarray]() if args.capture_video else None
+    tasks = np.tile(learner.test_tasks, (args.num_eval_trials, 1))
+    played, returns = play_trials(agent, env, tasks, rng, each_step, frames)
     score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
     score["episodic_return_sem"] = returns.std() / math.sqrt(max(1, len(returns) - 1))
     score |= {f"return_episode_{number:02d}": episodes.returns.mean() for number, episodes in enumerate(played, 1)}
@@ -1283,7 +1305,7 @@ def record_evaluation(learner: Learner, run: Run) -> None:
     # A signal may interrupt it: the evaluation is then still due after resuming.
     with run.timing("evaluate"):
         score = evaluate(learner, run.dir, str(learner.step), run.safe_point)
-    learner.score, learner.eval_due = score, False
+    learner.score, learner.scored_at, learner.eval_due = score, learner.step, False
     run.log(score)
     tqdm.write(describe(learner, score))
     if score["eval/episodic_return"] > learner.best_return:
@@ -1370,7 +1392,13 @@ def train_step(learner: Learner, run: Run) -> None:
         end_iteration(learner, run, losses)
 
 
-def export_buffers(learner: Learner, folder: Path) -> None:
+def export_buffers(learner: Learner, run_dir: Path) -> None:
+    folder = run_dir / "buffers"
+    try:
+        if not learner.replay.sizes.any():  # the run had already ended
+            learner.replay.load(run_dir / "replay" / "transitions", learner.saved_buffers["transitions"])
+    except (OSError, ValueError) as error:
+        raise UserError(f"exporting needs the run's replay: restore it ({error})") from error
     for number, task in enumerate(learner.train_tasks):
         transitions = learner.agent.columns(learner.replay.of_task(number))
         write_atomically(folder / f"task-{number:03d}.npz", task_file(transitions, task, learner.args.env_id))
@@ -1380,11 +1408,11 @@ def export_buffers(learner: Learner, folder: Path) -> None:
 def announce(learner: Learner) -> None:
     args, agent, count = learner.args, learner.agent, len(learner.train_tasks)
     parameters = sum(weight.numel() for optimizer in agent.optimizers for weight in optimizer.param_groups[0]["params"])
-    rows = int(learner.replay.sizes.sum()) if args.data_dir else min(args.total_timesteps, count * args.buffer_size)
+    rows = int(learner.replay.sizes.sum()) if args.data_dir else learner.expected_rows()
     tests = f"{len(learner.test_tasks)} held out" if learner.env.held_out else "no held-out set: tests use the same"
     print(f"pearl on {args.env_id}, preset {args.preset}, seed {args.seed}, device {agent.device}")
     print(f"{parameters:,} parameters; {count} training tasks, {tests}")
-    print(f"replay: {rows:,} transitions at the end, {4 * rows * sum(agent.widths) / 1e9:.2f} GB")
+    print(f"replay: room for about {rows:,} transitions by the end, {4 * rows * sum(agent.widths) / 1e9:.2f} GB")
     if not args.data_dir and count * args.initial_steps >= args.total_timesteps:
         print("note: the budget ends with the --initial-steps, so nothing will be learned")
 
@@ -1399,7 +1427,7 @@ def train(args: Args) -> dict[str, float]:
                 (record_evaluation if learner.eval_due else train_step)(learner, run)
                 run.safe_point()
             if args.export_buffers:
-                export_buffers(learner, run.dir / "buffers")
+                export_buffers(learner, run.dir)
     print(f"{describe(learner, learner.score)}, files in {run.dir}")
     return learner.score
 

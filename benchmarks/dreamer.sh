@@ -11,7 +11,7 @@ runs() {
         echo "walker-$seed --seed $seed --domain-name walker --task-name stand"
     done
     echo "balance-1 --task-name balance --encoder-type pixel --total-timesteps 5e4 --eval-every 1e4"
-    echo "offline-3 --seed 3 --data-dir runs/dreamer/swingup-3/episodes/train --total-timesteps 6e4"  # needs swingup-3
+    echo "offline-3 --seed 3 --data-dir runs/dreamer/swingup-3/episodes/train"  # needs swingup-3
 }
 
 runs | sed 's|^|runs/dreamer/|' | xargs -P 2 -L 1 python dreamer.py --run-dir

@@ -337,6 +337,8 @@ def test_snapshots_can_be_evaluated(script, capsys):
         ("--batch-size 0", "--batch-size"),
         ("--batch-size 1e12", "--batch-size"),
         ("--total-timesteps -5", "--total-timesteps"),
+        (f"--seed {2**70}", "--seed"),
+        (f"--threads {2**70}", "--threads"),
         ("--eval-only", "--run-dir"),
     ],
 )

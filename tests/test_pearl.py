@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from moviepy import VideoFileClip
 from PIL import Image
-from runs import ROOT, assert_same_run, checkpoint, metrics, settings
+from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings
 
 import pearl
 from common.task_replay import Transitions
@@ -209,8 +210,8 @@ def test_each_context_source_fills_the_buffers_by_its_rule(source, replay, conte
 def test_each_phase_draws_z_from_the_prior_or_the_posterior(monkeypatch, clear, expected):
     draws = []
     for name, letter in (("prior_z", "p"), ("stored_z", "q")):
-        monkeypatch.setattr(pearl.Agent, name, lambda *_, letter=letter: draws.append(letter) or torch.zeros(1, 5))
-    flags = "--num-train-tasks 1 --tasks-per-iteration 1 --latent-size 5 --prior-steps 40 --posterior-steps 41"
+        monkeypatch.setattr(pearl.Agent, name, lambda *_, letter=letter: draws.append(letter) or torch.zeros(1, 16))
+    flags = "--num-train-tasks 1 --tasks-per-iteration 1 --horizon 20 --prior-steps 40 --posterior-steps 41"
     collected(f"{flags} --extra-steps 40 {clear}", iterations=1)
     assert "".join(draws[1:]) == expected.replace(" ", "")
 
@@ -282,10 +283,11 @@ def test_the_point_robot_leaves_a_picture_of_before_and_after():
 
 
 def test_a_body_is_filmed_and_two_directions_are_labelled(capsys):
-    train("--env-id cheetah-dir --run-dir run --capture-video --trial-steps 21 --num-eval-trials 1", steps=40)
+    train("--env-id cheetah-dir --run-dir run --capture-video --trial-steps 11 --num-eval-trials 1", steps=40)
     assert "no held-out set" in capsys.readouterr().out
     with VideoFileClip("run/videos/40.mp4") as clip:
         assert clip.get_frame(0).std() > 10
+        assert clip.n_frames == 20  # the scored episode is whole
 
 
 def test_a_run_stops_at_its_target_and_goes_on_with_a_higher_one():
@@ -294,6 +296,16 @@ def test_a_run_stops_at_its_target_and_goes_on_with_a_higher_one():
     pearl.main(["--run-dir", "run", "--target-return", "0"])
     train("--run-dir unbroken --eval-every 400", steps=800)
     assert_same_run("run", "unbroken")
+
+
+def test_an_old_score_does_not_meet_a_new_target():
+    train("--run-dir run --eval-every 400")
+    args = pearl.make_args(run_dir="run", total_timesteps=2000, target_return=-1000)
+    learner = pearl.Learner(args, torch.device("cpu"), pearl.make_env(args))
+    learner.load_state_dict(checkpoint("run"), Path("run"))
+    assert learner.finished
+    learner.step += 200
+    assert not learner.finished
 
 
 @pytest.mark.parametrize(
@@ -330,7 +342,7 @@ def test_the_paper_preset_has_the_published_steps():
     [
         ("--prior-steps 0", "would stay empty"),
         ("--prior-steps 0 --extra-steps 0 --no-clear-context", "no steps"),
-        ("--trial-steps 20", "before it adapts"),
+        ("--trial-steps 10", "before it adapts"),
         ("--gamma 2", "--gamma"),
         ("--target-return nan", "--target-return"),
         ("--env-id side --capture-video", "draws no frames"),
@@ -406,6 +418,15 @@ def test_a_bad_file_is_named_with_its_cause(exported, changes, cause):
     with pytest.raises(pearl.UserError, match=f"task-003.npz.*{cause}"):
         train(f"--data-dir {exported} --run-dir run")
     assert not Path("run").exists()
+
+
+def test_exporting_without_the_replay_is_refused_and_loses_nothing():
+    train("--run-dir run")
+    shutil.rmtree("run/replay")
+    before = contents("run")
+    with pytest.raises(SystemExit, match="needs the run's replay"):
+        pearl.main(["--run-dir", "run", "--export-buffers"])
+    assert contents("run") == before
 
 
 def test_data_from_a_test_task_is_refused(exported):
