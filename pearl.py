@@ -153,6 +153,8 @@ class Args:
     """a trial plays whole episodes until it has this many steps, and its last episode is scored"""
     prior_episodes: Count = 1
     """a trial's first episodes, whose z comes from the prior"""
+    policy_average: Count = 500
+    """evaluate the encoder's and the policy's weights averaged over about this many updates; 1 takes the newest"""
     target_return: float | None = None
     """stop once an evaluation scores this much"""
 
@@ -173,6 +175,8 @@ class Args:
     """take a factor's variance as the exponential of the encoder's output, instead of its softplus"""
     kl_weight: float = 1e-5
     """the strength of that pull"""
+    unrewarded_weight: float = 1.0
+    """the weight in the critics' loss of a task whose context holds no reward; near 0, its z stays like the prior's"""
 
     # SAC
     hidden_width: Count = 64
@@ -209,12 +213,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         gamma=0.99, alpha=1.0, reward_scale=5.0, kl_weight=0.1, initial_steps=2_000, tasks_per_iteration=5,
         prior_steps=400, posterior_steps=0, extra_steps=600, updates_per_iteration=4_000, meta_batch=16,
         context_size=256, num_eval_trials=1, eval_every=25_000, log_variance=False, latent_size=5,
+        policy_average=1, unrewarded_weight=1.0,
     ),
     "debug": dict(
         total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=10, initial_steps=20,
         tasks_per_iteration=5, prior_steps=20, posterior_steps=0, extra_steps=20, num_eval_trials=2, trial_steps=30,
         prior_episodes=1, encoder_width=16, hidden_width=16, context_size=8, meta_batch=4, batch_size=8,
-        updates_per_iteration=40,
+        updates_per_iteration=40, policy_average=10,
     ),
 }
 PAPER_POINT = dict(initial_steps=200, updates_per_iteration=1_000, num_eval_trials=20, reward_scale=100.0)
@@ -748,6 +753,7 @@ class Agent(nn.Module):
         self.value = mlp(inputs, *shape, 1)
         self.target_value = copy.deepcopy(self.value).requires_grad_(False)
         self.policy = mlp(inputs, *shape, 2 * action_size, output_bound=1e-3)
+        self.averages: Any = copy.deepcopy(nn.ModuleList([self.encoder, self.policy])).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.to(device)
         groups = (
@@ -800,7 +806,8 @@ class Agent(nn.Module):
             future = (1 - batch.terminated) * self.target_value(with_z(batch.next_obs, z))
             target = args.reward_scale * batch.dense_reward + args.gamma * future  # [N * B, 1]
         q1, q2 = self.q_values(with_z(batch.obs, z), batch.action)
-        qf_loss = F.mse_loss(q1, target) + F.mse_loss(q2, target)
+        errors = ((q1 - target).square() + (q2 - target).square()).view(len(z), -1).mean(1)  # [N]
+        qf_loss = errors.where(self.columns(context).reward.any((1, 2)), args.unrewarded_weight * errors).mean()
         metrics = dict(qf_loss=qf_loss, qf_values=q1.mean(), kl=kl, z_variance=variance.mean())
         return qf_loss + args.kl_weight * kl, z.detach(), {name: value.detach() for name, value in metrics.items()}
 
@@ -847,9 +854,21 @@ class Agent(nn.Module):
         descend(self.optimizers[0], loss)
         loss, actor_metrics = self.losses[1](z, batch)
         descend(self.optimizers[1], loss)
-        with torch.no_grad():
-            torch._foreach_lerp_(list(self.target_value.parameters()), list(self.value.parameters()), self.args.tau)
+        follow(self.target_value, [self.value], self.args.tau)
+        follow(self.averages, [self.encoder, self.policy], 1 / self.args.policy_average)
         return {f"losses/{name}": value for name, value in (critic_metrics | actor_metrics).items()}
+
+    def averaged(self) -> "Agent":
+        """A copy to evaluate."""
+        other = copy.deepcopy(self)
+        other.encoder, other.policy = other.averages
+        return other
+
+
+@torch.no_grad()
+def follow(follower: nn.Module, leaders: list[nn.Module], rate: float) -> None:
+    weights: list[Tensor] = [weight for leader in leaders for weight in leader.parameters()]
+    torch._foreach_lerp_(list(follower.parameters()), weights, rate)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -1239,7 +1258,7 @@ def require_memory(rows: int, floats: float, flags: str, device: torch.device) -
 
 def evaluate(learner: Learner, folder: Path, name: str, each_step: Hook = lambda: None) -> dict[str, float]:
     """Trials on the test tasks. Offline, also on as many training tasks, with their own and with stored context."""
-    args, agent, env, count = learner.args, learner.agent, learner.env, len(learner.test_tasks)
+    args, agent, env, count = learner.args, learner.agent.averaged(), learner.env, len(learner.test_tasks)
     rng, frames = np.random.default_rng([args.seed, EVAL_STREAM]), list[np.ndarray]() if args.capture_video else None
     tasks = np.tile(learner.test_tasks, (args.num_eval_trials, 1))
     played, returns = play_trials(agent, env, tasks, rng, each_step, frames)
