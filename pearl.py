@@ -175,8 +175,10 @@ class Args:
     """take a factor's variance as the exponential of the encoder's output, instead of its softplus"""
     kl_weight: float = 1e-5
     """the strength of that pull"""
+    skip_unrewarded: bool = False
+    """for sparse rewards: the encoder skips transitions with a reward of 0, and with none left gives the prior"""
     unrewarded_weight: float = 1.0
-    """the weight in the critics' loss of a task whose context holds no reward; near 0, its z stays like the prior's"""
+    """the weight in the critics' loss of a task whose context holds no reward, and so says little about it"""
 
     # SAC
     hidden_width: Count = 64
@@ -192,7 +194,7 @@ class Args:
     learning_rate: float = 2e-3
     """Adam's learning rate"""
     gamma: float = 0.9
-    """the discount"""
+    """the discount; point-robot takes 0.5"""
     tau: float = 0.05
     """how far the target network moves in an update"""
     reward_scale: float = 3.0
@@ -213,7 +215,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         gamma=0.99, alpha=1.0, reward_scale=5.0, kl_weight=0.1, initial_steps=2_000, tasks_per_iteration=5,
         prior_steps=400, posterior_steps=0, extra_steps=600, updates_per_iteration=4_000, meta_batch=16,
         context_size=256, num_eval_trials=1, eval_every=25_000, log_variance=False, latent_size=5,
-        policy_average=1, unrewarded_weight=1.0,
+        policy_average=1, skip_unrewarded=False, unrewarded_weight=1.0,
     ),
     "debug": dict(
         total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=10, initial_steps=20,
@@ -249,7 +251,7 @@ CONTEXT_SOURCES = {  # whether the context is cleared, and which of the three ph
 }
 MAY_BE_ZERO = {
     "seed", "task_seed", "threads", "keep_every", "checkpoint_seconds", "eval_every", "prior_steps", "posterior_steps",
-    "extra_steps", "kl_weight", "learning_rate", "gamma", "bc_weight",
+    "extra_steps", "kl_weight", "learning_rate", "gamma", "bc_weight", "unrewarded_weight",
 }
 # fmt: on
 PHASES = ("prior_steps", "posterior_steps", "extra_steps")
@@ -393,9 +395,9 @@ class SparsePointRobot(PointRobot):
     """The goals lie on a half circle, and pay only from nearby."""
 
     defaults: ClassVar = dict(
-        total_timesteps=4_000_000, eval_every=400_000, initial_steps=200, prior_steps=100, posterior_steps=300,
-        trial_steps=400, prior_episodes=5, latent_size=2, encoder_width=48, context_size=96, meta_batch=24,
-        kl_weight=2e-4, alpha=0.1, gamma=0.6,
+        total_timesteps=2_400_000, eval_every=400_000, initial_steps=200, prior_steps=100, posterior_steps=300,
+        trial_steps=400, prior_episodes=5, latent_size=1, encoder_width=48, context_size=96, meta_batch=24,
+        kl_weight=2e-3, alpha=0.05, gamma=0.6, skip_unrewarded=True, unrewarded_weight=3e-3,
     )  # fmt: skip
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
@@ -683,9 +685,9 @@ def mlp(inputs: int, width: int, depth: int, outputs: int, output_bound: float =
 
 
 def product_of_gaussians(mean: Tensor, variance: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, C, Z] to [N, Z], over the factors that are valid, [N, C, 1]. The prior is not one of them."""
+    """[N, C, Z] to [N, Z], over the factors that are valid, [N, C, 1]. The prior counts only if none is."""
     precision = valid / variance
-    total = precision.sum(1)
+    total = precision.sum(1) + ~valid.any(1)
     return (mean * precision).sum(1) / total, 1 / total
 
 
@@ -700,6 +702,7 @@ class ContextEncoder(nn.Module):
         # It reads a row's first columns, which end before the dense reward.
         self.inputs = sum(widths[: 4 if args.next_obs_in_context else 3])
         self.bottleneck, self.log_variance = args.information_bottleneck, args.log_variance
+        self.reward_column, self.skip_unrewarded = sum(widths[:2]), args.skip_unrewarded
         width, outputs = args.encoder_width, args.latent_size * (2 if self.bottleneck else 1)
         layers = mlp(self.inputs, width, args.num_layers, outputs)
         self.trunk, self.head = layers[:-1], layers[-1]
@@ -711,15 +714,17 @@ class ContextEncoder(nn.Module):
         valid = torch.ones_like(features[..., :1], dtype=torch.bool)
         if sizes is not None:
             valid = valid.cumsum(1) <= sizes[:, None, None]
+        if self.skip_unrewarded:
+            valid = valid & (rows[..., self.reward_column, None] != 0)
         if self.lstm:  # its last state gives the only factor
             hidden = cell = torch.zeros_like(features[:, 0])
             for feature, counts in zip(features.unbind(1), valid.unbind(1), strict=True):
-                newer, cell = self.lstm(feature, (hidden, cell))
-                hidden = newer.where(counts, hidden)
-            features, valid = hidden[:, None], valid[:, :1]
+                next_hidden, next_cell = self.lstm(feature, (hidden, cell))
+                hidden, cell = next_hidden.where(counts, hidden), next_cell.where(counts, cell)
+            features, valid = hidden[:, None], valid.any(1, keepdim=True)
         outputs = self.head(features)
         if not self.bottleneck:
-            mean = (outputs * valid).sum(1) / valid.sum(1)
+            mean = (outputs * valid).sum(1) / valid.sum(1).clamp(min=1)
             return mean, torch.zeros_like(mean)
         mean, raw_variance = outputs.chunk(2, dim=-1)
         variance = raw_variance.clamp(max=16).exp() if self.log_variance else F.softplus(raw_variance)

@@ -10,6 +10,7 @@ import torch
 from moviepy import VideoFileClip
 from PIL import Image
 from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings
+from torch.nn.utils import parameters_to_vector
 
 import pearl
 from common.task_replay import Transitions
@@ -109,9 +110,28 @@ def test_padding_changes_no_posterior_and_only_the_lstm_minds_the_order(flags):
     [("sparse-point-robot", "obs action reward"), ("hopper-rand-params", "obs action reward next_obs")],
 )
 def test_the_encoder_sees_only_its_columns(env_id, seen):
-    agent, context, _ = agent_and_batch(f"--env-id {env_id}")
+    agent, context, _ = agent_and_batch(f"--env-id {env_id} --no-skip-unrewarded")
     agent.encoder(context.requires_grad_())[0].sum().backward()
     assert [name for name, column in agent.columns(context.grad)._asdict().items() if column.any()] == seen.split()
+
+
+@pytest.mark.parametrize(("flags", "prior_variance"), [("", 1), ("--recurrent", 1), ("--no-information-bottleneck", 0)])
+def test_unrewarded_rows_can_be_skipped_and_none_left_gives_the_prior(flags, prior_variance):
+    agent, context, _ = agent_and_batch(f"--skip-unrewarded {flags}")
+    rewards = agent.columns(context).reward
+    rewards[0, ::2] = rewards[1] = 0
+    mean, variance = agent.encoder(context)
+    torch.testing.assert_close((mean[:1], variance[:1]), agent.encoder(context[:1, 1::2]))
+    assert (mean[1].unique().item(), variance[1].unique().item()) == (0, prior_variance)
+
+
+def test_only_a_task_with_no_reward_in_its_context_is_weighed_down():
+    agent, context, batch = agent_and_batch("--unrewarded-weight 0")
+    rewards = agent.columns(context).reward
+    rewards[0, 1:] = rewards[1] = 0
+    action = batch.action.clone().requires_grad_()
+    agent.critic_loss(context, batch._replace(action=action))[0].backward()
+    assert action.grad.view(4, -1).any(1).tolist() == [True, False, True, True]
 
 
 def test_the_losses_match_a_calculation_task_by_task():
@@ -156,11 +176,20 @@ def test_only_the_critic_loss_trains_the_encoder_and_the_critics():
     assert moved_by(agent.optimizers[1], agent.actor_loss(z, batch)[0]) == {"value", "policy", "log_alpha"}
 
 
-def test_the_target_follows_the_value_network():
-    agent, context, batch = agent_and_batch("--tau 0.25")
-    before = agent.target_value[0].weight.clone()
+@pytest.mark.parametrize(
+    ("flags", "follower", "leader"),
+    [
+        ("--tau 0.25", lambda agent: agent.target_value, "value"),
+        ("--policy-average 4", lambda agent: agent.averaged().policy, "policy"),
+        ("--policy-average 4", lambda agent: agent.averaged().encoder, "encoder"),
+    ],
+)
+def test_the_target_and_the_evaluated_weights_follow_the_trained_ones(flags, follower, leader):
+    agent, context, batch = agent_and_batch(flags)
+    before = parameters_to_vector(follower(agent).parameters())
     agent.update(context, batch)
-    torch.testing.assert_close(agent.target_value[0].weight, 0.75 * before + 0.25 * agent.value[0].weight)
+    after, newest = (parameters_to_vector(net.parameters()) for net in (follower(agent), getattr(agent, leader)))
+    torch.testing.assert_close(after, 0.75 * before + 0.25 * newest)
 
 
 def test_without_the_bottleneck_z_is_not_random():
