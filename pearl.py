@@ -4,9 +4,12 @@
 
 @HEADLINE@
 `--preset paper` has the published settings. The default preset departs from it in
-- its size: narrower and shallower networks, smaller batches and contexts, and fewer steps;
+- its size: narrower networks, smaller batches and contexts, and far fewer updates, with more steps between them;
 - its pace: a higher learning rate, a quicker target network and a shorter discount;
-- its scale: smaller rewards, with the entropy and the KL weighted to match.
+- its scale: smaller rewards, with the entropy and the KL weighted to match;
+- its inference: exponential variances, and on the point robots another size of z and posterior episodes as context;
+- its sparse rewards: the encoder skips unrewarded transitions, and the critics all but ignore tasks with only those;
+- its evaluation: a moving average of the weights plays the trials.
 Both collect from all of an iteration's tasks at once. docs/pearl.md gives the flag and the reason for each.
 """
 

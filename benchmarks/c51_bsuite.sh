@@ -7,12 +7,8 @@ ensemble="--agent dqn --ensemble-size 10 --prior-scale 5 --no-adaptive-support -
 ensemble+=" --frame-stack 1 --n-step 1 --train-frequency 2 --target-network-frequency 8"
 
 runs() {
+    echo "sweep --env-id bsuite"
     echo "catch"
-    # An agent does not depend on the others, so these make the same files as --env-id bsuite does.
-    for experiment in {cartpole,mountain_car,catch,bandit}{,_noise,_scale} cartpole_swingup deep_sea{,_stochastic} \
-        umbrella_{length,distract} memory_{len,size} discounting_chain; do
-        echo "sweep/$experiment --env-id $experiment"
-    done
     echo "ensemble-small --env-id deep_sea/0-5 --total-timesteps 3e4 $ensemble"
     echo "ensemble-30 --env-id deep_sea/10 --total-timesteps 7.5e4 $ensemble"
     for seed in 1 2 3; do

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Makes the runs behind results/pearl.csv, two at a time. Running it again resumes them.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+runs() {
+    for seed in 1 2 3; do
+        echo "point-$seed --seed $seed --export-buffers"
+    done
+    for seed in 1 2; do
+        echo "sparse-$seed --seed $seed --env-id sparse-point-robot"
+        echo "cheetah-$seed --seed $seed --env-id cheetah-dir"
+    done
+    # The last two sources collect twice as much in an iteration, so all four get the same updates.
+    for source in initial_pool posterior_only; do
+        echo "$source --context-source $source --total-timesteps 2.4e5"
+    done
+    for source in online_{exploration,on_policy}_trajectories; do
+        echo "$source --context-source $source"
+    done
+    echo "offline-1 --data-dir runs/pearl/point-1/buffers --bc-weight 0.1"  # needs point-1
+}
+
+runs | sed 's|^|runs/pearl/|' | xargs -P 2 -L 1 python pearl.py --run-dir
+python benchmarks/collect.py pearl runs/pearl
