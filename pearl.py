@@ -9,6 +9,7 @@
 - its scale: smaller rewards, with the entropy and the KL weighted to match;
 - its inference: exponential variances, and on the point robots another size of z and posterior episodes as context;
 - its sparse rewards: the encoder skips unrewarded transitions, and the critics all but ignore tasks with only those;
+- its offline contexts: consecutive transitions, and not scattered ones;
 - its evaluation: a moving average of the weights plays the trials.
 Both collect from all of an iteration's tasks at once. docs/pearl.md gives the flag and the reason for each.
 """
@@ -168,6 +169,8 @@ class Args:
     """the width of the context encoder's hidden layers"""
     context_size: Count = 32
     """transitions that a posterior is inferred from in training; keep it near what a trial gives"""
+    consecutive_context: bool = True
+    """offline, take those in a row, like a trial's; scattered ones give the task away by where the data went"""
     next_obs_in_context: bool = False
     """show the encoder the next observation, which it needs when tasks differ in their dynamics"""
     recurrent: bool = False
@@ -218,7 +221,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         gamma=0.99, alpha=1.0, reward_scale=5.0, kl_weight=0.1, initial_steps=2_000, tasks_per_iteration=5,
         prior_steps=400, posterior_steps=0, extra_steps=600, updates_per_iteration=4_000, meta_batch=16,
         context_size=256, num_eval_trials=1, eval_every=25_000, log_variance=False, latent_size=5,
-        policy_average=1, skip_unrewarded=False, unrewarded_weight=1.0,
+        policy_average=1, skip_unrewarded=False, unrewarded_weight=1.0, consecutive_context=False,
     ),
     "debug": dict(
         total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=10, initial_steps=20,
@@ -304,6 +307,7 @@ def without_effect(args: Args) -> set[str]:
     conditions = {
         ("num_train_tasks", "num_test_tasks", "task_seed"): not family_of(args.env_id).held_out,
         ("initial_steps", "context_source", "clear_context"): args.data_dir,
+        ("consecutive_context",): args.recurrent or not args.data_dir,
         ("target_return",): not args.eval_every,
         ("kl_weight", "log_variance"): not args.information_bottleneck,
     }
@@ -456,8 +460,13 @@ class Body(Family):
         self.action_size = self.sims[0].model.nu
 
     def provide(self, count: int) -> None:
+        import mujoco
+
         options: dict[str, Any] = dict(render_mode="rgb_array", width=256, height=256, frame_skip=self.frame_skip)
-        self.sims += [gym.make(self.gym_id, **options).unwrapped for _ in range(len(self.sims), count)]
+        with ExitStack() as stack:  # or each copy of a model repeats MuJoCo's notices about its old attributes
+            stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+            mujoco.set_mju_user_warning(lambda _: None)
+            self.sims += [gym.make(self.gym_id, **options).unwrapped for _ in range(len(self.sims), count)]
 
     def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self.provide(len(tasks))
@@ -835,9 +844,9 @@ class Agent(nn.Module):
         return vf_loss + policy_loss + alpha_loss, metrics
 
     def context_slots(self, buffers: TaskBuffers, tasks: Tensor, draws: Tensor) -> Tensor:
-        """Random numbers, [N, C], to slots: scattered, or for the LSTM consecutive."""
-        slots = buffers.choose(tasks, draws)
-        if self.args.recurrent:
+        """Random numbers, [N, C], to slots, which are scattered or consecutive."""
+        args, slots = self.args, buffers.choose(tasks, draws)
+        if args.recurrent or (args.data_dir and args.consecutive_context):
             return (slots[:, :1] + torch.arange(slots.shape[1], device=self.device)) % buffers.sizes[tasks, None]
         return slots
 

@@ -18,7 +18,9 @@ runs() {
     for source in online_{exploration,on_policy}_trajectories; do
         echo "$source --context-source $source"
     done
-    echo "offline-1 --data-dir runs/pearl/point-1/buffers --bc-weight 0.1"  # needs point-1
+    offline="--data-dir runs/pearl/point-1/buffers --bc-weight 0.1"  # needs point-1
+    echo "offline $offline"
+    echo "offline-scattered $offline --no-consecutive-context"
 }
 
 runs | sed 's|^|runs/pearl/|' | xargs -P 2 -L 1 python pearl.py --run-dir

@@ -311,9 +311,11 @@ def test_the_point_robot_leaves_a_picture_of_before_and_after():
     assert (before != after).any()
 
 
-def test_a_body_is_filmed_and_two_directions_are_labelled(capsys):
+def test_a_body_is_filmed_and_two_directions_are_labelled(capfd):
     train("--env-id cheetah-dir --run-dir run --capture-video --trial-steps 11 --num-eval-trials 1", steps=40)
-    assert "no held-out set" in capsys.readouterr().out
+    printed = "".join(capfd.readouterr())
+    assert "no held-out set" in printed
+    assert "WARNING" not in printed
     with VideoFileClip("run/videos/40.mp4") as clip:
         assert clip.get_frame(0).std() > 10
         assert clip.n_frames == 20  # the scored episode is whole
@@ -426,6 +428,16 @@ def test_exported_buffers_read_back_whole_and_batches_leave_out_the_context(expo
     context, batch = offline.agent.sample(offline.replay, offline.contexts)
     rows = torch.cat(batch, 1).unflatten(0, (50, -1))
     assert not (rows[:, :, None] == context[:, None]).all(-1).any()
+
+
+@pytest.mark.parametrize(
+    ("flags", "consecutive"),
+    [("", False), ("--recurrent", True), ("--data-dir d", True), ("--data-dir d --no-consecutive-context", False)],
+)
+def test_a_context_is_consecutive_offline_and_for_the_lstm(flags, consecutive):
+    agent, buffers = pearl.Agent(2, 2, debug(flags), torch.device("cpu")), collected().replay  # 20 rows a task
+    slots = agent.context_slots(buffers, torch.tensor([0]), torch.tensor([[0.91, 0.51, 0.11]]))
+    assert slots.tolist() == [[18, 19, 0] if consecutive else [18, 10, 2]]
 
 
 @pytest.mark.parametrize(
