@@ -2,7 +2,7 @@
 
     python dreamer.py
 
-That learns cartpole-swingup from state in under 30 minutes on one CPU core; seed 1 scored 817.
+That learns cartpole-swingup from state in under 30 minutes on one CPU core; three seeds scored 817, 849 and 857.
 `--preset paper` is the agent behind the published dm_control curves, with the current networks and with one
 environment for its sixteen. The default preset departs from it in
 - what it sees: longer action repeats, and small, cheaply rendered frames less their mean, through MLPs;
