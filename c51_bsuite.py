@@ -3,7 +3,7 @@
 
     python c51_bsuite.py
 
-That scores 0.97 on bsuite's catch/0 in a minute and a half on one CPU core, and `--env-id bsuite` runs the sweep.
+That scores 0.97 on bsuite's catch/0 in about a minute on one CPU core, and `--env-id bsuite` runs the sweep.
 `--preset paper` has the settings of the spectral-norm paper's code. The default preset departs from it in
 - its values: rewards are divided by the largest running sum seen, so that one support fits every scale;
 - its targets: three steps of reward, and a target network that is copied less often;
