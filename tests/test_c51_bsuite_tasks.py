@@ -181,8 +181,8 @@ def test_compiling_survives_a_sweep_whose_stacks_shrink(short_ids, monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", lambda f, mode=None, **options: compile(f, backend=backend, **options))
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
-    assert not debug("--env-id bandit/0,memory_len/0-2 --compile")["bsuite/partial"]
+    with torch._dynamo.config.patch(recompile_limit=1):  # undoing a monkeypatch would delete the setting
+        assert not debug("--env-id bandit/0,memory_len/0-2 --compile")["bsuite/partial"]
     assert sum("softmax" in graph.code for graph in graphs) == 2
 
 
