@@ -12,6 +12,7 @@ import tyro
 from bsuite import sweep
 from bsuite.experiments import summary_analysis
 from bsuite.logging import csv_load, csv_logging
+from matplotlib import style
 from matplotlib.figure import Figure
 
 from c51_bsuite import bsuite_scores
@@ -68,7 +69,8 @@ def main(folders: list[Path], /, plot: Path = Path("bsuite_radar.png")) -> None:
         print(column.rename_axis(heading).to_string(float_format="{:.3f}".format, na_rep="not run"), end="\n\n")
     print(title)
     plot.parent.mkdir(parents=True, exist_ok=True)
-    radar(capabilities, title, plot)
+    with style.context("default"):  # importing bsuite's analysis enlarges every label
+        radar(capabilities, title, plot)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ runs() {
     echo "sweep --env-id bsuite"
     echo "catch"
     echo "ensemble-small --env-id deep_sea/0-5 --total-timesteps 3e4 $ensemble"
+    echo "ensemble-30 --env-id deep_sea/10 --total-timesteps 7.5e4 $ensemble"
     for seed in 1 2 3; do
         echo "cartpole-$seed --seed $seed --env-id CartPole-v1"
         for layers in -2 -2L; do
