@@ -269,11 +269,11 @@ def test_the_sparse_robot_keeps_its_dense_reward_from_the_score():
 # ---- Evaluation ----
 
 
-def test_evaluation_reads_no_buffer():
+def test_evaluation_reads_no_buffer_and_only_the_averaged_weights():
     learner = collected()
-    score = pearl.evaluate(learner, Path(), "test")
-    for buffers in (learner.replay, learner.contexts):
-        buffers.rows.fill_(math.nan)
+    score, agent = pearl.evaluate(learner, Path(), "test"), learner.agent
+    for unread in (learner.replay.rows, learner.contexts.rows, *agent.encoder.parameters(), *agent.policy.parameters()):
+        unread.data.fill_(math.nan)
     assert pearl.evaluate(learner, Path(), "test") == score
     assert score["eval/episodic_return"] == score["eval/return_episode_03"] != score["eval/return_episode_02"]
 
