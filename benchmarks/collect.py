@@ -11,6 +11,7 @@ import json
 import math
 import shlex
 import sys
+import textwrap
 from collections import defaultdict
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -110,16 +111,16 @@ def plot(rows: list[Row], path: Path) -> None:
     tasks: dict[str, dict[str, dict[int, list[Row]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for row in rows:
         tasks[row.env_id][row.variant][row.seed].append(row)
-    figure = Figure(figsize=(4 * len(tasks), 3.2), layout="constrained")
+    figure = Figure(figsize=(4 * len(tasks), 3.2 + 0.25 * max(map(len, tasks.values()))), layout="constrained")
     for axes, (env_id, variants) in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks.items(), strict=True):
         for colour, (flags, seeds) in enumerate(variants.items()):
             for curve in seeds.values():
                 (line,) = axes.plot([row.step / 1000 for row in curve], [row.value for row in curve], f"C{colour}.-")
-            line.set_label(flags or "defaults")
+            line.set_label(textwrap.fill(flags or "defaults", 48, break_on_hyphens=False))
         axes.set(title=env_id, xlabel="environment steps (thousands)", ylabel="evaluation return")
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
-    figure.savefig(path, dpi=100)
+        axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))  # below, to hide no curve
+    figure.savefig(path, dpi=100, bbox_inches="tight")
 
 
 def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent / "results", add: bool = False) -> None:
