@@ -161,8 +161,8 @@ class EpisodeFile:
         return {name: about[name] for name, kind in ABOUT_TYPES.items() if ours and type(about.get(name)) is kind}
 
 
-def find_files(folder: Path) -> list[EpisodeFile]:
-    """Every episode below the folder, in natural order, but with each DreamerV3 chunk followed by its successor."""
+def find_archives(folder: Path) -> list[Path]:
+    """Every .npz file below the folder, in natural order."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder: give one that holds .npz episodes")
     # Hidden files are left by archivers and notebooks, and rows-* are the chunks of a run's replay.
@@ -177,7 +177,12 @@ def find_files(folder: Path) -> list[EpisodeFile]:
         paths += [Path(parent, name) for name in names]
     if not paths:
         raise ValueError(f"{folder} holds no .npz episodes: give a folder that does")
-    paths.sort(key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
+
+
+def find_files(folder: Path) -> list[EpisodeFile]:
+    """Every episode below the folder, in natural order, but with each DreamerV3 chunk followed by its successor."""
+    paths = find_archives(folder)
     files = {file.own_id: file for file in map(EpisodeFile, paths)}  # a chunk that was saved twice sorts longest last
     successors, ordered = {file.successor_id for file in files.values()}, []
     for own_id in sorted(files, key=lambda own_id: own_id in successors):

@@ -6,6 +6,14 @@ from common.video import choose_renderer
 choose_renderer(required=False)  # before any test imports a simulator
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cache(tmp_path_factory):
+    """Recorded data stays out of the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SOLORL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Every test is seeded, and runs in an empty folder."""

@@ -1,0 +1,416 @@
+import os
+import re
+import shutil
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+from moviepy import VideoFileClip
+from runs import ROOT, assert_same_run, checkpoint, finish, launch, metrics, settings, wait_for_lines
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+import bc_transformer as bc
+
+DESIGNS = ["", "--goals v1", "--position-table", "--network mlp"]
+
+
+def debug(flags=""):
+    return settings(bc, f"--preset debug --device cpu {flags}")
+
+
+def train(flags="", steps=4):
+    return bc.train(debug(f"--total-timesteps {steps} {flags}"))
+
+
+def learner(flags="", device="cpu"):
+    return bc.Learner(debug(flags), bc.Team(torch.device(device)))
+
+
+# ---- Networks and the loss ----
+
+
+def test_the_loss_is_half_the_squared_error_over_actuators_alone():
+    acts = torch.tensor([[True, True, False], [True, False, False]])
+    batch = bc.Batch(None, None, torch.tensor([[1.0, -1, 9], [0.5, 9, 9]]), acts)
+    assert bc.cloning_loss(torch.tensor([[0.0, 1, 3], [0, 3, 3]]), batch).tolist() == [1.25, 0.125]
+
+
+def test_a_layer_is_torchs_post_norm_encoder_layer():
+    ours, theirs = bc.Layer(debug()), nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True)
+    nn.utils.vector_to_parameters(
+        weights := torch.randn_like(parameters_to_vector(ours.parameters())), ours.parameters()
+    )
+    nn.utils.vector_to_parameters(weights, theirs.parameters())
+    x, real = torch.randn(2, 5, 16), torch.arange(5) < torch.tensor([[2], [5]])
+    torch.testing.assert_close(ours(x, real), theirs(x, src_key_padding_mask=~real), rtol=1e-4, atol=1e-4)
+
+
+def padded(batch, length):
+    junk = bc.Batch(torch.nan, False, torch.nan, False)
+    parts = [
+        part.where(batch.real.view(*part.shape[:2], *[1] * (part.ndim - 2)), fill)
+        for part, fill in zip(batch, junk, strict=True)
+    ]
+    extra = [
+        part.new_full((len(part), length - part.shape[1], *part.shape[2:]), fill)
+        for part, fill in zip(parts, junk, strict=True)
+    ]
+    return bc.Batch(*(torch.cat(pair, 1) for pair in zip(parts, extra, strict=True)))
+
+
+@pytest.mark.parametrize("flags", DESIGNS)
+def test_padding_changes_no_action_loss_or_gradient(flags):
+    student = learner(f"--env-id arm2/reach,arm3/reach,arm8/twister {flags}")
+    agent, batch, results = student.agent, student.dataset.sample()[1], []
+    assert not batch.real.all()
+    for version in (batch, padded(batch, 11), padded(batch, 32)):
+        actions, loss = agent.predict(agent.network, version.tokens, version.real), agent([version])
+        assert actions.shape == version.acts.shape
+        results.append((actions[version.acts], loss, torch.autograd.grad(loss, student.weights)))
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0])
+
+
+def test_a_sampled_row_is_a_recorded_one_and_all_are_equally_likely():
+    student = learner("--env-id arm4/twister,arm2/reach,arm3/reach --transitions 7 --batch-size 5")
+    counts = {}
+    for pair in student.pairs:
+        rows = bc.Episode.joined(pair.lessons)
+        tokens = bc.Tokenizer(pair.robot, student.args)(pair.robot.observe(rows.states[:7], rows.goals[:7]))
+        counts |= {(x.tobytes(), y.astype("f").tobytes()): 0 for x, y in zip(tokens, rows.actions[:7], strict=True)}
+    for batch in (batch for _ in range(1000) for batch in student.dataset.sample()):
+        for tokens, real, actions, acts in zip(*batch, strict=True):
+            counts[tokens[real].numpy().tobytes(), actions[acts].numpy().tobytes()] += 1
+    assert list(counts.values()) == pytest.approx([5000 / 21] * 21, rel=0.2)
+
+
+def test_the_normaliser_comes_from_real_tokens_and_has_a_floor():
+    agent = bc.Agent(debug())
+    agent.fit_normalizer(torch.tensor([[1.0, 5], [5, 5]]))
+    assert (agent.mean.tolist(), agent.deviation.tolist()) == ([3, 5], pytest.approx([2, 0.3]))
+    assert len(learner().dataset.tokens) == 200 * (3 + 6)
+    assert not learner("--no-normalize").agent.mean.any()
+
+
+def test_an_update_warms_up_clips_and_moves_the_average():
+    student = learner("--warmup-steps 4 --learning-rate 0.1 --grad-clip 1e-3 --policy-average 1")
+    before = parameters_to_vector(student.weights).clone()
+    student.update()
+    assert (parameters_to_vector(student.weights) - before).abs().max().item() == pytest.approx(0.025, rel=1e-3)
+    assert max(state["exp_avg"].abs().max() for state in student.optimizer.state.values()) == pytest.approx(1e-4)
+    student.args.policy_average, student.step = 4, 1000
+    before = parameters_to_vector(student.weights).clone()
+    student.update()
+    expected = 0.75 * before + 0.25 * parameters_to_vector(student.weights)
+    torch.testing.assert_close(parameters_to_vector(student.agent.average.parameters()), expected)
+
+
+@pytest.mark.parametrize("flags", DESIGNS)
+def test_the_update_is_one_graph_and_reads_nothing_on_the_host(flags):
+    student, _ = learner(flags), torch.compiler.reset()
+    batches = student.dataset.sample()
+    assert torch.compile(student.agent, backend="eager", fullgraph=True)(batches) == student.agent(batches)
+    assert learner(flags, "meta").update().is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("flags", ["", "--compile"])
+def test_a_gpu_run_goes_on_on_the_cpu(flags):
+    train(f"--run-dir run --device cuda {flags}")
+    assert train("--run-dir run", steps=8)["eval/action_error"] < 1
+
+
+# ---- Learning and scoring ----
+
+PROBE = "--env-id arm2/reach,arm4/reach --test-pairs arm6/reach --transitions 1000 --num-eval-episodes 8 --eval-every 0"
+PROBE += " --width 32 --num-layers 2 --batch-size 32"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("trained")
+    torch.set_num_threads(1)
+    return run_dir, train(f"{PROBE} --run-dir {run_dir}", steps=700)
+
+
+def test_it_learns_to_reach_even_with_a_longer_arm_but_not_without_attention(trained, monkeypatch):
+    assert max(trained[1][f"eval{split}/normalized_distance"] for split in ("", "_new_body")) < 0.15
+    monkeypatch.setattr(bc.Layer, "forward", lambda self, x, real: x + self.narrow(self.widen(x).relu()))
+    assert train(PROBE, steps=700)["eval/normalized_distance"] > 0.5
+
+
+def test_scores_by_hand():
+    def episode(*distances):
+        return bc.Episode(None, None, None, np.array(distances))
+
+    pair = bc.Pair("a/b", None, radii=np.array([0.1, 0.1]), substeps=1, horizon=2)
+    solved, late = episode([2, 1], [0.1, 0], [3, 3]), episode([1, 0.4], [1, 1], [0.6, 0], [0, 0])
+    assert {name: values.tolist() for name, values in pair.outcomes([solved, late]).items()} == dict(
+        normalized_distance=[0, pytest.approx(0.5 / 2)],
+        success_rate=[1, 0],
+        episodic_return=pytest.approx([-0.05, -1.3]),
+        episodic_length=[1, 2],
+    )
+
+
+def test_each_split_and_family_is_scored_beside_its_references_and_filmed(capsys):
+    splits = {"arm2/elbow": "new_task", "arm4/reach": "new_body", "arm5/twister": "new_both"}
+    score = train(f"--env-id arm2/reach,ant4/touch --test-pairs {','.join(splits)} --capture-video --run-dir run")
+    output = capsys.readouterr().out
+    for policy in bc.POLICIES:
+        tag = f"{policy}_{{}}/episodic_return".format
+        for pair, group in (splits | {"arm2/reach": "seen_arm", "ant4/touch": "seen_ant"}).items():
+            assert score[tag(group)] == score[tag(f"pairs/{pair}")]
+        assert score[f"{policy}/episodic_return"] == (score[tag("seen_arm")] + score[tag("seen_ant")]) / 2
+    assert all(f"{pair} ({split})" in output for pair, split in splits.items())
+    assert "ant4/touch: 18 episodes, expert success 100%" in output
+    with VideoFileClip("run/videos/4.mp4") as clip:
+        tiles = clip.get_frame(0).reshape(2, 160, 2, 160, 3).astype(int)
+    assert ((tiles[..., 0] > tiles[..., 2] + 60).any((1, 3))).all()  # an orange body in each
+
+
+def test_the_suites_hold_out_what_they_say():
+    for seen, unseen in bc.SUITES.values():
+        assert all(map(bc.family_of, seen + unseen))
+        assert not set(seen) & set(unseen)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--test-pairs arm2/reach", "both trained on and held out"),
+        ("--network mlp --max-tokens 5", "6 tokens.*--max-tokens"),
+        ("--position-table --max-tokens 5", "6 tokens.*--max-tokens"),
+        ("--width 15", "--num-heads"),
+        ("--init-from nowhere.pt", "nowhere.pt holds no weights"),
+        ("--data-dir nowhere", "nowhere is not a folder"),
+        (f"--cache-dir {os.devnull}/cache", "--cache-dir"),
+    ],
+)
+def test_bad_settings_are_named_and_leave_nothing(flags, cause):
+    with pytest.raises(bc.UserError, match=cause):
+        train(flags)
+    assert not list(Path().iterdir())
+
+
+def test_data_is_recorded_once_and_an_expert_that_fails_is_refused(monkeypatch):
+    train("--cache-dir cache")
+    monkeypatch.setattr(bc.Arm, "draw", lambda _, robot, count, rng: (np.zeros((count, 5)), np.full((count, 1, 3), 2)))
+    train("--cache-dir cache")
+    with pytest.raises(bc.UserError, match="arm2/reach succeeds in 0%"):
+        train("--cache-dir other --env-id arm2/reach")
+
+
+# ---- Using a checkpoint ----
+
+
+def test_fine_tuning_starts_at_the_zero_shot_score_and_beats_starting_afresh(trained):
+    source, flags = (
+        shutil.copy(trained[0] / "best.pt", "."),
+        "--env-id arm6/reach --num-eval-episodes 8 --transitions 40",
+    )
+    tuned = train(f"{flags} --init-from {source} --run-dir run", steps=20)
+    assert metrics("run")[0]["eval/episodic_return"] == trained[1]["eval_new_body/episodic_return"]
+    before, after = checkpoint(".", "best.pt")["agent"], checkpoint("run")["agent"]
+    assert after["mean"].equal(before["mean"])
+    assert not after["network.head.weight"].equal(before["average.head.weight"])
+    assert tuned["eval/normalized_distance"] < train(flags, steps=20)["eval/normalized_distance"] / 2
+    with pytest.raises(bc.UserError, match="--width 32"):
+        train(f"{flags} --init-from {source} --width 16")
+    train(f"{flags} --init-from {source} --run-dir longer", steps=30)
+    Path(source).unlink()
+    train(f"{flags} --init-from {source} --run-dir run", steps=30)
+    assert metrics("run")[-1] == metrics("longer")[-1]
+
+
+def test_a_new_process_without_the_data_gets_the_same_score(trained):
+    status, output = finish(ROOT / "bc_transformer.py", "--eval-only", "--run-dir", trained[0], "--cache-dir", "empty")
+    assert status == 0, output
+    assert bc.describe(700, trained[1]) in output
+
+
+def documented(heading):
+    return (ROOT / "docs/bc_transformer.md").read_text().split(heading)[1].split("```python")[1].split("```")[0]
+
+
+def test_the_documented_loop_reaches_its_goal(trained):
+    Path("runs/arms").mkdir(parents=True)
+    shutil.copy(trained[0] / "best.pt", "runs/arms")
+    exec(documented("## Acting in your own loop"), names := {})
+    assert np.linalg.norm(names["data"].site("tip").xpos - names["goal"]) < 0.1
+    with pytest.raises(bc.UserError, match="x, y and z"):
+        names["policy"](names["data"], [0.5, 0.5])
+
+
+# ---- The user's own data ----
+
+
+@pytest.fixture
+def arrays():
+    """The file that the manual's example writes."""
+    exec(documented("## Your own data"), {})
+    return dict(np.load("data/slider/reach.npz"))
+
+
+def save(arrays, name="slider/reach"):
+    np.savez(f"data/{name}.npz", **{key: value for key, value in arrays.items() if value is not None})
+
+
+def test_the_documented_file_is_learned(arrays):
+    score = train("--data-dir data --num-eval-episodes 32 --eval-every 0", steps=600)
+    assert score["eval/success_rate"] == score["expert/success_rate"] == 1
+    assert list(Path("runs").glob("data__*"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda arrays: dict(xml=b"\xef\xbb\xbf" + arrays["xml"].item().replace("\n", "\r\n").encode()),
+        lambda arrays: dict(xml=arrays["xml"].item().splitlines()),
+        lambda arrays: {key: arrays[key].astype(np.float32) for key in ("time", "qpos", "qvel", "ctrl", "goals")},
+        lambda arrays: dict(
+            time=arrays["time"][:, None], goals=arrays["goals"][:, 0], goal_sites="tip", goal_radii=0.05
+        ),
+        lambda arrays: dict(qpos=np.asfortranarray(arrays["qpos"]), reward=np.zeros(3), info=np.array([{}])),
+        lambda arrays: {"xml": "<mujoco><include file='a.xml'/></mujoco>", "assets/a.xml": arrays["xml"].item()},
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(arrays, change):
+    clean = learner("--data-dir data").dataset
+    save(arrays | change(arrays))
+    found = learner("--data-dir data").dataset
+    torch.testing.assert_close((found.tokens, found.actions), (clean.tokens, clean.actions), atol=1e-4, rtol=0)
+
+
+def spoiled(array, value):
+    return np.concatenate([array[:7], np.full_like(array[:1], value), array[8:]])
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "cause"),
+    [
+        ("ctrl", lambda ctrl: spoiled(ctrl, np.nan), "ctrl is not finite in row 7"),
+        ("qpos", lambda qpos: spoiled(qpos, np.inf), "qpos is not finite in row 7"),
+        ("ctrl", lambda ctrl: ctrl[:-1], r"ctrl is float64 \(.*must be numbers of shape"),
+        ("qpos", np.transpose, "qpos is float64"),
+        ("qvel", lambda _: None, "has no qvel"),
+        ("qvel", lambda qvel: qvel.astype(object), "qvel holds Python objects"),
+        ("xml", lambda _: None, "has no xml"),
+        ("xml", lambda _: "robot.xml", "does not compile"),
+        ("xml", lambda xml: re.sub("<motor.*?>", "", xml.item()), "no actuators"),
+        ("xml", lambda xml: re.sub("ctrlrange=.-2 2.", "", xml.item()), "no ctrlrange"),
+        ("time", lambda time: np.arange(len(time)), "two episodes"),
+        ("time", lambda time: time * 1.25, "rise evenly"),
+        ("goals", lambda goals: spoiled(goals, 0.1), "goals change"),
+        ("goal_sites", lambda _: None, "an entry for each goal"),
+        ("goal_sites", lambda _: [0], "must be text"),
+        ("goal_radii", lambda _: [0], "must be positive"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(arrays, key, change, cause):
+    save(arrays | {key: change(arrays[key])})
+    with pytest.raises(bc.UserError, match=f"reach.npz.*{cause}") as error:
+        train("--data-dir data")
+    assert "\n" not in str(error.value)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("keep", [0, 100, -100])
+def test_a_cut_file_is_named(arrays, keep):
+    (path := Path("data/slider/reach.npz")).write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(bc.UserError, match=r"reach\.npz.*damaged"):
+        train("--data-dir data")
+
+
+def test_no_test_episode_is_trained_on(arrays):
+    (pair,) = learner("--data-dir data --num-eval-episodes 1000").pairs
+    assert (len(pair.tests), len(pair.lessons)) == (10, 40)
+    assert not {test.fingerprint() for test in pair.tests} & {lesson.fingerprint() for lesson in pair.lessons}
+    save(arrays, "copy")
+    with pytest.raises(bc.UserError, match="copy is held out, but shares episodes with slider/reach"):
+        train("--data-dir data --test-pairs copy")
+
+
+def test_data_without_goals_is_scored_by_its_actions_and_changed_data_is_refused(arrays, capsys):
+    save(arrays := {key: array for key, array in arrays.items() if not key.startswith("goal")})
+    score = train("--data-dir data --run-dir run")
+    assert {tag.split("/")[-1] for tag in score} == {"action_error"}
+    assert checkpoint("run", "best.pt")["step"] == 4
+    assert bc.load_policy("run", model := mujoco.MjModel.from_xml_string(arrays["xml"].item()))(
+        mujoco.MjData(model)
+    ).shape == (2,)
+    save(arrays | dict(ctrl=-arrays["ctrl"]))
+    with pytest.raises(bc.UserError, match="no usable checkpoint"):
+        train("--data-dir data --run-dir run", steps=8)
+    assert "has changed" in capsys.readouterr().out
+
+
+# ---- Two processes ----
+
+
+@contextmanager
+def torchrun(*words):
+    loopback = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    words = [*loopback, "--local-addr", "127.0.0.1", *words]
+    with launch("-m", "torch.distributed.run", *words, GLOO_SOCKET_IFNAME="lo") as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # which, unlike a kill, reaches its workers
+            process.wait(60)
+
+
+def in_two(flags):
+    return torchrun(ROOT / "bc_transformer.py", *f"--preset debug --device cpu {flags}".split())
+
+
+def succeeds(launched):
+    with launched as process:
+        output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.mark.parametrize("flags", ["--goals v1 --position-table", "--network mlp"])
+def test_two_processes_take_the_updates_of_one_and_write_one_log(flags):
+    assert succeeds(in_two(f"{flags} --total-timesteps 10 --run-dir two")).count("parameters") == 1
+    train(f"{flags} --run-dir one", steps=10)
+    assert [line["step"] for line in metrics("two")] == [10, 10]
+    assert len(list(Path("two").glob("events.*"))) == 1
+    assert metrics("two")[0] == pytest.approx(metrics("one")[0], rel=1e-3)
+    torch.testing.assert_close(*(checkpoint(run)["agent"] for run in ("one", "two")), atol=0.02, rtol=0)
+    assert metrics("two")[1] == pytest.approx(metrics("one")[1], rel=1e-3)
+
+
+def test_each_process_gets_its_own_rows():
+    dataset, shares = learner().dataset, []
+    for rank, processes in ((0, 1), (0, 2), (1, 2)):
+        torch.manual_seed(0)
+        shares.append(torch.cat([batch.actions[:, 0] for batch in dataset.sample(rank, processes)]))
+    assert shares[0].equal(torch.stack(shares[1:], 1).flatten())
+
+
+def test_two_processes_resume_exactly_after_a_signal():
+    succeeds(in_two("--run-dir unbroken"))
+    with in_two("--run-dir run") as process:
+        wait_for_lines(process, "run", 1)
+        process.send_signal(signal.SIGTERM)
+        assert "saved at step" in process.communicate(timeout=60)[0]
+    assert 0 < checkpoint("run")["step"] < 200
+    succeeds(in_two("--run-dir run"))
+    assert_same_run("run", "unbroken")
+
+
+def test_replicas_that_drift_apart_stop_the_run():
+    source = (ROOT / "bc_transformer.py").read_text()
+    Path("drift.py").write_text(
+        source.replace("= args.learning_rate *", "= (1 + self.team.rank) * args.learning_rate *")
+    )
+    with torchrun("drift.py", "--preset", "debug", "--device", "cpu") as process:
+        assert "error: the replicas' weights differ" in process.communicate(timeout=300)[0]
+    assert process.returncode
