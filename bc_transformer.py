@@ -202,7 +202,7 @@ SUITES = {  # pairs to train on, and pairs to hold out
         + each_pair("arm4 arm6 arm7 arm5 arm8 arm6-missing", "twister-wrist"),
     ),
     "ants": (
-        ["ant2/touch", *each_pair("ant3 ant4 ant6 ant4-missing ant3-mass ant4-size", ANT_TASKS), "ant6-mass/touch"],
+        [*each_pair("ant2 ant3 ant4 ant6 ant3-missing ant3-mass ant4-size", ANT_TASKS), "ant6-mass/touch"],
         [*each_pair("ant5 ant5-missing ant6-size", ANT_TASKS), "ant6-mass/reach"],
     ),
 }
@@ -633,9 +633,10 @@ class Ant(Family):
         heading = shrink(scene.errors[..., :2], 0.05)
         strokes, ahead = cross(outward, heading), (outward * heading).sum(-1)
         phase = 2 * np.pi * Args.clock_hz * scene.data["time"][:, None]
-        # A lopsided ant also turns, until its legs stand across the way. For a regular one this sum is zero.
-        turn = (strokes * ahead)[:, is_knee].mean(1, keepdims=True)
-        return 0.9 * np.where(is_knee, np.sin(phase), np.tanh(2 * strokes - 3 * turn) * np.cos(phase))
+        # It also turns: to swing the site toward the goal and, if it is lopsided, to set its legs across the way.
+        swing = cross(scene.sites - scene.data["xpos"][:, 1:2], heading)
+        turn = 4 * swing - 3 * (strokes * ahead)[:, is_knee].mean(1, keepdims=True)
+        return 0.9 * np.where(is_knee, np.sin(phase), np.tanh(2 * strokes + turn) * np.cos(phase))
 
 
 def family_of(pair: str) -> Family:
@@ -1334,6 +1335,11 @@ class Team:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
+    def mean(self, value: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(value := value / self.size)
+        return value
+
     def require_agreement(self, network: nn.Module) -> None:
         if self.size > 1:
             weights = nn.utils.parameters_to_vector(network.parameters()).detach()
@@ -1390,6 +1396,7 @@ class Learner:
             torch._foreach_lerp_(list(self.agent.average.parameters()), list[Tensor](self.weights), rate)
         if self.log_due:
             self.team.require_agreement(self.agent.network)
+            return self.team.mean(loss.detach())
         return loss.detach()
 
     @property

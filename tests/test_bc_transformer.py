@@ -396,13 +396,14 @@ def test_each_process_gets_its_own_rows():
 
 
 def test_two_processes_resume_exactly_after_a_signal():
-    succeeds(in_two("--run-dir unbroken"))
-    with in_two("--run-dir run") as process:
+    flags = "--total-timesteps 60 --log-every 5 --run-dir"
+    succeeds(in_two(f"{flags} unbroken"))
+    with in_two(f"{flags} run") as process:
         wait_for_lines(process, "run", 1)
         process.send_signal(signal.SIGTERM)
         assert "saved at step" in process.communicate(timeout=60)[0]
-    assert 0 < checkpoint("run")["step"] < 200
-    succeeds(in_two("--run-dir run"))
+    assert 0 < checkpoint("run")["step"] < 60
+    succeeds(in_two(f"{flags} run"))
     assert_same_run("run", "unbroken")
 
 
