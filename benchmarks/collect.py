@@ -9,6 +9,7 @@ import importlib.util
 import io
 import json
 import math
+import re
 import shlex
 import sys
 import textwrap
@@ -21,7 +22,15 @@ from typing import Any, NamedTuple
 import tyro
 
 SCORE = "eval/episodic_return"
-LAST_VALUE_ONLY = ("probes/", f"{SCORE}_sem", "eval/return_episode_01", "eval/return_task_", "eval/train_return_")
+CURVES = {  # the tags that are kept from every evaluation, and plotted; for other scripts, the score
+    "bc_transformer": ("eval/normalized_distance", "eval_new_body/normalized_distance"),
+}
+LAST_VALUE_ONLY = (  # patterns for the start of a tag
+    "probes/",
+    "eval/(episodic_return_sem|return_episode_01|return_task_|train_return_)",
+    "(eval|expert|random)(_(new|seen)_[a-z]+)?/(normalized_distance|success_rate)",
+)
+STEPS_ARE_UPDATES = {"bc_transformer"}
 NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every", "save_episodes"}
 
 
@@ -89,9 +98,13 @@ def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
         print(f"left out, not finished: {run_dir}")
         return []
     run = (settings["env_id"], variant(script, settings), settings["seed"])
-    last = {tag: record for record in records for tag in record if tag.startswith(LAST_VALUE_ONLY)}
-    values = [(record, SCORE, 1) for record in evaluations] + [(record, tag, 3) for tag, record in last.items()]
-    return [Row(*run, record["step"], record["seconds"], tag, round(record[tag], n)) for record, tag, n in values]
+    curves, diagnostic = CURVES.get(script.__name__, (SCORE,)), re.compile("|".join(LAST_VALUE_ONLY))
+    last = {tag: record for record in records for tag in record if diagnostic.match(tag) and tag not in curves}
+    values = [*((tag, record) for record in evaluations for tag in curves if tag in record), *last.items()]
+    return [
+        Row(*run, record["step"], record["seconds"], tag, round(record[tag], 1 if tag == SCORE else 3))
+        for tag, record in values
+    ]
 
 
 def read_csv(path: Path) -> list[Row]:
@@ -104,20 +117,20 @@ def read_csv(path: Path) -> list[Row]:
         sys.exit(f"error: cannot add to {path} ({error}): mend it, or drop --add")
 
 
-def plot(rows: list[Row], path: Path) -> None:
-    """A panel per task, a colour per variant and a line per seed."""
+def plot(rows: list[Row], path: Path, steps: str) -> None:
+    """A panel per task and metric, a colour per variant and a line per seed."""
     from matplotlib.figure import Figure
 
-    tasks: dict[str, dict[str, dict[int, list[Row]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    tasks: dict[Any, dict[str, dict[int, list[Row]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for row in rows:
-        tasks[row.env_id][row.variant][row.seed].append(row)
+        tasks[row.env_id, row.metric][row.variant][row.seed].append(row)
     figure = Figure(figsize=(4 * len(tasks), 3.2 + 0.25 * max(map(len, tasks.values()))), layout="constrained")
-    for axes, (env_id, variants) in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks.items(), strict=True):
+    for axes, (task, variants) in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks.items(), strict=True):
         for colour, (flags, seeds) in enumerate(variants.items()):
             for curve in seeds.values():
                 (line,) = axes.plot([row.step / 1000 for row in curve], [row.value for row in curve], f"C{colour}.-")
             line.set_label(textwrap.fill(flags or "defaults", 48, break_on_hyphens=False))
-        axes.set(title=env_id, xlabel="environment steps (thousands)", ylabel="evaluation return")
+        axes.set(title=task[0], xlabel=f"{steps} (thousands)", ylabel=task[1])
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))  # below, to hide no curve
     figure.savefig(path, dpi=100, bbox_inches="tight")
@@ -156,8 +169,8 @@ def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent 
     out.mkdir(parents=True, exist_ok=True)
     with (out / f"{name}.csv").open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
-    if curves := [row for row in rows if row.metric == SCORE]:
-        plot(curves, out / f"{name}.png")
+    if curves := [row for row in rows if row.metric in CURVES.get(name, (SCORE,))]:
+        plot(curves, out / f"{name}.png", "updates" if name in STEPS_ARE_UPDATES else "environment steps")
     print(f"{len(sources)} results in {out / name}.csv{' and .png' if curves else ''}")
 
 

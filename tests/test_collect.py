@@ -3,7 +3,9 @@ import json
 from pathlib import Path
 
 import pytest
+from runs import metrics
 
+import bc_transformer
 import rad_sac
 from benchmarks import collect
 
@@ -75,3 +77,15 @@ def test_bad_input_writes_nothing(script, folder, cause):
     with pytest.raises(SystemExit, match=cause):
         collect.main(script, [Path(folder)], out=Path("out"))
     assert not Path("out").exists()
+
+
+def test_a_script_with_other_scores_gives_their_curves_and_its_references():
+    bc_transformer.main(["--preset", "debug", "--run-dir", "run"])
+    collect.main("bc_transformer", [Path("run")], out=Path())
+    rows = collect.read_csv(Path("bc_transformer.csv"))
+    held_out = "eval_new_body/normalized_distance"
+    logged = [(line["step"], round(line[held_out], 3)) for line in metrics("run") if held_out in line]
+    assert len(logged) == 2
+    assert [(row.step, row.value) for row in rows if row.metric == held_out] == logged
+    assert [row.step for row in rows if row.metric == "random/success_rate"] == [200]
+    assert not [row for row in rows if "_pairs" in row.metric]
