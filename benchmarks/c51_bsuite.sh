@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs behind results/c51_bsuite.csv, two at a time. Running it again resumes them.
+# Makes the runs behind results/c51_bsuite.csv. docs/sweeps.md has the options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,6 +19,5 @@ runs() {
     done
 }
 
-runs | sed 's|^|runs/c51_bsuite/|' | xargs -P 2 -L 1 python c51_bsuite.py --run-dir
-python benchmarks/collect.py c51_bsuite runs/c51_bsuite
-python benchmarks/bsuite_report.py runs/c51_bsuite/sweep --plot benchmarks/results/bsuite_radar.png
+runs | python benchmarks/sweep.py c51_bsuite.py --then "python benchmarks/collect.py c51_bsuite {} --out {}" \
+    --then "test ! -d {}/sweep || python benchmarks/bsuite_report.py {}/sweep --plot {}/bsuite_radar.png" "$@"

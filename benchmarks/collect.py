@@ -1,6 +1,6 @@
 """Turn finished runs into results/<script>.csv and a plot of their learning curves.
 
-python benchmarks/collect.py rad_sac runs/benchmark
+python benchmarks/collect.py rad_sac runs/rad_sac
 """
 
 import csv

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs behind results/dreamer.csv, two at a time. Running it again resumes them.
+# Makes the runs behind results/dreamer.csv. docs/sweeps.md has the options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,8 +11,7 @@ runs() {
         echo "walker-$seed --seed $seed --domain-name walker --task-name stand"
     done
     echo "balance-1 --task-name balance --encoder-type pixel --total-timesteps 5e4 --eval-every 1e4"
-    echo "offline-3 --seed 3 --data-dir runs/dreamer/swingup-3/episodes/train"  # needs swingup-3
+    echo "offline-3 --seed 3 --data-dir @swingup-3/episodes/train"
 }
 
-runs | sed 's|^|runs/dreamer/|' | xargs -P 2 -L 1 python dreamer.py --run-dir
-python benchmarks/collect.py dreamer runs/dreamer
+runs | python benchmarks/sweep.py dreamer.py --then "python benchmarks/collect.py dreamer {} --out {}" "$@"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs behind results/pearl.csv, two at a time. Running it again resumes them.
+# Makes the runs behind results/pearl.csv. docs/sweeps.md has the options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -18,10 +18,9 @@ runs() {
     for source in online_{exploration,on_policy}_trajectories; do
         echo "$source --context-source $source"
     done
-    offline="--data-dir runs/pearl/point-1/buffers --bc-weight 0.1"  # needs point-1
+    offline="--data-dir @point-1/buffers --bc-weight 0.1"
     echo "offline $offline"
     echo "offline-scattered $offline --no-consecutive-context"
 }
 
-runs | sed 's|^|runs/pearl/|' | xargs -P 2 -L 1 python pearl.py --run-dir
-python benchmarks/collect.py pearl runs/pearl
+runs | python benchmarks/sweep.py pearl.py --then "python benchmarks/collect.py pearl {} --out {}" "$@"

@@ -1,6 +1,6 @@
 """Draw the pictures in docs/images from a finished rad_sac.py run.
 
-python benchmarks/pictures.py runs/benchmark/cartpole-3
+python benchmarks/pictures.py runs/rad_sac/cartpole-3
 """
 
 from dataclasses import replace

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs behind results/rad_sac.csv, two at a time. Running it again resumes them.
+# Makes the runs behind results/rad_sac.csv. docs/sweeps.md has the options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,5 +17,4 @@ runs() {
     done
 }
 
-runs | sed 's|^|runs/benchmark/|' | xargs -P 2 -L 1 python rad_sac.py --run-dir
-python benchmarks/collect.py rad_sac runs/benchmark
+runs | python benchmarks/sweep.py rad_sac.py --then "python benchmarks/collect.py rad_sac {} --out {}" "$@"
