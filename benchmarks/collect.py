@@ -7,12 +7,9 @@ import csv
 import importlib
 import importlib.util
 import io
-import json
-import math
 import re
 import shlex
 import sys
-import textwrap
 from collections import defaultdict
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -21,7 +18,9 @@ from typing import Any, NamedTuple
 
 import tyro
 
-SCORE = "eval/episodic_return"
+from curve_plot import Line, draw
+from run_files import SCORE, find_runs, has_finished, read_records
+
 CURVES = {  # the tags that are kept from every evaluation, and plotted; for other scripts, the score
     "bc_transformer": ("eval/normalized_distance", "eval_new_body/normalized_distance"),
 }
@@ -84,17 +83,15 @@ def bsuite_rows(script: ModuleType, settings: dict[str, Any], records: list[dict
 
 def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     """The run's evaluations and last diagnostics, or its bsuite scores. A run that has not finished gives none."""
-    settings, log = script.stored_settings(str(run_dir)), run_dir / "metrics.jsonl"
-    lines = log.read_text().split("\n")[:-1] if log.exists() else []  # what follows the last newline is half-written
+    settings = script.stored_settings(str(run_dir))
     try:
-        records = list(map(json.loads, lines))
+        records = read_records(run_dir)
     except ValueError as error:
-        sys.exit(f"error: {log} is damaged ({error}): mend it or leave that run out")
+        sys.exit(f"error: {error}: mend it or leave that run out")
     if scores := bsuite_rows(script, settings, records) if (run_dir / "bsuite").is_dir() else []:
         return scores
     evaluations = [record for record in records if SCORE in record]
-    target = math.inf if settings.get("target_return") is None else settings["target_return"]
-    if not evaluations or (evaluations[-1]["step"] < settings["total_timesteps"] and evaluations[-1][SCORE] < target):
+    if not has_finished(settings, records):
         print(f"left out, not finished: {run_dir}")
         return []
     run = (settings["env_id"], variant(script, settings), settings["seed"])
@@ -119,21 +116,11 @@ def read_csv(path: Path) -> list[Row]:
 
 def plot(rows: list[Row], path: Path, steps: str) -> None:
     """A panel per task and metric, a colour per variant and a line per seed."""
-    from matplotlib.figure import Figure
-
-    tasks: dict[Any, dict[str, dict[int, list[Row]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    curves: dict[tuple[str, str, str, int], list[Row]] = defaultdict(list)
     for row in rows:
-        tasks[row.env_id, row.metric][row.variant][row.seed].append(row)
-    figure = Figure(figsize=(4 * len(tasks), 3.2 + 0.25 * max(map(len, tasks.values()))), layout="constrained")
-    for axes, (task, variants) in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks.items(), strict=True):
-        for colour, (flags, seeds) in enumerate(variants.items()):
-            for curve in seeds.values():
-                (line,) = axes.plot([row.step / 1000 for row in curve], [row.value for row in curve], f"C{colour}.-")
-            line.set_label(textwrap.fill(flags or "defaults", 48, break_on_hyphens=False))
-        axes.set(title=task[0], xlabel=f"{steps} (thousands)", ylabel=task[1])
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))  # below, to hide no curve
-    figure.savefig(path, dpi=100, bbox_inches="tight")
+        curves[row.env_id, row.metric, row.variant or "defaults", row.seed].append(row)
+    lines = [Line(*key[:3], [row.step for row in curve], [row.value for row in curve]) for key, curve in curves.items()]
+    draw(lines, steps, path)
 
 
 def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent / "results", add: bool = False) -> None:
@@ -149,12 +136,11 @@ def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent 
     for needed, fix in ((name, "name an installed script, such as rad_sac"), ("matplotlib", "pip install matplotlib")):
         if not importlib.util.find_spec(needed):
             sys.exit(f"error: cannot import {needed}: {fix}")
-    if missing := [folder for folder in folders if not folder.is_dir()]:
-        sys.exit(f"error: {missing[0]} is not a folder: give run directories, or folders that hold them")
+    run_dirs = find_runs(folders)
     module = importlib.import_module(name)
     rows: list[Row] = []
     sources: dict[tuple[Any, ...], Path] = {}
-    for run_dir in sorted({path.parent.resolve() for folder in folders for path in folder.rglob("args.json")}):
+    for run_dir in run_dirs:
         try:
             rows += (found := read_run(module, run_dir))
         except module.UserError as error:

@@ -1,0 +1,61 @@
+"""Draws learning curves, for collect.py and report.py."""
+
+import math
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+COLUMNS, LABEL_WIDTH = 4, 48
+
+
+class Line(NamedTuple):
+    task: str
+    metric: str
+    label: str
+    x: ArrayLike | None  # None is a level across the panel
+    y: Any
+    band: tuple[ArrayLike, ArrayLike] | None = None
+    dashed: bool = False
+
+
+def draw(lines: list[Line], x_label: str, path: Path) -> None:
+    """A panel for each task and metric. Lines with one label share a colour, in every panel."""
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    panels: dict[tuple[str, str], list[Line]] = defaultdict(list)
+    for line in lines:
+        panels[line.task, line.metric].append(line)
+    shades: Any = colormaps["tab20"]
+    palette = shades.colors[::2] + shades.colors[1::2]
+    labels = dict.fromkeys(line.label for line in lines)
+    colours = {label: palette[number % len(palette)] for number, label in enumerate(labels)}
+    # A dollar sign would start a formula.
+    legends = {label: textwrap.fill(label, LABEL_WIDTH, break_on_hyphens=False).replace("$", r"\$") for label in labels}
+    legend_rows = max(
+        sum(legends[label].count("\n") + 1 for label in {line.label for line in panel}) for panel in panels.values()
+    )
+    rows = math.ceil(len(panels) / COLUMNS)
+    columns = math.ceil(len(panels) / rows)
+    figure = Figure(figsize=(4.4 * columns, (3.3 + 0.2 * legend_rows) * rows), layout="constrained")
+    for number, ((task, metric), panel) in enumerate(panels.items(), start=1):
+        axes, handles = figure.add_subplot(rows, columns, number), {}
+        for line in panel:
+            style: dict[str, Any] = dict(color=colours[line.label], linestyle="--" if line.dashed else "-")
+            if line.x is None:
+                handles[legends[line.label]] = axes.axhline(line.y[-1], **style)
+                continue
+            (handles[legends[line.label]],) = axes.plot(line.x, line.y, marker="." if len(line.y) < 30 else "", **style)
+            if line.band:
+                axes.fill_between(line.x, *line.band, color=style["color"], alpha=0.2)
+        axes.set(title=task, xlabel=x_label, ylabel=metric)
+        if axes.get_xlim()[1] >= 1000:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        below: dict[str, Any] = dict(loc="upper center", bbox_to_anchor=(0.5, -0.2))  # to hide no curve
+        axes.legend(handles.values(), handles, fontsize="small", **below)
+    figure.savefig(path, dpi=100, bbox_inches="tight")

@@ -1,0 +1,59 @@
+"""Sorts runs into groups by the settings that differ between them."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+ROOT = Path(__file__).parent.parent
+
+
+def experiment(settings: Settings, ignored: set[str]) -> dict[str, str]:
+    """The settings that can make a group, as text. The name comes first, so that it labels a copied script."""
+    ordered = dict(exp_name=settings.get("exp_name")) | settings
+    return {
+        name: json.dumps(value, ensure_ascii=False).strip('"') for name, value in ordered.items() if name not in ignored
+    }
+
+
+def bookkeeping() -> set[str]:
+    """The settings that any script lets a resumed run change. Importing the scripts for them would load torch."""
+    sources = "\n".join(path.read_text(errors="replace") for path in ROOT.glob("*.py"))
+    return set().union(*map(ast.literal_eval, re.findall(r"^MAY_CHANGE \|?= (\{[^}]*\})", sources, re.MULTILINE)))
+
+
+def differing(runs: list[dict[str, str]]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run)
+    return [name for name in names if len({run.get(name) for run in runs}) > 1]
+
+
+def distinguishing(tasks: list[str], runs: list[dict[str, str]]) -> list[str]:
+    """Few settings that tell apart all the experiments on each task.
+
+    One that differs only between tasks is that task's default, and one that splits no group follows from the others.
+    """
+
+    def groups(names: list[str]) -> int:
+        return len({(task, *map(run.get, names)) for task, run in zip(tasks, runs, strict=True)})
+
+    chosen = [name for name in ("exp_name", "preset") if name in differing(runs)]
+    for name in differing(runs):
+        if groups([*chosen, name]) > groups(chosen):
+            chosen.append(name)
+    return chosen
+
+
+def label(run: dict[str, str], names: list[str]) -> str:
+    words = [run[name] if name == "exp_name" else f"{name}={run[name]}" for name in names if name in run]
+    return ", ".join(words) or run["exp_name"]
+
+
+def differences_within(labels: list[str], runs: list[dict[str, str]]) -> list[str]:
+    """The settings that differ between runs with the same label."""
+    groups = defaultdict(list)
+    for name, run in zip(labels, runs, strict=True):
+        groups[name].append(run)
+    return list(dict.fromkeys(name for group in groups.values() for name in differing(group)))

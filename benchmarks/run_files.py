@@ -1,0 +1,38 @@
+"""Reads run directories, for collect.py and report.py."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+SCORE = "eval/episodic_return"
+
+
+def find_runs(folders: list[Path]) -> list[Path]:
+    """Each run directory in or below the folders, once."""
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        sys.exit(f"error: {missing[0]} is not a folder: give run directories, or folders that hold them")
+    found = {path.parent.resolve(): path.parent for folder in folders for path in folder.rglob("args.json")}
+    return sorted(found.values())
+
+
+def read_records(run_dir: Path) -> list[dict[str, Any]]:
+    """The whole lines of metrics.jsonl. Raises ValueError if one of them is damaged."""
+    log, records = run_dir / "metrics.jsonl", []
+    lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []  # what follows the last newline is half-written
+    for number, line in enumerate(lines, start=1):
+        try:
+            records.append(record := json.loads(line))
+            float(record["step"]), float(record["seconds"])
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"line {number} of {log} is damaged") from None
+    return records
+
+
+def has_finished(settings: dict[str, Any], records: list[dict[str, Any]]) -> bool:
+    """Whether the last evaluation came at the step budget, at --target-return, or after all of bsuite's episodes."""
+    if not (evaluations := [record for record in records if SCORE in record]):
+        return False
+    last, target = evaluations[-1], settings.get("target_return")
+    reached_target = target is not None and last[SCORE] >= target
+    return last["step"] >= settings["total_timesteps"] or reached_target or last.get("bsuite/partial") == 0
