@@ -79,3 +79,14 @@ def assert_same_run(run_dir, other):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != "lock"}
+
+
+def fake_commands(monkeypatch, **bodies):
+    """Puts these shell scripts, and this Python, first on the path. Returns a function that lists their calls."""
+    (folder := Path("fake-bin").resolve()).mkdir()
+    (log := folder / "calls").touch()
+    for name, body in bodies.items():
+        (folder / name).write_text(f"#!/bin/sh\ncd '{folder}'\n(printf '%s\\t' {name} \"$@\"; echo) >>calls\n{body}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]]))
+    return lambda: [line.split("\t")[:-1] for line in log.read_text().splitlines()]

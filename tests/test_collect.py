@@ -6,8 +6,8 @@ import pytest
 from runs import metrics
 
 import bc_transformer
+import collect
 import rad_sac
-from benchmarks import collect
 
 
 def fake_run(folder, flags="", steps=(50, 100), tail=""):

@@ -1,0 +1,188 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tyro
+
+import report
+from intervals import estimate
+from reference_csv import read_reference
+from run_files import SCORE
+
+
+def fake_run(folder, scores, tail="", metric=SCORE, **settings):
+    """The scores are by step, and a step takes 6 seconds."""
+    Path("runs", folder).mkdir(parents=True)
+    defaults = dict(exp_name="agent", env_id="maze", seed=1, total_timesteps=max(scores, default=1), run_dir=folder)
+    Path("runs", folder, "args.json").write_text(json.dumps(defaults | dict(lr=1, width=8) | settings))
+    lines = [{"step": step, "seconds": 6 * step, SCORE: 0, metric: score} for step, score in scores.items()]
+    Path("runs", folder, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + tail)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Each plot's lines, in place of the picture."""
+    plots = {}
+    monkeypatch.setattr(report, "draw", lambda lines, _, path: plots.update({path.stem: lines}))
+    return plots
+
+
+def run_report(flags=""):
+    tyro.cli(report.main, args=["runs", "--out", "out", *flags.split()])
+    return Path("out/report.md").read_text()
+
+
+def table(*columns, name="scores"):
+    rows = csv.DictReader(Path(f"out/{name}.csv").read_text().splitlines())
+    return [tuple(row[column] for column in columns) for row in rows]
+
+
+def test_the_interval_resamples_runs_within_each_task():
+    assert estimate(np.zeros(4), np.ones(4)) == (0.5, 0.5, 0.5)
+    iqm, low, high = estimate(np.random.default_rng(0).normal(size=400))
+    # The 25%-trimmed mean of a standard normal has a standard error of 1.09 / sqrt(n).
+    assert (iqm - low, high - iqm) == pytest.approx([1.96 * 1.09 / 20] * 2, rel=0.2)
+
+
+def test_seeds_are_grouped_by_the_setting_that_differs():
+    for seed, score in enumerate([-90, 2, 4, 500]):
+        fake_run(f"base-{seed}", {10: 0, 20: score}, seed=seed, device=f"cuda:{seed}")
+    fake_run("deeper/fast", {10: 1, 20: 7}, lr=2, width=16)
+    text = run_report()
+    assert table("group", "runs", "step", "seconds", "iqm", "mean") == [
+        ("lr=1", "4", "20", "120", "3", "104"),
+        ("lr=2", "1", "20", "120", "7", "7"),
+    ]
+    assert "| maze | lr=1 | 4 | 20 | 2.0 | 3 | -90 to 500 |\n| maze | lr=2 | 1 | 20 | 2.0 | 7 |  |" in text
+    assert "also differ between groups: width" in text
+    assert all(Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("steps", "time"))
+
+
+def test_group_by_pools_the_other_settings_and_says_so(drawn):
+    for seed in (1, 2):
+        fake_run(f"tuned-{seed}", {10: seed}, seed=seed, init_from=f"pretrained-{seed}")
+    assert "differ within a group: init_from" in run_report("--group-by exp-name")
+    assert table("group", "runs") == [("agent", "2")]
+
+
+def test_uneven_steps_are_interpolated_and_never_extrapolated(drawn):
+    fake_run("a", {10: 10, 30: 30})
+    fake_run("b", {20: 40, 40: 80}, seed=2)
+    assert "end at steps 30 to 40" in run_report()
+    assert table("step", "iqm", name="curves") == [("20", "30"), ("30", "45")]
+    assert [list(drawn[name][0].x) for name in ("steps", "time")] == [[20, 30], [2, 3]]
+
+
+def test_runs_that_share_no_step_give_their_last_scores(drawn):
+    fake_run("a", {10: 1})
+    fake_run("b", {20: 3}, seed=2)
+    assert "share no step" in run_report()
+    assert table("step", "iqm") == [("15", "2")]
+
+
+def test_every_run_that_is_left_out_is_named_with_its_cause(drawn):
+    fake_run("good", {10: 1, 20: 2}, tail='{"step": 2')
+    fake_run("repeat", {10: 1})
+    fake_run("early", {10: 50}, seed=2, total_timesteps=20)
+    fake_run("garbled", {20: 50}, seed=3, tail="[]\n")
+    fake_run("new", {}, seed=4)
+    fake_run("diverged", {10: 1, 20: float("nan")}, seed=5)
+    fake_run("foreign", {20: 50})
+    Path("runs/foreign/args.json").write_text("{")
+    fake_run("alone", {10: 9}, lr=2, total_timesteps=20)
+    text = run_report()
+    assert table("group", "runs", "step", "iqm") == [("lr=1", "1", "20", "2"), ("lr=2", "1", "10", "9")]
+    for note in (
+        "half-written last line of runs/good",
+        "repeat: it has the settings and seed of runs/good",
+        "early: it has not finished",
+        "line 2 of runs/garbled",
+        "new: it has no eval",
+        f"diverged: its {SCORE} is not finite",
+        "foreign: its args.json",
+        "No run of lr=2 on maze has finished",
+    ):
+        assert note in text
+
+
+def test_a_chosen_step_takes_every_run_that_reached_it(drawn):
+    fake_run("finished", {10: 0, 30: 4})
+    fake_run("running", {10: 0, 20: 6}, seed=2, total_timesteps=30)
+    fake_run("short", {10: 50}, seed=3)
+    assert "short: it ends before --step" in run_report("--step 2e1")
+    assert table("runs", "step", "iqm") == [("2", "20", "4")]
+
+
+@pytest.mark.parametrize(("other_end", "step"), [(10, "10"), (20, "")])
+def test_tasks_are_pooled_on_one_scale_whatever_their_own_defaults(drawn, other_end, step):
+    for seed in (1, 2):
+        fake_run(f"maze-{seed}", {10: 2}, seed=seed)
+        fake_run(f"walk-{seed}", {other_end: 900}, seed=seed, env_id="walk", width=64)
+    fake_run("partial", {10: 0}, lr=2)
+    assert "Left lr=2 out of all tasks" in run_report("--bounds maze 1 5 walk 0 1200")
+    assert table("env_id", "group", "step", "iqm", "low")[3:] == [("all tasks", "lr=1", step, "0.5", "0.5")]
+
+
+def test_a_script_is_judged_by_its_own_main_score(drawn):
+    fake_run("a", {10: 0.25}, metric="eval/normalized_distance")
+    run_report()
+    assert table("metric", "iqm") == [("eval/normalized_distance", "0.25")]
+
+
+def test_references_are_drawn_as_curves_or_levels(drawn):
+    fake_run("a", {10: 1, 20: 2})
+    Path("ours.csv").write_text(
+        "env_id,variant,seed,step,seconds,metric,value\n"
+        + "".join(f"maze,,{seed},{step},60,{SCORE},{seed * step}\n" for seed in (1, 3) for step in (30, 10))
+        + f"maze,,1,30,60,other,999\nwalk,,1,30,60,{SCORE},999\nmaze,,1,40,60,{SCORE},\n"
+    )
+    Path("paper.csv").write_text("Task,Method,Score\nmaze,DrQ,868\n")
+    text = run_report("--reference ours.csv paper.csv")
+    assert "no run has: walk" in text
+    assert "lack a step or a value: 8" in text
+    assert [(line.label, line.x is None, list(line.y)) for line in drawn["steps"] if line.dashed] == [
+        ("ours.csv", False, [20, 60]),
+        ("paper.csv DrQ", True, [868]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "decimal"),
+    [
+        (b"Wall time,Step,Value\n1.7e9,100000,1234.5\n", None),
+        ('Résultats publiés\r\n\r\n,Steps, Return \r\n,"100,000","1,234.5"\r\n,,\r\n'.encode("cp1252"), None),
+        ("sep=;\nstep;value\n100.000;1234,5\n".encode("utf-8-sig"), None),
+        ("step\treward\n100k\t1\N{NO-BREAK SPACE}234,50\n".encode("utf-16"), None),
+        (b"step;value\n100.000;12345e-1\n", ","),
+    ],
+)
+def test_a_reference_may_come_from_a_spreadsheet(content, decimal):
+    Path("sheet.csv").write_bytes(content)
+    assert [point[:2] for point in read_reference(Path("sheet.csv"), decimal)[0]] == [(1234.5, 100_000)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reference", "cause"),
+    [
+        ("--metric eval/return", "", f"try {SCORE}"),
+        ("--group-by widht", "", "try width"),
+        ("--step 5", "", "raise --step"),
+        ("--bounds maze 0 1", "", "add walk"),
+        ("--reference absent.csv", "", "absent.csv"),
+        ("--reference ref.csv", "x,y\n1,2", "no line names the columns"),
+        ("--reference ref.csv", "step,value\n1,2", "add an env_id column"),
+        ("--reference ref.csv", "task;value\nmaze;1,234", "1,234 on line 2 .* --decimal"),
+        ("--reference ref.csv", "task,value\nmaze,868 ± 10", "line 2"),
+        ("--reference ref.csv", "task,value\nmaze,1,5", "more cells"),
+        ("--reference ref.csv", "task,value\nmaze,1\nmaze,2", "line 3 is a second score"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(flags, reference, cause):
+    fake_run("a", {10: 1})
+    fake_run("b", {10: 1}, env_id="walk")
+    Path("ref.csv").write_text(reference)
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
+        run_report(flags)
+    assert not Path("out").exists()

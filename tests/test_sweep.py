@@ -1,0 +1,181 @@
+"""benchmarks/sweep.py, its Slurm job, and the lists of runs in benchmarks/*.sh."""
+
+import importlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from runs import ROOT, fake_commands
+
+BENCHMARKS = ROOT / "benchmarks"
+# Stands in for an agent: it fails while a file named broken-NAME exists, and saves on a signal.
+AGENT = """
+import pathlib, signal, sys, time
+run_dir, flags = pathlib.Path(sys.argv[2]), dict(zip(sys.argv[3::2], sys.argv[4::2]))
+def stop(number, _):
+    time.sleep(0.2)
+    (run_dir / "checkpoint.pt").write_text(str(number))
+    sys.exit(128 + number)
+for number in (signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, signal.SIG_DFL if "--deaf" in flags else stop)
+if pathlib.Path(f"broken-{run_dir.name}").exists():
+    sys.exit("error: out of luck")
+run_dir.mkdir(exist_ok=True)
+with open("started", "a") as file:
+    print(run_dir.name, file=file)
+while not pathlib.Path(flags.get("--wait-for", ".")).exists():
+    time.sleep(0.01)
+data = pathlib.Path(flags["--data"]).read_text() if "--data" in flags else ""
+(run_dir / "out").write_text(data + flags.get("--say", ""))
+"""
+STAGES = "a --say 'x y'\nb\n\n# a comment\nc --data @a/out --say z\nd --data=@b/out\ne --data @c/out --say @b"
+
+
+@pytest.fixture(autouse=True)
+def agent():
+    Path("agent.py").write_text(AGENT)
+
+
+def start(runs, *options):
+    Path("list").write_text(runs, "utf-8-sig", newline="\r\n")
+    with Path("list").open() as stdin:
+        command = [sys.executable, BENCHMARKS / "sweep.py", "agent.py", *options]
+        return subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def sweep(runs, *options):
+    process = start(runs, *options)
+    output = process.communicate(timeout=60)[0]
+    return process.returncode, output
+
+
+def started():
+    return Path("started").read_text().split() if Path("started").exists() else []
+
+
+def wait_until_started(count):
+    deadline = time.monotonic() + 60
+    while len(started()) < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_failure_is_listed_and_holds_up_only_its_dependants_until_the_next_try():
+    Path("broken-b").touch()
+    options = ["--workers", "5", "--folder", "my runs", "--then", "cp {}/c/out result"]
+    status, output = sweep(STAGES, *options)
+    assert (status, started()) == (1, ["a", "c"])
+    assert "b: not finished, see my runs/b.log\n    error: out of luck\nd: needs b\ne: needs b\n" in output
+    assert not Path("result").exists()
+    Path("broken-b").unlink()
+    assert sweep(STAGES, *options, "--status")[0] == 1
+    assert sweep(STAGES, *options)[0] == 0
+    assert sorted(started()) == list("abcde")
+    assert Path("result").read_text() == "x yz"
+
+
+def test_a_finished_run_goes_back_to_the_script_if_its_flags_change():
+    for flags in ([], [], ["--", "--say", "new"]):
+        assert sweep("a --say old", *flags)[0] == 0
+    assert started() == ["a", "a"]
+    assert Path("runs/agent/a/out").read_text() == "new"
+
+
+def test_only_takes_what_the_chosen_runs_need_and_a_line_may_name_its_script():
+    Path("other.py").write_text(AGENT.replace("print(run_dir.name", "print('other'"))
+    assert sweep(f"{STAGES}\nf other.py --data @c/out", "--only", "f*")[0] == 0
+    assert started() == ["a", "c", "other"]
+
+
+def test_a_signal_lets_every_worker_save_and_starts_no_other_run():
+    process = start("\n".join(f"{name} --wait-for never" for name in "abcd"), "--workers", "3")
+    wait_until_started(3)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert sorted(path.parent.name for path in Path().rglob("checkpoint.pt")) == list("abc")
+    assert "d: not started" in process.communicate()[0]
+
+
+@pytest.mark.parametrize(
+    ("runs", "options", "cause"),
+    [
+        ("", [], "no runs"),
+        ("a\na", [], "line 2 .* twice"),
+        ("a\n--seed 1", [], "start the line with a name"),
+        ("a --data @b\nb", [], "@b names no earlier run"),
+        ("a --say 'x", [], "quotation"),
+        ("a absent.py", [], "no script absent.py"),
+        ("a --run-dir b", [], "drop --run-dir"),
+        ("a", ["--only", "b"], "matches no run"),
+        ("a", ["--workers", "0"], "at least 1"),
+        ("a", ["--sbatch=--time=5"], "add --slurm"),
+        ("a", ["--folder", "agent.py"], "File exists"),
+    ],
+)
+def test_a_bad_list_starts_nothing(runs, options, cause):
+    status, output = sweep(runs, *options)
+    assert status == 1
+    assert re.match(f"error: .*{cause}", output.splitlines()[-1])
+    assert not Path("runs").exists()
+
+
+def test_slurm_gets_an_array_for_each_stage_of_what_is_left(monkeypatch):
+    calls = fake_commands(monkeypatch, squeue="", sbatch='echo "$(grep -c sbatch calls);cluster"')
+    sweep(STAGES, "--only", "b")
+    assert sweep(STAGES, "--slurm", "--workers", "3", "--sbatch=--time=5 --gpus=1")[0] == 0
+    submitted = [call for call in calls() if call[0] == "sbatch"]
+    assert [[word for word in call if word.startswith(("--array", "--dependency"))] for call in submitted] == [
+        ["--array=0-1%3"],
+        ["--array=0-0%3", "--dependency=afterok:1_0"],
+        ["--array=0-0%3", "--dependency=afterok:2_0"],
+    ]
+    assert all("--gpus=1" in call for call in submitted)
+    for call, task in zip([submitted[0], *submitted], "0100", strict=True):
+        job = call[call.index(str(BENCHMARKS / "slurm_job.sh")) :]
+        subprocess.run(job, env=os.environ | dict(SLURM_ARRAY_TASK_ID=task, SLURM_JOB_ID="1"), check=True)
+    assert sweep(STAGES, "--slurm") == (0, "all 5 runs have finished, in runs/agent\n")
+    assert started() == list("badce")
+
+
+def test_a_sweep_that_is_in_the_queue_is_not_submitted_again(monkeypatch):
+    calls = fake_commands(monkeypatch, squeue="echo 7", sbatch="")
+    assert "scancel 7" in sweep("a", "--slurm")[1]
+    assert [call[0] for call in calls()] == ["squeue"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "flags", "saves", "requeues"),
+    [(signal.SIGUSR1, "", True, True), (signal.SIGTERM, "", True, False), (signal.SIGUSR1, "--deaf 1", False, False)],
+    ids=["time limit", "pre-emption or scancel", "a limit too short to save in"],
+)
+def test_a_slurm_job_waits_for_the_save_and_requeues_itself_at_the_time_limit(
+    monkeypatch, stop, flags, saves, requeues
+):
+    calls = fake_commands(monkeypatch, scontrol="")
+    command = f"{shlex.quote(sys.executable)} agent.py --run-dir a --wait-for never {flags}"
+    slurm = dict(SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="0", SLURM_JOB_ID="8")
+    job = subprocess.Popen([BENCHMARKS / "slurm_job.sh", "a", command], env=os.environ | slurm)
+    wait_until_started(1)
+    job.send_signal(stop)
+    assert job.wait(60) == 128 + stop
+    assert [path.name for path in Path("a").iterdir()] == ["checkpoint.pt"] * saves
+    assert calls() == [["scontrol", "requeue", "7_0"]] * requeues
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("*.py")))
+def test_every_script_has_a_sweep_whose_flags_it_accepts(name, monkeypatch, tmp_path):
+    calls = fake_commands(monkeypatch, squeue="", sbatch="echo 1")
+    subprocess.run([BENCHMARKS / f"{name}.sh", "--slurm", "--folder", tmp_path / "runs"], check=True)
+    commands = [shlex.split(word)[2:] for call in calls() for word in call if " --run-dir " in word]
+    assert commands
+    for path, *flags in commands:
+        script = importlib.import_module(Path(path).stem)
+        typed = script.parse_flags(flags)
+        if not any(str(tmp_path) in flag for flag in flags[2:]):  # the settings of a later stage need an earlier one's
+            script.make_args(**typed)
