@@ -2,12 +2,11 @@
 
 import csv
 import io
+import json
 import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
-
-from charset_normalizer import from_bytes
 
 HEADINGS = {  # each column's accepted names, best first
     "value": ("value", "score", "return", "reward", "episodic_return"),
@@ -36,7 +35,8 @@ class Point(NamedTuple):
 
 def read_cells(path: Path) -> tuple[dict[int, dict[str, str]], str]:
     """The known columns of each line below the heading, by line number, and the delimiter."""
-    text = str(from_bytes(path.read_bytes()).best() or "")
+    content = path.read_bytes()
+    text = content.decode(json.detect_encoding(content), "replace")  # a legacy encoding loses only its accents
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]

@@ -4,6 +4,7 @@ python benchmarks/report.py runs/pearl --reference benchmarks/results/pearl.csv
 """
 
 import csv
+import importlib.util
 import json
 import math
 import sys
@@ -15,17 +16,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import tyro
 
-try:
-    import matplotlib  # noqa: F401  (only to fail before any work)
-
-    from intervals import Estimate, estimate
-    from reference_csv import read_reference
-except ModuleNotFoundError as error:
-    sys.exit(f'error: the report needs {error.name}: pip install -e ".[plot]"')
-
 import grouping
 from collect import CURVES, NOT_A_VARIANT, STEPS_ARE_UPDATES
 from curve_plot import Line, draw
+from intervals import Estimate, estimate
+from reference_csv import read_reference
 from run_files import SCORE, find_runs, has_finished, read_records
 
 ALL_TASKS = "all tasks"
@@ -306,6 +301,8 @@ def main(
         reference: CSV files of scores to compare with
         decimal: their decimal mark, where they leave it open
     """
+    if not importlib.util.find_spec("matplotlib"):
+        sys.exit('error: the report needs matplotlib: pip install -e ".[plot]"')
     notes: list[str] = []
     runs = read_runs(folders, notes)
     metric = choose_metric(runs, metric)

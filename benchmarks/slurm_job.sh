@@ -11,7 +11,7 @@ echo "job $SLURM_JOB_ID on $HOSTNAME, restart ${SLURM_RESTART_COUNT:-0}"
 checkpoint_time() { date -r "$run_dir/checkpoint.pt" +%s.%N 2>/dev/null; }
 saved_before=$(checkpoint_time)
 
-# Not through srun, which answers a pre-emption's SIGTERM by killing the run while it saves.
+# In the background, or the traps would run only after it had ended.
 bash -c "exec $command" &
 run=$!
 out_of_time=false
