@@ -29,8 +29,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cached_property, partial
-from itertools import product
+from functools import cache, cached_property, partial
+from itertools import chain, product
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -106,7 +106,7 @@ class Args:
     env_id: str = "arms"
     """what to train on: arms, ants, arms+ants, or pairs of a body and a task, as in arm4/reach,ant5-missing/touch"""
     test_pairs: str | None = None
-    """pairs that are only evaluated, with commas between; by default, those that the suite holds out"""
+    """pairs or suites that are only evaluated, with commas between; by default, those that --env-id holds out"""
     data_dir: str | None = None
     """your own .npz files instead; each is a pair, named by its path in this folder, and --env-id only names the run"""
     cache_dir: str | None = None
@@ -119,7 +119,7 @@ class Args:
     """refuse a pair whose recorded episodes succeed less often than this"""
 
     # Evaluation
-    eval_every: Count = 2_500
+    eval_every: Count = 1_000
     """updates between evaluations, or 0; the last update always has one"""
     num_eval_episodes: Count = 32
     """episodes on each pair, from the starts and goals of recorded episodes that training leaves out"""
@@ -151,7 +151,7 @@ class Args:
     """the places in the position table, or in the MLP's input"""
 
     # Training
-    total_timesteps: Count = 5_000
+    total_timesteps: Count = 3_000
     """the number of updates"""
     init_from: str | None = None
     """fine-tune this checkpoint, or this run directory's, with its network and its normaliser"""
@@ -235,6 +235,8 @@ def make_args(**flags: Any) -> Args:
     if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
         if eval_only:
             stored.update(device="auto", compile=False, track=False, capture_video=False)
+            if flags.get("data_dir", stored["data_dir"]) != stored["data_dir"]:
+                stored["test_pairs"] = None
         return checked(Args(**stored | flags))
     defaults = dict(PRESETS[flags.get("preset", Args.preset)])
     if flags.keys() & {"env_id", "data_dir"}:
@@ -320,6 +322,8 @@ class Robot:
     ) -> None:
         import mujoco
 
+        if isinstance(goal_sites, str) or isinstance(goal_origins, str):
+            raise UserError("goal_sites and goal_origins are lists: put brackets around the name")
         if not model.nu:
             raise UserError("the model has no actuators: add some to its XML")
         if not model.nu == model.nactuator == model.nout:
@@ -327,12 +331,20 @@ class Robot:
         if len(goal_sites) > GOAL_SLOTS:
             raise UserError(f"there are {len(goal_sites)} goals: give at most {GOAL_SLOTS}")
         sites = [model.site(number).name for number in range(model.nsite)]
-        for name in (name for name in (*goal_sites, *filter(None, goal_origins)) if name not in sites):
-            raise UserError(f"the model has no site '{name}' for a goal: add it, or name one of {sites}")
+        for name in (*goal_sites, *filter(None, goal_origins)):
+            if name not in sites:
+                raise UserError(f"the model has no site '{name}' for a goal: add it, or name one of {sites}")
+            if model.body_mocapid[model.body_rootid[model.site(name).bodyid[0]]] >= 0:
+                raise UserError(f"site '{name}' is on a mocap body, whose pose no state holds: give it joints instead")
+        axes = np.asarray(goal_axes)
+        if axes.shape not in ((), (3,), (len(goal_sites), 3)) or not np.isin(axes, (0, 1)).all():
+            raise UserError("goal_axes must be 0 or 1 for the x, y and z of each goal: mend it")
+        if not np.broadcast_to(axes, (len(goal_sites), 3)).any(1).all():
+            raise UserError("a goal has no axis that counts: put a 1 in each row of goal_axes")
         self.mujoco, self.model, self.scratch = mujoco, model, mujoco.MjData(model)
         self.sites = np.array([sites.index(name) for name in goal_sites], int)
         self.origins = {goal: sites.index(name) for goal, name in enumerate(goal_origins) if name}
-        self.axes, self.state_sizes = np.asarray(goal_axes, bool), np.cumsum([1, model.nq, model.nv])
+        self.axes, self.state_sizes = axes.astype(bool), np.cumsum([1, model.nq, model.nv])
         ranges = np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, [-1.0, 1.0])
         self.ctrl_middle, self.ctrl_reach = ranges.mean(1), np.ptp(ranges, axis=1) / 2
 
@@ -656,7 +668,8 @@ def family_of(pair: str) -> Family:
 
 TRAIN_STREAM, EVAL_STREAM, RANDOM_STREAM = 0, 1, 2
 MEASURES = ("normalized_distance", "success_rate", "episodic_return", "episodic_length")
-KEYS = re.compile("xml|assets/.+|time|qpos|qvel|act|ctrl|goals|goal_(sites|radii|axes|origins)|horizon")
+ROWS = ("time", "qpos", "qvel", "act", "ctrl", "goals")  # the arrays of a file that have a row for each state
+KEYS = re.compile("|".join([*ROWS, "xml", "assets/.+", "goal_(sites|radii|axes|origins)", "horizon"]))
 Policy = Callable[[Scene], np.ndarray]
 Hook = Callable[[], None]
 
@@ -674,7 +687,24 @@ class Episode(NamedTuple):
         return cls(*map(np.concatenate, zip(*episodes, strict=True)))
 
     def fingerprint(self) -> bytes:
-        return hashlib.sha256(b"".join(column.tobytes() for column in self)).digest()
+        """Without the distances, whose last digits depend on MuJoCo's build."""
+        return hashlib.sha256(self.states.tobytes() + self.actions.tobytes() + self.goals.tobytes()).digest()
+
+
+def body_of(pair: str) -> str:
+    return pair.rpartition("/")[0] or pair
+
+
+def task_of(pair: str) -> str:
+    return pair.rpartition("/")[2]
+
+
+def split_of(pair: str, trained: list[str]) -> str:
+    if pair in trained:
+        return "seen"
+    if body_of(pair) in map(body_of, trained):
+        return "new_task"
+    return "new_body" if task_of(pair) in map(task_of, trained) else "new_both"
 
 
 @dataclass
@@ -688,15 +718,6 @@ class Pair:
     horizon: int
     tests: list[Episode] = field(default_factory=list)  # never trained on
     lessons: list[Episode] = field(default_factory=list)
-    split: str = "seen"
-
-    @property
-    def body(self) -> str:
-        return self.name.rpartition("/")[0] or self.name
-
-    @property
-    def task(self) -> str:
-        return self.name.rpartition("/")[2]
 
     def play(
         self,
@@ -766,10 +787,16 @@ def record(name: str, transitions: int, args: Args) -> bytes:
     return content.getvalue()
 
 
+@cache
+def recipe_of(family: type[Family]) -> str:
+    """All the code that a recording depends on, so that a copy of this script with other experts gets its own."""
+    code = map(inspect.getsource, (family, Family, Robot, Pair.play, record, shrink, cross, at_rest))
+    return str([*code, WORLD, Args.clock_hz, importlib.metadata.version("mujoco")])
+
+
 def recording(name: str, transitions: int, args: Args) -> Path:
-    """The cached file. Its name covers the source, so that a copy of this script with other experts gets its own."""
-    source = "".join(map(inspect.getsource, (Family, type(family_of(name)), record)))
-    recipe = [source, WORLD, importlib.metadata.version("mujoco"), args.num_eval_episodes, args.expert_noise]
+    """The cached file."""
+    recipe = [recipe_of(type(family_of(name))), args.num_eval_episodes, args.expert_noise]
     folder = Path(args.cache_dir or os.environ.get("SOLORL_CACHE") or "~/.cache/solorl", "experts").expanduser()
     path = folder / f"{name}-{transitions}-{zlib.crc32(str(recipe).encode()):08x}.npz"
     try:
@@ -819,6 +846,11 @@ def parse_pair(name: str, arrays: Arrays) -> tuple[Pair, list[Episode]]:
         model = mujoco.MjModel.from_xml_string(xml, assets)
     except ValueError as error:
         raise UserError(f"its xml does not compile ({' '.join(str(error).split())}): mend it") from error
+    if len(grid := np.shape(arrays.get("time"))) == 2:  # stacked episodes, [E, T, ...]
+        arrays = {
+            key: array.reshape(math.prod(grid), *array.shape[2:]) if key in ROWS and array.shape[:2] == grid else array
+            for key, array in arrays.items()
+        }
     column, sites, origins = partial(checked_array, arrays), texts(arrays, "goal_sites"), texts(arrays, "goal_origins")
     if (origins and len(origins) != len(sites)) or ("goals" in arrays and not sites):
         raise UserError("goals, goal_sites and goal_origins must have an entry for each goal: mend them")
@@ -831,8 +863,8 @@ def parse_pair(name: str, arrays: Arrays) -> tuple[Pair, list[Episode]]:
     states, goals = np.column_stack([clock, *parts]), column("goals", rows, len(sites), 3)
 
     continues = np.diff(clock) > 0
-    if continues.all() or not continues.any():
-        raise UserError("it needs two episodes or more: time must rise within each, and start again for the next")
+    if not continues.any():
+        raise UserError("time never rises: it must do so within each episode, and start again for the next")
     substeps = np.diff(clock)[continues] / model.opt.timestep
     if not np.allclose(substeps, max(1, round(substeps[0])), atol=0.1):
         raise UserError(f"time must rise evenly, by a multiple of the model's timestep, {model.opt.timestep}: mend it")
@@ -865,23 +897,43 @@ def read_arrays(path: Path) -> Arrays:
     return arrays
 
 
-def read_pair(name: str, path: Path, held_out: bool, args: Args) -> Pair:
+def read_pair(name: str, path: Path, trains: bool, args: Args) -> Pair:
     try:
         pair, episodes = parse_pair(name, read_arrays(path))
         Tokenizer(pair.robot, args)
+        if trains and len(episodes) < 2:
+            raise UserError("training needs two episodes or more, as one is kept for tests: start time again for each")
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
-    count = args.num_eval_episodes
-    if args.data_dir and not held_out:
-        count = min(count, math.ceil(len(episodes) / 5))
-    pair.tests, pair.lessons = episodes[:count], [] if held_out else episodes[count:]
-    success = pair.outcomes(episodes)["success_rate"].mean() if len(pair.radii) else None
-    print(f"{name}: {len(episodes)} episodes, " + ("no goals" if success is None else f"expert success {success:.0%}"))
-    if success is not None and success < args.min_expert_success and not (held_out or args.eval_only):
+    # The boundary in a user's file depends on no flag, so that no later evaluation can cross it.
+    reserved = math.ceil(len(episodes) / 5) if args.data_dir else args.num_eval_episodes
+    pair.tests, pair.lessons = episodes[:reserved][: args.num_eval_episodes], episodes[reserved:] if trains else []
+    # Built-in lessons are played with noise, which is no fault of the expert.
+    success = (
+        pair.outcomes(episodes if args.data_dir else pair.tests)["success_rate"].mean() if len(pair.radii) else None
+    )
+    period, verdict = pair.substeps * pair.robot.model.opt.timestep, f"expert success {success or 0:.0%}"
+    print(f"{name}: {len(episodes)} episodes, steps of {period:g} s, {'no goals' if success is None else verdict}")
+    if trains and success is not None and success < args.min_expert_success:
         raise UserError(
-            f"the expert of {name} succeeds in {success:.0%} of its episodes: mend it, or lower --min-expert-success"
+            f"the expert of {name} succeeds in {success:.0%} of its episodes: mend it, end each episode with the state "
+            "after its last step, or lower --min-expert-success"
         )
+    if args.data_dir:
+        for doubt in doubts(pair, period, args):
+            print(f"note: {name}: {doubt}")
     return pair
+
+
+def doubts(pair: Pair, period: float, args: Args) -> Iterator[str]:
+    """What is allowed in a user's file, but may be a mistake."""
+    if period >= 1:
+        yield "its steps are very long. Check that time is in seconds, and not a count of steps"
+    if (rows := sum(len(lesson.states) for lesson in pair.lessons)) > args.transitions:
+        yield f"training on the first {args.transitions:,} of {rows:,} rows. Raise --transitions to use all"
+    lessons = {lesson.fingerprint() for lesson in pair.lessons}
+    if repeats := sum(test.fingerprint() in lessons for test in pair.tests):
+        yield f"{repeats} of its test episodes are repeated in training, which flatters its score"
 
 
 def pair_names(text: str) -> list[str]:
@@ -889,7 +941,7 @@ def pair_names(text: str) -> list[str]:
 
 
 def load_pairs(args: Args) -> list[Pair]:
-    """The pairs to train on, then those that are held out."""
+    """Those that are only evaluated have no lessons."""
     seen, unseen = SUITES.get(args.env_id, (pair_names(args.env_id), []))
     if args.test_pairs is not None or args.data_dir:
         unseen = pair_names(args.test_pairs or "")
@@ -903,23 +955,21 @@ def load_pairs(args: Args) -> list[Pair]:
             raise UserError(f"{folder} has no pair {name}: give --test-pairs some of {', '.join(files)}")
         seen = [name for name in files if name not in unseen]
     else:
-        for name in (name for name in unseen if family_of(name) and name in seen):
+        unseen = [pair for name in unseen for pair in (chain(*SUITES[name]) if name in SUITES else [name])]
+        for name in (name for name in unseen if name in seen and not args.eval_only):
             raise UserError(f"{name} is both trained on and held out: take it out of --env-id or --test-pairs")
         rows = {name: args.transitions * (name in seen and not args.eval_only) for name in seen + unseen}
         files = {name: recording(name, count, args) for name, count in rows.items()}
-    if not seen:
+    if not (seen or args.eval_only):
         raise UserError("no pair is left to train on: name one in --env-id, or hold fewer out with --test-pairs")
-    trained = [read_pair(name, files[name], False, args) for name in seen]
-    held_out = [read_pair(name, files[name], True, args) for name in unseen]
-    sources = {episode.fingerprint(): pair.name for pair in trained for episode in pair.tests + pair.lessons}
-    for pair in held_out:
+    pairs = [read_pair(name, path, name in seen and not args.eval_only, args) for name, path in files.items()]
+    sources = {
+        episode.fingerprint(): pair.name for pair in pairs if pair.lessons for episode in pair.tests + pair.lessons
+    }
+    for pair in (pair for pair in pairs if not pair.lessons):
         for source in filter(None, (sources.get(test.fingerprint()) for test in pair.tests)):
             raise UserError(f"{pair.name} is held out, but shares episodes with {source}: remove them from one")
-        if pair.body in {other.body for other in trained}:
-            pair.split = "new_task"
-        else:
-            pair.split = "new_body" if pair.task in {other.task for other in trained} else "new_both"
-    return trained + held_out
+    return pairs
 
 
 class Batch(NamedTuple):
@@ -934,25 +984,11 @@ class Dataset:
 
     GROUPS = 2
 
-    def __init__(self, pairs: list[Pair], args: Args, device: torch.device) -> None:
-        tokenizers = [Tokenizer(pair.robot, args) for pair in pairs]
-        counts = [min(args.transitions, sum(len(lesson.states) for lesson in pair.lessons)) for pair in pairs]
-        total = sum(count * tokenizer.length for count, tokenizer in zip(counts, tokenizers, strict=True))
-        require_memory(total * (FEATURES[args.goals] + 1), "--transitions", device)
-        self.tokens, self.actions = torch.empty(total, FEATURES[args.goals]), torch.zeros(total)
-        sizes, end = list[tuple[int, int]](), 0
-        for pair, tokenizer, count in sorted(zip(pairs, tokenizers, counts, strict=True), key=lambda x: x[1].length):
-            states, actions, goals, _ = Episode.joined(pair.lessons)
-            for rows in np.array_split(np.arange(count), math.ceil(count / 1024)):  # bounds the memory in between
-                span = slice(end, end := end + len(rows) * tokenizer.length)
-                tokens = tokenizer(pair.robot.observe(states[rows], goals[rows]))
-                self.tokens[span] = torch.from_numpy(tokens).flatten(0, 1)
-                self.actions[span].view(len(rows), -1)[:, : actions.shape[1]] = torch.from_numpy(actions[rows])
-            sizes += [(tokenizer.length, actions.shape[1])] * count
-        self.lengths, self.actuators = torch.tensor(sizes).T
-        self.starts, self.rows, self.batch_size = self.lengths.cumsum(0) - self.lengths, len(sizes), args.batch_size
-        self.host_lengths = self.lengths.tolist()
-        vars(self).update({name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)})
+    def __init__(self, tokens: Tensor, actions: Tensor, sizes: list[tuple[int, int]], batch_size: int) -> None:
+        """The tokens of all rows, [N, F], and an action for each, [N]. A row's sizes are its tokens and actuators."""
+        self.tokens, self.actions, self.rows, self.batch_size = tokens, actions, len(sizes), batch_size
+        self.lengths, self.actuators = torch.tensor(sizes, device=tokens.device).T
+        self.starts, self.host_lengths = self.lengths.cumsum(0) - self.lengths, [length for length, _ in sizes]
 
     def sample(self, rank: int = 0, processes: int = 1) -> list[Batch]:
         """Uniform rows, in groups that are each padded only to their own longest.
@@ -969,6 +1005,22 @@ class Dataset:
             real, acts = places < self.lengths[rows], places < self.actuators[rows]
             batches.append(Batch(self.tokens[index], real, self.actions[index], acts))
         return batches
+
+
+def tokenize_lessons(pairs: list[Pair], args: Args, device: torch.device) -> Dataset:
+    tokenizers = [Tokenizer(pair.robot, args) for pair in pairs]
+    counts = [min(args.transitions, sum(len(lesson.states) for lesson in pair.lessons)) for pair in pairs]
+    total = sum(count * tokenizer.length for count, tokenizer in zip(counts, tokenizers, strict=True))
+    require_memory(total * (FEATURES[args.goals] + 1), "--transitions", device)
+    tokens, labels, sizes, end = torch.empty(total, FEATURES[args.goals]), torch.zeros(total), [], 0
+    for pair, tokenizer, count in sorted(zip(pairs, tokenizers, counts, strict=True), key=lambda x: x[1].length):
+        states, actions, goals, _ = Episode.joined(pair.lessons)
+        for rows in np.array_split(np.arange(count), math.ceil(count / 1024)):  # bounds the memory in between
+            span = slice(end, end := end + len(rows) * tokenizer.length)
+            tokens[span] = torch.from_numpy(tokenizer(pair.robot.observe(states[rows], goals[rows]))).flatten(0, 1)
+            labels[span].view(len(rows), -1)[:, : actions.shape[1]] = torch.from_numpy(actions[rows])
+        sizes += [(tokenizer.length, actions.shape[1])] * count
+    return Dataset(tokens.to(device), labels.to(device), sizes, args.batch_size)
 
 
 def require_memory(floats: float, flags: str, device: torch.device) -> None:
@@ -1037,10 +1089,20 @@ def cloning_loss(predicted: Tensor, batch: Batch) -> Tensor:
 # ---- The policy ----
 
 
+def as_tensor(value: Any) -> Tensor:
+    """As JSON, so that it travels with the weights."""
+    return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def from_tensor(tensor: Tensor) -> Any:
+    return json.loads(bytes(tensor.tolist()))
+
+
 class Agent(nn.Module):
-    """Its state holds all that acting needs: the settings of the network, the normaliser and the weights."""
+    """Its state holds the settings of the network, the normaliser, the weights, and the pairs that they have seen."""
 
     design: Tensor
+    trained_pairs: Tensor
     mean: Tensor
     deviation: Tensor
 
@@ -1048,10 +1110,14 @@ class Agent(nn.Module):
         super().__init__()
         self.args, self.network = args, (MLP if args.network == "mlp" else Transformer)(args)
         self.average = copy.deepcopy(self.network).requires_grad_(False)
-        design = json.dumps({name: getattr(args, name) for name in DESIGN})
-        self.register_buffer("design", torch.tensor(list(design.encode()), dtype=torch.uint8))
+        self.register_buffer("design", as_tensor({name: getattr(args, name) for name in DESIGN}))
+        self.register_buffer("trained_pairs", as_tensor([]))
         self.register_buffer("mean", torch.zeros(FEATURES[args.goals]))
         self.register_buffer("deviation", torch.ones(FEATURES[args.goals]))
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.trained_pairs = torch.empty_like(state["trained_pairs"], device=self.mean.device)  # of any length
+        self.load_state_dict(state)
 
     def fit_normalizer(self, tokens: Tensor) -> None:
         """The floor keeps a feature that hardly varies in the data from swamping the others on a new body."""
@@ -1079,8 +1145,8 @@ def load_agent(path: str | Path) -> Agent:
     try:
         load_first_whole([file for file in paths if file.exists()], state.update)
         with torch.random.fork_rng(devices=[]):
-            agent = Agent(Args(**json.loads(bytes(state["agent"]["design"].tolist()))))
-        agent.load_state_dict(state["agent"])
+            agent = Agent(Args(**from_tensor(state["agent"]["design"])))
+        agent.restore(state["agent"])
     except (UserError, KeyError, TypeError, RuntimeError) as error:
         if "newer format" in str(error):
             raise
@@ -1360,19 +1426,18 @@ class Learner:
 
     RECORDS = ("step", "eval_due", "score", "best")
 
-    def __init__(self, args: Args, team: Team) -> None:
-        width = args.mlp_width if args.network == "mlp" else args.num_layers * (args.width + args.feedforward_width)
-        require_memory(args.batch_size * 100 * width + 8 * width**2, "--batch-size or the widths", team.device)
-        self.args, self.team, self.pairs = args, team, load_pairs(args)
-        self.dataset = Dataset([pair for pair in self.pairs if pair.lessons], args, team.device)
-        self.checksums = [Episode.joined(pair.tests + pair.lessons).fingerprint() for pair in self.pairs]
+    def __init__(self, args: Args, team: Team, pairs: list[Pair], dataset: Dataset) -> None:
+        self.args, self.team, self.pairs, self.dataset = args, team, pairs, dataset
+        self.checksums = {pair.name: Episode.joined(pair.tests + pair.lessons).fingerprint() for pair in pairs}
         self.step, self.eval_due, self.score, self.best = 0, bool(args.init_from), dict[str, float](), -math.inf
         self.agent = Agent(args)
         if args.init_from and not (args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS)):
-            self.agent.load_state_dict(load_agent(args.init_from).state_dict())
+            self.agent.restore(load_agent(args.init_from).state_dict())
             self.agent.network.load_state_dict(self.agent.average.state_dict())
         elif args.normalize:
             self.agent.fit_normalizer(self.dataset.tokens)
+        trained = from_tensor(self.agent.trained_pairs) + [pair.name for pair in pairs if pair.lessons]
+        self.agent.trained_pairs = as_tensor(trained)
         self.agent.to(team.device)
         self.weights = list(self.agent.network.parameters())
         self.optimizer = torch.optim.Adam(self.weights, args.learning_rate, fused=team.device.type != "meta")
@@ -1420,14 +1485,21 @@ class Learner:
         """The checkpoint has no other files."""
 
     def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        if state["checksums"] != self.checksums:
-            raise ValueError(f"the data in {self.args.data_dir or 'the cache'} has changed since it was saved")
+        for name, _ in sorted(state["checksums"].items() ^ self.checksums.items()):
+            raise ValueError(f"{name} in {self.args.data_dir or 'the cache'} has changed since the run began")
         vars(self).update({name: state[name] for name in self.RECORDS})
-        self.agent.load_state_dict(state["agent"])
+        self.agent.restore(state["agent"])
         self.optimizer.load_state_dict(state["optimizer"])
         torch.set_rng_state(state["rng"])
         if self.team.device.type == "cuda" and state["cuda_rng"] is not None:
             torch.cuda.set_rng_state(state["cuda_rng"], self.team.device)
+
+
+def make_learner(args: Args, team: Team) -> Learner:
+    width = args.mlp_width if args.network == "mlp" else args.num_layers * (args.width + args.feedforward_width)
+    require_memory(args.batch_size * 100 * width + 8 * width**2, "--batch-size or the widths", team.device)
+    pairs = load_pairs(args)
+    return Learner(args, team, pairs, tokenize_lessons([pair for pair in pairs if pair.lessons], args, team.device))
 
 
 def examine(agent: Agent, pair: Pair, each_step: Hook) -> tuple[dict[str, Arrays], Episode]:
@@ -1450,9 +1522,9 @@ def evaluate(agent: Agent, pairs: list[Pair], video: Path | None, each_step: Hoo
     means, returns, shown = defaultdict(list), [], {}
     for pair in pairs:
         outcomes, episode = examine(agent, pair, each_step)
-        shown[pair.body] = pair, episode
-        groups = [f"_pairs/{pair.name}", f"_{pair.split}"]
-        if pair.split == "seen":
+        shown[body_of(pair.name)], split = (pair, episode), split_of(pair.name, from_tensor(agent.trained_pairs))
+        groups = [f"_pairs/{pair.name}", f"_{split}"]
+        if split == "seen":
             groups[1:] = ["", f"_seen_{re.split(r'[0-9/]', pair.name)[0]}"]
             returns += [*outcomes["eval"].get("episodic_return", [])]
         for policy, group in product(outcomes, groups):
@@ -1506,15 +1578,16 @@ def grid(films: list[list[np.ndarray]]) -> list[np.ndarray]:
 
 
 def describe(step: int, score: dict[str, float]) -> str:
-    if "eval/episodic_return" not in score:
-        return f"step {step}: action error {score['eval/action_error']:.4f}"
-    tags = {split: f"eval_{split}/normalized_distance".replace("_seen", "") for split in SPLITS}
-    distances = ", ".join(f"{split} {score[tag]:.3f}" for split, tag in tags.items() if tag in score)
-    return f"step {step}: return {score['eval/episodic_return']:.1f}; normalised distance: {distances}"
+    measure = MEASURES[0] if any(tag.endswith(MEASURES[0]) for tag in score) else "action_error"
+    tags = {split: f"eval_{split}/{measure}".replace("_seen", "") for split in SPLITS}
+    by_split = ", ".join(f"{split} {score[tag]:.3f}" for split, tag in tags.items() if tag in score)
+    total = f"return {score['eval/episodic_return']:.1f}; " if "eval/episodic_return" in score else ""
+    return f"step {step}: {total}{measure}: {by_split}"
 
 
-def print_table(pairs: list[Pair], score: dict[str, float]) -> None:
-    rows = {f"_pairs/{pair.name}": f"{pair.name} ({pair.split})" for pair in pairs}
+def print_table(agent: Agent, pairs: list[Pair], score: dict[str, float]) -> None:
+    trained = from_tensor(agent.trained_pairs)
+    rows = {f"_pairs/{pair.name}": f"{pair.name} ({split_of(pair.name, trained)})" for pair in pairs}
     rows |= {f"_{split}".replace("_seen", ""): f"all {split}" for split in SPLITS}
     width = max(map(len, rows.values()))
     print(" " * width + "".join(f"{measure:>24}" for measure in MEASURES))
@@ -1537,16 +1610,16 @@ def set_up(args: Args) -> torch.device:
 
 def evaluate_saved(args: Args) -> dict[str, float]:
     run_dir, state = Path(args.run_dir or ""), dict[str, Any]()
-    check_settings(args, free={"seed", "num_eval_episodes", "test_pairs", "data_dir", "min_expert_success"})
+    check_settings(args, free={"num_eval_episodes", "test_pairs", "data_dir"})
     if args.snapshot and not (run_dir / args.snapshot).is_file():
         found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
         raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
     agent, pairs = Agent(args).to(set_up(args)), load_pairs(args)
     files = [args.snapshot] if args.snapshot else CHECKPOINTS
     path = load_first_whole([run_dir / file for file in files], state.update)
-    agent.load_state_dict(state["agent"])
+    agent.restore(state["agent"])
     score = evaluate(agent, pairs, run_dir / "videos" / f"eval-{state['step']}.mp4" if args.capture_video else None)
-    print_table(pairs, score)
+    print_table(agent, pairs, score)
     print(f"{describe(state['step'], score)}, from {path}")
     return score
 
@@ -1610,17 +1683,21 @@ def announce(learner: Learner) -> None:
 
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, and return the last evaluation."""
+    check_settings(args, free={"total_timesteps"})  # before any time is spent on recording
     with (team := Team(set_up(args))).assembled():
-        learner = Learner(args, team)
+        start, learner = time.monotonic(), make_learner(args, team)
+        collecting = time.monotonic() - start
         if team.rank:
             assist(learner)
             return {}
         announce(learner)
         with leading(learner) as run:
+            run.started -= collecting
+            run.seconds["time/collect"] = run.seconds.get("time/collect", 0) + collecting
             while not learner.finished:
                 (record_evaluation if learner.eval_due else train_step)(learner, run)
                 run.safe_point()
-    print_table(learner.pairs, learner.score)
+    print_table(learner.agent, learner.pairs, learner.score)
     print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
     return learner.score
 

@@ -1,7 +1,9 @@
+import json
 import os
 import re
 import shutil
 import signal
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,7 +30,7 @@ def train(flags="", steps=4):
 
 
 def learner(flags="", device="cpu"):
-    return bc.Learner(debug(flags), bc.Team(torch.device(device)))
+    return bc.make_learner(debug(flags), bc.Team(torch.device(device)))
 
 
 # ---- Networks and the loss ----
@@ -93,7 +95,9 @@ def test_the_normaliser_comes_from_real_tokens_and_has_a_floor():
     agent = bc.Agent(debug())
     agent.fit_normalizer(torch.tensor([[1.0, 5], [5, 5]]))
     assert (agent.mean.tolist(), agent.deviation.tolist()) == ([3, 5], pytest.approx([2, 0.3]))
-    assert len(learner().dataset.tokens) == 200 * (3 + 6)
+    student = learner()
+    assert len(student.dataset.tokens) == 200 * (3 + 6)
+    torch.testing.assert_close(student.agent.mean, student.dataset.tokens.mean(0))
     assert not learner("--no-normalize").agent.mean.any()
 
 
@@ -168,7 +172,7 @@ def test_each_split_and_family_is_scored_beside_its_references_and_filmed(capsys
             assert score[tag(group)] == score[tag(f"pairs/{pair}")]
         assert score[f"{policy}/episodic_return"] == (score[tag("seen_arm")] + score[tag("seen_ant")]) / 2
     assert all(f"{pair} ({split})" in output for pair, split in splits.items())
-    assert "ant4/touch: 18 episodes, expert success 100%" in output
+    assert "ant4/touch: 18 episodes, steps of 0.05 s, expert success 100%" in output
     with VideoFileClip("run/videos/4.mp4") as clip:
         tiles = clip.get_frame(0).reshape(2, 160, 2, 160, 3).astype(int)
     assert ((tiles[..., 0] > tiles[..., 2] + 60).any((1, 3))).all()  # an orange body in each
@@ -178,6 +182,38 @@ def test_the_suites_hold_out_what_they_say():
     for seen, unseen in bc.SUITES.values():
         assert all(map(bc.family_of, seen + unseen))
         assert not set(seen) & set(unseen)
+    seen, unseen = bc.SUITES["arms"]
+    assert Counter(bc.split_of(pair, seen) for pair in unseen) == dict(new_body=15, new_task=3, new_both=3)
+
+
+def test_splits_follow_what_the_weights_have_seen(arrays, capsys):
+    def table(command):
+        bc.main(command.split())
+        return dict(re.findall(r"^(\S+) \((\w+)\)", capsys.readouterr().out, re.MULTILINE))
+
+    train("--run-dir first")
+    capsys.readouterr()
+    assert table("--eval-only --run-dir first --data-dir data") == {"slider/reach": "new_body"}
+    assert table("--eval-only --run-dir first --test-pairs arm2/reach") == {
+        "arm2/reach": "seen",
+        "arm4/twister": "seen",
+    }
+    tuning = "--preset debug --total-timesteps 1 --init-from first --env-id arm3/elbow --test-pairs arm4/reach"
+    assert table(tuning) == {"arm3/elbow": "seen", "arm4/reach": "new_task"}
+
+
+def test_a_whole_suite_can_be_held_out():
+    pairs = bc.load_pairs(debug("--env-id arm2/reach --test-pairs ants --num-eval-episodes 1"))
+    assert [pair.name for pair in pairs if not pair.lessons] == [*bc.SUITES["ants"][0], *bc.SUITES["ants"][1]]
+
+
+def test_recording_counts_as_time_and_waits_for_the_settings_to_match():
+    train("--run-dir run")
+    line = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])
+    assert 0 < line["time/collect"] < line["seconds"] + 0.01
+    with pytest.raises(bc.UserError, match="--transitions was"):
+        train("--run-dir run --transitions 9 --cache-dir cache")
+    assert not Path("cache").exists()
 
 
 @pytest.mark.parametrize(
@@ -199,6 +235,7 @@ def test_bad_settings_are_named_and_leave_nothing(flags, cause):
 
 
 def test_data_is_recorded_once_and_an_expert_that_fails_is_refused(monkeypatch):
+    train("--expert-noise 50")  # which spoils the episodes, but not their labels
     train("--cache-dir cache")
     monkeypatch.setattr(bc.Arm, "draw", lambda _, robot, count, rng: (np.zeros((count, 5)), np.full((count, 1, 3), 2)))
     train("--cache-dir cache")
@@ -245,6 +282,9 @@ def test_the_documented_loop_reaches_its_goal(trained):
     assert np.linalg.norm(names["data"].site("tip").xpos - names["goal"]) < 0.1
     with pytest.raises(bc.UserError, match="x, y and z"):
         names["policy"](names["data"], [0.5, 0.5])
+    for task, cause in (dict(goal_sites="tip"), "brackets"), (dict(goal_sites=["tip"], goal_axes=[1, 1]), "goal_axes"):
+        with pytest.raises(bc.UserError, match=cause):
+            bc.load_policy("runs/arms/best.pt", names["model"], **task)
 
 
 # ---- The user's own data ----
@@ -276,6 +316,7 @@ def test_the_documented_file_is_learned(arrays):
         lambda arrays: dict(
             time=arrays["time"][:, None], goals=arrays["goals"][:, 0], goal_sites="tip", goal_radii=0.05
         ),
+        lambda arrays: {key: np.stack(np.split(arrays[key], 50)) for key in arrays.keys() & bc.ROWS},
         lambda arrays: dict(qpos=np.asfortranarray(arrays["qpos"]), reward=np.zeros(3), info=np.array([{}])),
         lambda arrays: {"xml": "<mujoco><include file='a.xml'/></mujoco>", "assets/a.xml": arrays["xml"].item()},
     ],
@@ -285,6 +326,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(arrays, change):
     save(arrays | change(arrays))
     found = learner("--data-dir data").dataset
     torch.testing.assert_close((found.tokens, found.actions), (clean.tokens, clean.actions), atol=1e-4, rtol=0)
+
+
+MOCAP = '<body mocap="true"><site name="tip"/></body>'
 
 
 def spoiled(array, value):
@@ -304,16 +348,23 @@ def spoiled(array, value):
         ("xml", lambda _: "robot.xml", "does not compile"),
         ("xml", lambda xml: re.sub("<motor.*?>", "", xml.item()), "no actuators"),
         ("xml", lambda xml: re.sub("ctrlrange=.-2 2.", "", xml.item()), "no ctrlrange"),
-        ("time", lambda time: np.arange(len(time)), "two episodes"),
+        ("time", np.zeros_like, "never rises"),
         ("time", lambda time: time * 1.25, "rise evenly"),
         ("goals", lambda goals: spoiled(goals, 0.1), "goals change"),
         ("goal_sites", lambda _: None, "an entry for each goal"),
         ("goal_sites", lambda _: [0], "must be text"),
         ("goal_radii", lambda _: [0], "must be positive"),
+        ("goal_axes", lambda _: [0, 1, 2], "0 or 1"),
+        ("goal_axes", lambda _: [0, 0, 0], "no axis"),
+        (
+            "xml",
+            lambda xml: xml.item().replace('"tip"/>', '"old"/>').replace("<body>", f"{MOCAP}<body>"),
+            "'tip' is on a mocap body",
+        ),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(arrays, key, change, cause):
-    save(arrays | {key: change(arrays[key])})
+    save(arrays | {key: change(arrays.get(key))})
     with pytest.raises(bc.UserError, match=f"reach.npz.*{cause}") as error:
         train("--data-dir data")
     assert "\n" not in str(error.value)
@@ -327,13 +378,42 @@ def test_a_cut_file_is_named(arrays, keep):
         train("--data-dir data")
 
 
+def test_a_single_episode_can_be_evaluated_but_not_trained_on(arrays):
+    save(arrays | {key: arrays[key][-30:] + 1 for key in arrays.keys() & bc.ROWS}, "single")
+    assert "eval_new_both/success_rate" in train("--data-dir data --test-pairs single")
+    with pytest.raises(bc.UserError, match=r"single\.npz.*two episodes"):
+        train("--data-dir data")
+
+
 def test_no_test_episode_is_trained_on(arrays):
     (pair,) = learner("--data-dir data --num-eval-episodes 1000").pairs
     assert (len(pair.tests), len(pair.lessons)) == (10, 40)
     assert not {test.fingerprint() for test in pair.tests} & {lesson.fingerprint() for lesson in pair.lessons}
+    (fewer,) = learner("--data-dir data --num-eval-episodes 2").pairs
+    assert (len(fewer.tests), len(fewer.lessons)) == (2, 40)
     save(arrays, "copy")
     with pytest.raises(bc.UserError, match="copy is held out, but shares episodes with slider/reach"):
         train("--data-dir data --test-pairs copy")
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "note"),
+    [
+        (lambda _: {}, "--transitions 200", "first 200 of 1,200 rows"),
+        (lambda arrays: dict(time=np.tile(np.arange(30), 50)), "--min-expert-success 0", "not a count of steps"),
+        (
+            lambda arrays: {key: np.concatenate([arrays[key]] * 2) for key in arrays.keys() & bc.ROWS},
+            "",
+            "2 of its test",
+        ),
+    ],
+)
+def test_a_doubtful_file_gets_a_note(arrays, change, flags, note, capsys):
+    learner("--data-dir data --transitions 1e4")
+    assert "note" not in capsys.readouterr().out
+    save(arrays | change(arrays))
+    learner(f"--data-dir data --transitions 1e4 {flags}")
+    assert re.search(f"note: slider/reach: .*{note}", capsys.readouterr().out)
 
 
 def test_data_without_goals_is_scored_by_its_actions_and_changed_data_is_refused(arrays, capsys):
@@ -347,7 +427,7 @@ def test_data_without_goals_is_scored_by_its_actions_and_changed_data_is_refused
     save(arrays | dict(ctrl=-arrays["ctrl"]))
     with pytest.raises(bc.UserError, match="no usable checkpoint"):
         train("--data-dir data --run-dir run", steps=8)
-    assert "has changed" in capsys.readouterr().out
+    assert "slider/reach in data has changed" in capsys.readouterr().out
 
 
 # ---- Two processes ----
@@ -383,7 +463,8 @@ def test_two_processes_take_the_updates_of_one_and_write_one_log(flags):
     assert [line["step"] for line in metrics("two")] == [10, 10]
     assert len(list(Path("two").glob("events.*"))) == 1
     assert metrics("two")[0] == pytest.approx(metrics("one")[0], rel=1e-3)
-    torch.testing.assert_close(*(checkpoint(run)["agent"] for run in ("one", "two")), atol=0.02, rtol=0)
+    # Not the weights: Adam amplifies rounding in those that have no gradient, such as the keys' bias.
+    torch.testing.assert_close(*(checkpoint(run)["optimizer"]["state"] for run in ("one", "two")), atol=1e-5, rtol=1e-3)
     assert metrics("two")[1] == pytest.approx(metrics("one")[1], rel=1e-3)
 
 
