@@ -25,6 +25,7 @@ def draw(lines: list[Line], x_label: str, path: Path) -> None:
     """A panel for each task and metric. Lines with one label share a colour, in every panel."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.ticker import EngFormatter
 
     panels: dict[tuple[str, str], list[Line]] = defaultdict(list)
@@ -41,7 +42,9 @@ def draw(lines: list[Line], x_label: str, path: Path) -> None:
     )
     rows = math.ceil(len(panels) / COLUMNS)
     columns = math.ceil(len(panels) / rows)
-    figure = Figure(figsize=(4.4 * columns, (3.3 + 0.2 * legend_rows) * rows), layout="constrained")
+    figure = Figure(
+        figsize=(4.4 * columns, (3.3 + 0.2 * legend_rows) * rows), layout=ConstrainedLayoutEngine(wspace=0.08)
+    )
     for number, ((task, metric), panel) in enumerate(panels.items(), start=1):
         axes, handles = figure.add_subplot(rows, columns, number), {}
         for line in panel:

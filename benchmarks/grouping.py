@@ -47,7 +47,9 @@ def distinguishing(tasks: list[str], runs: list[dict[str, str]]) -> list[str]:
 
 
 def label(run: dict[str, str], names: list[str]) -> str:
-    words = [run[name] if name == "exp_name" else f"{name}={run[name]}" for name in names if name in run]
+    words = [
+        run[name] if name == "exp_name" else f"{name}={run[name]}" for name in names if run.get(name, "null") != "null"
+    ]
     return ", ".join(words) or run["exp_name"]
 
 

@@ -8,7 +8,7 @@ import importlib.util
 import json
 import math
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -100,7 +100,7 @@ def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[st
     ignored = (grouping.bookkeeping() | NOT_A_VARIANT - {"exp_name"}) - set(group_by)
     curves = [(run, curve) for run in runs if (curve := read_curve(run, metric, notes))]
     kept: dict[str, tuple[str, dict[str, str], Curve]] = {}
-    for run, curve in sorted(curves, key=lambda pair: -pair[1].steps[-1]):
+    for run, curve in sorted(curves, key=lambda pair: (not pair[1].finished, -pair[1].steps[-1])):
         task, settings = run.settings["env_id"], grouping.experiment(run.settings, ignored)
         identity = json.dumps([task, run.settings["seed"], settings], sort_keys=True)
         if (first := kept.setdefault(identity, (task, settings, curve))[2]) is not curve:
@@ -117,7 +117,8 @@ def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[st
     if pooled:
         where = "within a group" if group_by else "between the tasks of a group"
         notes.append(f"These settings differ {where}: {', '.join(pooled)}.")
-    if implied := [name for name in grouping.differing(experiments) if name not in names + pooled]:
+    shared = set(known).intersection(*experiments)  # those of one script alone would only be noise
+    if implied := [name for name in grouping.differing(experiments) if name in shared - {*names, *pooled}]:
         notes.append(f"These settings also differ between groups: {', '.join(implied)}.")
     groups = defaultdict(list)
     for (task, _, curve), label in zip(kept.values(), labels, strict=True):
@@ -208,10 +209,10 @@ def summarise_over_tasks(
     tasks, summaries = sorted({group.task for group in groups}), {}
     if bounds and (wrong := [task for task in tasks if task not in bounds or bounds[task][0] == bounds[task][1]]):
         sys.exit(f"error: --bounds needs every task, with two different scores: add {wrong[0]} LOW HIGH")
-    for total in dict.fromkeys(group._replace(task=ALL_TASKS) for group in groups if len(tasks) > 1):
-        if missing := [task for task in tasks if total._replace(task=task) not in groups]:
-            notes.append(f"Left {total.label} out of {ALL_TASKS}: it has {len(tasks) - len(missing)} of {len(tasks)}.")
-            continue
+    counts = Counter(group._replace(task=ALL_TASKS) for group in groups if len(tasks) > 1)
+    if any(count < len(tasks) for count in counts.values()):
+        notes.append(f"Groups that lack any of the {len(tasks)} tasks have no row for {ALL_TASKS}.")
+    for total in (total for total, count in counts.items() if count == len(tasks)):
         strata = []
         for task in tasks:
             low, high = bounds.get(task, (0, 1))
@@ -255,7 +256,7 @@ def markdown_table(rows: list[dict[str, Any]]) -> str:
             "group": row["group"].replace("|", r"\|"),
             "runs": f"{row['runs']:.0f}",
             "step": "" if row["step"] is None else f"{row['step']:,.0f}",
-            "minutes": "" if row["seconds"] is None else f"{row['seconds'] / 60:.1f}",
+            "minutes": "" if row["seconds"] is None else f"{row['seconds'] / 60:.2f}",
             "IQM": score(row["iqm"]),
             "95% interval": "" if row["low"] is None else f"{score(row['low'])} to {score(row['high'])}",
         }

@@ -31,6 +31,8 @@ def exorl_walker(folder):
 
 # What the pages expect the reader to have.
 BROUGHT = {"exorl/walker": exorl_walker}
+# What takes minutes even at debug size, and what stands in for it.
+SMALLER = {"--env-id bsuite ": "--env-id bandit/0,catch/0 ", "--env-id catch,": "--env-id catch/0,"}
 
 
 def commands(page):
@@ -65,12 +67,16 @@ def shrunk(command):
         command = command.replace(sweep[0], f"{sweep[0]} --only {listing.partition(':')[0]}")
     if sweep or "sweep.py" in command:
         return f"{command} {'' if ' -- ' in command else '--'} --preset debug --no-compile"
-    return f"{command} --preset debug" if command.startswith(("torchrun ", "solorl-")) else command
+    return f"{command} --preset debug" if command.startswith("torchrun ") else command
 
 
 def run(command):
+    for large, small in SMALLER.items():
+        command = command.replace(large, small)
     for folder in (Path(name) for name in BROUGHT if name in command and not Path(name).exists()):
         BROUGHT[str(folder)](folder)
+    # .ci/check-install tries the installed commands themselves.
+    command = re.sub(r"^solorl-(\S+)", lambda match: f"python {match[1].replace('-', '_')}.py", command)
     program, name, *words = shlex.split(command) if " " in command else [command, ""]
     if program == "python" and name in SCRIPTS:  # in this process, which saves importing torch every time
         script = importlib.import_module(Path(name).stem)

@@ -55,7 +55,7 @@ def test_seeds_are_grouped_by_the_setting_that_differs():
         ("lr=1", "4", "20", "120", "3", "104"),
         ("lr=2", "1", "20", "120", "7", "7"),
     ]
-    assert "| maze | lr=1 | 4 | 20 | 2.0 | 3 | -90 to 500 |\n| maze | lr=2 | 1 | 20 | 2.0 | 7 |  |" in text
+    assert "| maze | lr=1 | 4 | 20 | 2.00 | 3 | -90 to 500 |\n| maze | lr=2 | 1 | 20 | 2.00 | 7 |  |" in text
     assert "also differ between groups: width" in text
     assert all(Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("steps", "time"))
 
@@ -84,7 +84,7 @@ def test_runs_that_share_no_step_give_their_last_scores(drawn):
 
 def test_every_run_that_is_left_out_is_named_with_its_cause(drawn):
     fake_run("good", {10: 1, 20: 2}, tail='{"step": 2')
-    fake_run("repeat", {10: 1})
+    fake_run("repeat", {10: 1, 30: 3}, total_timesteps=40)
     fake_run("early", {10: 50}, seed=2, total_timesteps=20)
     fake_run("garbled", {20: 50}, seed=3, tail="[]\n")
     fake_run("new", {}, seed=4)
@@ -121,7 +121,7 @@ def test_tasks_are_pooled_on_one_scale_whatever_their_own_defaults(drawn, other_
         fake_run(f"maze-{seed}", {10: 2}, seed=seed)
         fake_run(f"walk-{seed}", {other_end: 900}, seed=seed, env_id="walk", width=64)
     fake_run("partial", {10: 0}, lr=2)
-    assert "Left lr=2 out of all tasks" in run_report("--bounds maze 1 5 walk 0 1200")
+    assert "lack any of the 2 tasks" in run_report("--bounds maze 1 5 walk 0 1200")
     assert table("env_id", "group", "step", "iqm", "low")[3:] == [("all tasks", "lr=1", step, "0.5", "0.5")]
 
 
