@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs behind results/bc_transformer.csv, two at a time. Running it again resumes them.
+# Makes the runs behind results/bc_transformer.csv. docs/sweeps.md has the options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -14,10 +14,9 @@ runs() {
         for seed in 1 2 3; do
             few="--seed $seed --env-id ant4-missing/reach --transitions $rows --total-timesteps 500"
             echo "scratch-$rows-$seed $few"
-            echo "tuned-$rows-$seed $few --init-from runs/bc_transformer/mixed"  # needs mixed
+            echo "tuned-$rows-$seed $few --init-from @mixed"
         done
     done
 }
 
-runs | sed 's|^|runs/bc_transformer/|' | xargs -P 2 -L 1 python bc_transformer.py --run-dir
-python benchmarks/collect.py bc_transformer runs/bc_transformer
+runs | python benchmarks/sweep.py bc_transformer.py --then "python benchmarks/collect.py bc_transformer {} --out {}" "$@"

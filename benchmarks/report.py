@@ -86,6 +86,12 @@ def choose_metric(runs: list[Run], wanted: str | None) -> str:
     return wanted or next(shared, SCORE)
 
 
+def counts_updates(run: Run) -> bool:
+    """A renamed copy of such a script is known by its main score."""
+    scores = {tags[0] for script, tags in CURVES.items() if script in STEPS_ARE_UPDATES}
+    return run.settings.get("exp_name") in STEPS_ARE_UPDATES or any(scores & record.keys() for record in run.records)
+
+
 def read_curve(run: Run, metric: str, notes: list[str]) -> Curve | None:
     points = {record["step"]: (record["seconds"], record[metric]) for record in run.records if metric in record}
     finite = [(step, *point) for step, point in sorted(points.items()) if math.isfinite(point[1])]
@@ -328,12 +334,10 @@ def main(
     scores = [as_row(group, summary, metric) for group, summary in summaries.items()]
     curves = [as_row(*item, metric, point) for item in summaries.items() for point in range(len(item[1].steps))]
     text = "\n".join([f"# {metric}", "", markdown_table(scores), "", *(f"- {note}" for note in notes)]).rstrip()
-    updates = {CURVES[script][0] for script in STEPS_ARE_UPDATES}
-    counts_updates = all(any(updates & record.keys() for record in run.records) for run in runs if run.records)
     out.mkdir(parents=True, exist_ok=True)
     write_csv(scores, out / "scores.csv")
     write_csv(curves, out / "curves.csv")
-    plot(summaries, metric, "updates" if counts_updates else "environment steps", out)
+    plot(summaries, metric, "updates" if all(map(counts_updates, runs)) else "environment steps", out)
     (out / "report.md").write_text(f"{text}\n\n![By steps](steps.png)\n![By time](time.png)\n", encoding="utf-8")
     print(f"{text}\n\nfiles in {out}")
 
