@@ -39,7 +39,7 @@ def distinguishing(tasks: list[str], runs: list[dict[str, str]]) -> list[str]:
     def groups(names: list[str]) -> int:
         return len({(task, *map(run.get, names)) for task, run in zip(tasks, runs, strict=True)})
 
-    chosen = [name for name in ("exp_name", "preset") if name in differing(runs)]
+    chosen: list[str] = [name for name in ("exp_name", "preset") if name in differing(runs)]
     for name in differing(runs):
         if groups([*chosen, name]) > groups(chosen):
             chosen.append(name)
