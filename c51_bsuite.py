@@ -33,7 +33,7 @@ import sys
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -914,6 +914,29 @@ class ReturnRange:
         self.sums *= ~ended
 
 
+class Adam:
+    """torch's fused kernel, called directly: on small networks, torch.optim's bookkeeping outlasts the step itself."""
+
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self.count = self.weights[0].new_zeros(())
+        self.options: dict[str, Any] = dict(lr=learning_rate, beta1=beta, beta2=0.999, eps=eps, weight_decay=0.0)
+
+    @torch.no_grad()
+    def step(self, gradients: Iterable[Tensor]) -> None:
+        laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
+        tensors = self.weights, laid_out, self.means, self.squares, [], [self.count.add_(1)] * len(laid_out)
+        torch._fused_adam_(*tensors, **self.options, amsgrad=False, maximize=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(tensors=[self.count, *self.means, *self.squares])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for tensor, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
+            tensor.copy_(saved)
+
+
 DROPOUT_PASSES = 10
 
 
@@ -936,8 +959,8 @@ class Agent(nn.Module):
         self.unit = nn.Buffer(torch.ones(len(ids)))  # the return that a value of 1 stands for
         self.leader = nn.Buffer(torch.zeros(len(ids), dtype=torch.int64))  # the member that acts in this episode
         self.to(device)
-        fused = device.type != "meta"
-        self.optimizer = torch.optim.Adam(self.online.parameters(), args.learning_rate, eps=args.adam_eps, fused=fused)
+        self.optimizer = Adam(self.online.parameters(), args.learning_rate, eps=args.adam_eps)
+        self.target_and_online = [list(net.state_dict(keep_vars=True).values()) for net in (self.target, self.online)]
         self.loss_of: Callable[..., tuple[Tensor, Tensor, Tensor]] = Agent.loss
         if args.compile:
             torch.compiler.reset()  # a sweep has more shapes than the compiler will keep
@@ -949,8 +972,7 @@ class Agent(nn.Module):
     def select(self, places: list[int]) -> "Agent":
         """A smaller stack, with copies of those agents."""
         other = copy.deepcopy(self)
-        moments = [tensor for state in other.optimizer.state.values() for tensor in state.values() if tensor.ndim]
-        for tensor in [*other.state_dict(keep_vars=True).values(), *moments]:
+        for tensor in [*other.state_dict(keep_vars=True).values(), *other.optimizer.means, *other.optimizer.squares]:
             tensor.data = self.by_agent(tensor)[places].flatten(0, 1)
         other.rngs = [other.rngs[place] for place in places]
         if len(places) < len(self.rngs):
@@ -974,7 +996,7 @@ class Agent(nn.Module):
 
     def outputs(self, network: Network, x: Tensor, masks: list[Tensor]) -> Tensor:
         """Logits, or for DQN values: [N, M, B, A, Z]."""
-        outputs = network(x, masks)
+        outputs = network.forward(x, masks)
         return outputs if self.prior is None else outputs + self.args.prior_scale * self.prior(x, [])
 
     def values(self, outputs: Tensor) -> Tensor:
@@ -1021,14 +1043,14 @@ class Agent(nn.Module):
         return (losses * batch.weight).mean(-1).sum(), errors.detach(), outputs.detach()
 
     def descend(self, loss: Tensor) -> None:
-        loss.backward()
+        weights = self.optimizer.weights
+        gradients = dict(zip(weights, torch.autograd.grad(loss, weights), strict=True))
         tracked, division = [layer for layer in self.online.in_order if layer.tracked], self.args.divide_by_norm
         divided = [layer for layer in tracked if not layer.normalised]
         for layer in divided if division == "gradient" else ():
-            layer.weight.grad /= per_network(layer.excess(layer.norm), layer.weight)
+            gradients[layer.weight] /= per_network(layer.excess(layer.norm), layer.weight)
         before = {layer: layer.weight.detach().clone() for layer in divided if division == "learning_rate"}
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.step(gradients.values())
         for layer, weight in before.items():  # Adam has one rate for all networks, so part of each step is undone
             layer.weight.data.lerp_(weight, per_network(1 - 1 / layer.excess(layer.norm).clamp(min=1), weight))
         for layer in tracked:
@@ -1058,7 +1080,8 @@ class Agent(nn.Module):
             replay.prioritise(agents, batch.rows, self.priorities(batch, errors, outputs))
         self.descend(loss)
         if number % max(1, args.target_network_frequency // args.train_frequency) == 0:
-            torch._foreach_copy_(list(self.target.state_dict().values()), list(self.online.state_dict().values()))
+            with torch.no_grad():
+                torch._foreach_copy_(*self.target_and_online)
         return {"losses/loss": loss.detach() / (len(self.rngs) * args.ensemble_size)}
 
     def probe(self, obs: Tensor) -> dict[str, Tensor]:
@@ -1097,8 +1120,9 @@ def set_up_torch(args: Args) -> torch.device:
     if args.track and not importlib.util.find_spec("wandb"):
         raise UserError("--track needs Weights & Biases: pip install wandb")
     if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, size)
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     torch.manual_seed(args.seed)
     return torch.device(name)

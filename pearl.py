@@ -31,7 +31,7 @@ import subprocess
 import sys
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -759,6 +759,29 @@ def with_z(obs: Tensor, z: Tensor) -> Tensor:
 # ---- PEARL ----
 
 
+class Adam:
+    """torch's fused kernel, called directly: on small networks, torch.optim's bookkeeping outlasts the step itself."""
+
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self.count = self.weights[0].new_zeros(())
+        self.options: dict[str, Any] = dict(lr=learning_rate, beta1=beta, beta2=0.999, eps=eps, weight_decay=0.0)
+
+    @torch.no_grad()
+    def step(self, gradients: Iterable[Tensor]) -> None:
+        laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
+        tensors = self.weights, laid_out, self.means, self.squares, [], [self.count.add_(1)] * len(laid_out)
+        torch._fused_adam_(*tensors, **self.options, amsgrad=False, maximize=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(tensors=[self.count, *self.means, *self.squares])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for tensor, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
+            tensor.copy_(saved)
+
+
 class Agent(nn.Module):
     """SAC with a value network, in which every network also sees z, a guess at the task."""
 
@@ -778,7 +801,11 @@ class Agent(nn.Module):
             [*self.encoder.parameters(), *self.critics.parameters()],
             [*self.value.parameters(), *self.policy.parameters(), *([self.log_alpha] if args.autotune else [])],
         )
-        self.optimizers = [torch.optim.Adam(group, args.learning_rate, fused=device.type != "meta") for group in groups]
+        self.optimizers = [Adam(group, args.learning_rate) for group in groups]
+        self.followers = [  # slow weights, those that they follow, and the rate
+            (weights_of(self.target_value), weights_of(self.value), args.tau),
+            (weights_of(self.averages), weights_of(self.encoder, self.policy), 1 / args.policy_average),
+        ]
         compiled: Any = partial(torch.compile, mode="reduce-overhead", fullgraph=True)
         self.losses: list[Any] = [
             compiled(loss) if args.compile else loss for loss in (self.critic_loss, self.actor_loss)
@@ -872,8 +899,9 @@ class Agent(nn.Module):
         descend(self.optimizers[0], loss)
         loss, actor_metrics = self.losses[1](z, batch)
         descend(self.optimizers[1], loss)
-        follow(self.target_value, [self.value], self.args.tau)
-        follow(self.averages, [self.encoder, self.policy], 1 / self.args.policy_average)
+        with torch.no_grad():
+            for slow, online, rate in self.followers:
+                torch._foreach_lerp_(slow, online, rate)
         return {f"losses/{name}": value for name, value in (critic_metrics | actor_metrics).items()}
 
     def averaged(self) -> "Agent":
@@ -883,16 +911,12 @@ class Agent(nn.Module):
         return other
 
 
-@torch.no_grad()
-def follow(follower: nn.Module, leaders: list[nn.Module], rate: float) -> None:
-    weights: list[Tensor] = [weight for leader in leaders for weight in leader.parameters()]
-    torch._foreach_lerp_(list(follower.parameters()), weights, rate)
+def weights_of(*networks: nn.Module) -> list[Tensor]:
+    return [weight for network in networks for weight in network.parameters()]
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    loss.backward(inputs=optimizer.param_groups[0]["params"])  # the policy's loss must leave the critics alone
-    optimizer.step()
-    optimizer.zero_grad()
+def descend(optimizer: Adam, loss: Tensor) -> None:
+    optimizer.step(torch.autograd.grad(loss, optimizer.weights))  # the policy's loss must leave the critics alone
 
 
 # ---- Run bookkeeping: the same text in every script ----
@@ -915,8 +939,9 @@ def set_up_torch(args: Args) -> torch.device:
     if args.track and not importlib.util.find_spec("wandb"):
         raise UserError("--track needs Weights & Biases: pip install wandb")
     if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, size)
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     torch.manual_seed(args.seed)
     return torch.device(name)
@@ -1444,7 +1469,7 @@ def export_buffers(learner: Learner, run_dir: Path) -> None:
 
 def announce(learner: Learner) -> None:
     args, agent, count = learner.args, learner.agent, len(learner.train_tasks)
-    parameters = sum(weight.numel() for optimizer in agent.optimizers for weight in optimizer.param_groups[0]["params"])
+    parameters = sum(weight.numel() for optimizer in agent.optimizers for weight in optimizer.weights)
     rows = int(learner.replay.sizes.sum()) if args.data_dir else learner.expected_rows()
     tests = f"{len(learner.test_tasks)} held out" if learner.env.held_out else "no held-out set: tests use the same"
     print(f"pearl on {args.env_id}, preset {args.preset}, seed {args.seed}, device {agent.device}")

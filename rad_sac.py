@@ -31,7 +31,7 @@ import sys
 import time
 import zipfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -856,11 +856,39 @@ def policy_losses(q: Tensor, log_prob: Tensor, alpha: Tensor, target_entropy: fl
     return (alpha.detach() * log_prob - q).mean(), alpha * (-log_prob.detach().mean() - target_entropy)
 
 
-@torch.no_grad()
-def follow(slow: nn.Module | None, online: nn.Module, rate: float) -> None:
-    """Move a slow copy toward its network."""
-    if slow is not None and (tensors := [*slow.parameters(), *slow.buffers()]):
-        torch._foreach_lerp_(tensors, [*online.parameters(), *online.buffers()], rate)
+class Adam:
+    """torch's fused kernel, called directly: on small networks, torch.optim's bookkeeping outlasts the step itself."""
+
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self.count = self.weights[0].new_zeros(())
+        self.options: dict[str, Any] = dict(lr=learning_rate, beta1=beta, beta2=0.999, eps=eps, weight_decay=0.0)
+
+    @torch.no_grad()
+    def step(self, gradients: Iterable[Tensor]) -> None:
+        laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
+        tensors = self.weights, laid_out, self.means, self.squares, [], [self.count.add_(1)] * len(laid_out)
+        torch._fused_adam_(*tensors, **self.options, amsgrad=False, maximize=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(tensors=[self.count, *self.means, *self.squares])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for tensor, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
+            tensor.copy_(saved)
+
+
+def descend(loss: Tensor, *optimizers: Adam) -> None:
+    gradients = iter(torch.autograd.grad(loss, [weight for optimizer in optimizers for weight in optimizer.weights]))
+    for optimizer in optimizers:
+        optimizer.step(next(gradients) for _ in optimizer.weights)
+
+
+def follower(slow: nn.Module | None, online: nn.Module) -> Callable[[float], Any]:
+    """A function that moves a slow copy toward its network, by a given share of the way."""
+    own, others = ([] if net is None else list(net.state_dict().values()) for net in (slow, online))
+    return partial(torch._foreach_lerp_, own, others) if own else lambda _: None
 
 
 class Agent(nn.Module):
@@ -880,17 +908,17 @@ class Agent(nn.Module):
         self.join_qs = partial(torch.amin if args.q_reduction == "min" else torch.mean, dim=0)
         self.to(device)
 
-        self.actor_parameters = [*self.actor.parameters(), self.log_alpha]
-        groups = [
-            ([*self.encoder.parameters(), *self.critic.parameters()], args.critic_lr, args.critic_beta),
-            (list(self.actor.parameters()), args.actor_lr, args.actor_beta),
-            ([self.log_alpha], args.alpha_lr, args.alpha_beta),
-        ]
-        # One optimiser serves them all, since it skips the parameters that have no gradient.
-        self.optimizer = torch.optim.Adam(
-            [dict(params=params, lr=lr, betas=(beta, 0.999)) for params, lr, beta in groups],
-            fused=device.type != "meta",
+        self.optimizers = dict(
+            critic=Adam([*self.encoder.parameters(), *self.critic.parameters()], args.critic_lr, args.critic_beta),
+            actor=Adam(self.actor.parameters(), args.actor_lr, args.actor_beta),
+            alpha=Adam([self.log_alpha], args.alpha_lr, args.alpha_beta),
         )
+        self.move_average = follower(self.average_policy, self.policy)
+        self.targets = [
+            (follower(self.target_critic.heads, self.critic.heads), args.critic_tau),
+            (follower(self.target_critic.projection, self.critic.projection), args.encoder_tau),
+            (follower(self.target_encoder, self.encoder), args.encoder_tau),
+        ]
         self.losses: list[Any] = [self.critic_loss, self.actor_loss]
         if args.compile:
             self.losses = [torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses]
@@ -932,29 +960,23 @@ class Agent(nn.Module):
         q = self.join_qs(self.critic(features, action))
         return policy_losses(q, log_prob, self.log_alpha.exp(), target_entropy=-self.action_dim)
 
-    def descend(self, loss: Tensor, parameters: list[nn.Parameter] | None = None) -> None:
-        loss.backward(inputs=parameters)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
     def update(self, batch: Batch, number: int) -> dict[str, Tensor]:
         args, (critic_loss, actor_loss) = self.args, self.losses
         if args.compile:
             torch.compiler.cudagraph_mark_step_begin()
         qf_loss, qf_values, features = critic_loss(batch)
-        self.descend(qf_loss)
+        descend(qf_loss, self.optimizers["critic"])
         metrics = dict(qf_loss=qf_loss, qf_values=qf_values, alpha=self.log_alpha.exp())
         if number % args.actor_update_freq == 0:
             metrics["actor_loss"], metrics["alpha_loss"] = actor_loss(features)
-            self.descend(metrics["actor_loss"] + metrics["alpha_loss"], self.actor_parameters)
+            descend(metrics["actor_loss"] + metrics["alpha_loss"], self.optimizers["actor"], self.optimizers["alpha"])
             if args.min_temperature:
                 self.log_alpha.data.clamp_(min=math.log(min(args.min_temperature, args.init_temperature)))
         if number % args.critic_target_update_freq == 0:
-            follow(self.target_critic.heads, self.critic.heads, args.critic_tau)
-            follow(self.target_critic.projection, self.critic.projection, args.encoder_tau)
-            follow(self.target_encoder, self.encoder, args.encoder_tau)
+            for move, rate in self.targets:
+                move(rate)
         if args.policy_average:  # early on, over the last tenth of the updates
-            follow(self.average_policy, self.policy, 1 / min(args.policy_average, 1 + number / 10))
+            self.move_average(1 / min(args.policy_average, 1 + number / 10))
         # Cloned, because the next replay of a CUDA graph overwrites its outputs.
         return {f"losses/{name}": value.detach().clone() for name, value in metrics.items()}
 
@@ -979,8 +1001,9 @@ def set_up_torch(args: Args) -> torch.device:
     if args.track and not importlib.util.find_spec("wandb"):
         raise UserError("--track needs Weights & Biases: pip install wandb")
     if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, size)
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     torch.manual_seed(args.seed)
     return torch.device(name)
@@ -1192,7 +1215,7 @@ class Learner:
         device = self.agent.device
         return {name: getattr(self, name) for name in self.COUNTERS} | dict(
             agent=self.agent.state_dict(),
-            optimizer=self.agent.optimizer.state_dict(),
+            optimizers={name: optimizer.state_dict() for name, optimizer in self.agent.optimizers.items()},
             replay=self.replay.save(run_dir / "replay"),
             actions=self.episode.actions,
             cpu_rng=torch.get_rng_state(),
@@ -1205,7 +1228,8 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
         vars(self).update({name: state[name] for name in self.COUNTERS})
         self.agent.load_state_dict(state["agent"])
-        self.agent.optimizer.load_state_dict(state["optimizer"])
+        for name, optimizer in self.agent.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name])
         if self.finished:  # its replay may have been deleted to free the disk
             return
         self.replay.load(run_dir / "replay", state["replay"])

@@ -93,6 +93,7 @@ class Ring:
         self.columns = {
             name: torch.empty(capacity, *shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()
         }
+        self.back = torch.arange(stack - 1, -1, -1, device=device)  # how far each frame of a stack lies behind
         self.num_rows = self.age = 0
         self.chunks: list[tuple[int, int]] = []  # the row ranges of the latest save
         self.older_chunks: list[tuple[int, int]] = []  # and of the one before
@@ -122,11 +123,14 @@ class Ring:
 
     def _read(self, name: str, rows: Tensor) -> Tensor:
         # index_select copies whole rows; indexing with [] goes byte by byte.
-        return self.columns[name].index_select(0, rows.flatten() % self.capacity).unflatten(0, rows.shape)
+        column, slots = self.columns[name], rows % self.capacity
+        if column.ndim == 1:
+            return column.take(slots)
+        return column.index_select(0, slots.flatten()).view(*rows.shape, *column.shape[1:])
 
     def _stacked(self, rows: Tensor) -> Tensor:
-        back = torch.arange(self.stack - 1, -1, -1, device=self.device)
-        return self._read("obs", rows[..., None] - back.minimum(self._read("age", rows)[..., None]))
+        rows = rows[..., None]
+        return self._read("obs", rows if self.stack == 1 else rows - self.back.minimum(self._read("age", rows)))
 
     def save(self, folder: Path) -> list[tuple[int, int]]:
         """Write the rows added since the last save. Returns the chunks that `load` needs, for the checkpoint."""
@@ -187,7 +191,8 @@ class Replay(Ring):
         super().__init__(
             capacity, obs_shape, obs_dtype, action_dim, stack, device, extra_row_bytes=8, other_columns=other_columns
         )
-        self.n_step, self.gamma = n_step, gamma
+        self.n_step, self.ahead = n_step, torch.arange(n_step, device=device)
+        self.discounts = gamma ** torch.arange(n_step + 1, device=device)
         # A second ring lists the rows that end a transition, so that sampling needs no rejection loop.
         self.ends, self.num_ends = torch.zeros(capacity, dtype=torch.int64, device=device), 0
         self.resets: deque[int] = deque()  # the rows from `first_usable` on that start an episode
@@ -209,18 +214,17 @@ class Replay(Ring):
     def sample(self, batch_size: int) -> Batch:
         """Draw transitions uniformly, with torch's global generator."""
         picks = torch.randint(self.num_ends - len(self), self.num_ends, (batch_size,), device=self.device)
-        first = self.ends[picks % self.capacity]  # [B]
-        ahead = torch.arange(self.n_step, device=self.device)
-        rows = (first[:, None] + ahead).clamp(max=self.num_rows - 1)  # [B, n]
+        first = self.ends.take(picks % self.capacity)  # [B]
+        rows = (first[:, None] + self.ahead).clamp(max=self.num_rows - 1)  # [B, n]
         age = self._read("age", rows)
-        follows = age == age[:, :1] + ahead  # false past a reset, and past the newest row
-        steps = follows.sum(1)
-        last = first + steps - 1
+        follows = age == age[:, :1] + self.ahead  # false past a reset, and past the newest row
+        steps, before = follows.sum(1), first - 1
+        last = before + steps
         return Batch(
-            obs=self._stacked(first - 1),
+            obs=self._stacked(before),
             action=self._read("action", first),
-            reward=(self._read("reward", rows).where(follows, 0.0) * self.gamma**ahead).sum(1),
-            discount=self.gamma**steps * ~self._read("terminated", last),
+            reward=(self._read("reward", rows).where(follows, 0.0) * self.discounts[:-1]).sum(1),
+            discount=self.discounts.take(steps) * ~self._read("terminated", last),
             next_obs=self._stacked(last),
         )
 

@@ -44,8 +44,6 @@ class StackReplay(Replay):
         self.exponent = priority_exponent
         self.priorities = torch.ones(count, capacity if priority_exponent else 0, device=self.device)
         self.top_priority = torch.ones(count, device=self.device)
-        self.ahead = torch.arange(self.n_step, device=self.device)
-        self.discounts = self.gamma ** torch.arange(self.n_step + 1, device=self.device)
 
     def start_episodes(self, obs: np.ndarray) -> None:
         self.age = 0
@@ -66,13 +64,12 @@ class StackReplay(Replay):
         column = self.columns[name]
         if column.ndim == 2:
             return column.take(slots)
-        return column.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        return column.flatten(0, 1).index_select(0, slots.flatten()).view(*slots.shape, *column.shape[2:])
 
     def _frames(self, agents: Tensor, rows: Tensor) -> Tensor:
         rows = rows[..., None]
         if self.stack > 1:
-            back = torch.arange(self.stack - 1, -1, -1, device=self.device)
-            rows = rows - back.minimum(self._take("history", self._slots(agents, rows)))
+            rows = rows - self.back.minimum(self._take("history", self._slots(agents, rows)))
         return self._take("obs", self._slots(agents, rows))
 
     def _choose(self, agents: Tensor, draws: Tensor, beta: float | None) -> tuple[Tensor, Tensor]:
@@ -80,7 +77,7 @@ class StackReplay(Replay):
         size, first, batch_size = len(self), self.num_ends - len(self), draws.shape[1]
         if not self.exponent or beta is None:
             picks = (draws * size).long().clamp(max=size - 1)
-            return self.ends[(first + picks) % self.capacity], torch.ones_like(draws)
+            return self.ends.take((first + picks) % self.capacity), torch.ones_like(draws)
         # Summed afresh each time: a sum tree would be quicker on a large replay, but drifts.
         rows = self.ends[torch.arange(first, self.num_ends, device=self.device) % self.capacity]
         priorities = self.priorities[agents].index_select(1, rows % self.capacity)
@@ -90,22 +87,32 @@ class StackReplay(Replay):
         weight = priorities.gather(1, picks) ** -beta
         return rows[picks], weight / weight.amax(1, keepdim=True)
 
-    def sample_each(self, agents: Tensor, draws: Tensor, beta: float | None = None) -> StackBatch:
-        """Turns random numbers in [0, 1), [N, B], into transitions of those agents. With no beta, they are uniform."""
-        first, weight = self._choose(agents, draws, beta)
+    def _look_ahead(self, agents: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The n-step rewards, the discounts and the last rows."""
         rows = (first[..., None] + self.ahead).clamp(max=self.num_rows - 1)  # [N, B, n]
         age, slots = self._read("age", rows), self._slots(agents, rows)
         terminated = self._take("terminated", slots)
         follows = age - self.ahead == age[..., :1]  # false past a time limit, and past the newest row
         follows &= terminated.cumsum(-1) == terminated  # and past a terminal
-        steps = follows.sum(-1)
+        steps, reward = follows.sum(-1), self._take("reward", slots).where(follows, 0.0) @ self.discounts[:-1]
+        return reward, self.discounts.take(steps) * ~(terminated & follows).any(-1), first + steps - 1
+
+    def sample_each(self, agents: Tensor, draws: Tensor, beta: float | None = None) -> StackBatch:
+        """Turns random numbers in [0, 1), [N, B], into transitions of those agents. With no beta, they are uniform."""
+        first, weight = self._choose(agents, draws, beta)
+        slots = self._slots(agents, first)
+        if self.n_step == 1:
+            reward, discount = self._take("reward", slots), self.discounts[1] * ~self._take("terminated", slots)
+            last = first
+        else:
+            reward, discount, last = self._look_ahead(agents, first)
         return StackBatch(
             obs=self._frames(agents, first - 1),
-            action=self._take("action", slots[..., 0]),
-            reward=self._take("reward", slots).where(follows, 0.0) @ self.discounts[:-1],
-            discount=self.discounts[steps] * ~(terminated & follows).any(-1),
-            next_obs=self._frames(agents, first + steps - 1),
-            weight=self._take("mask", slots[..., 0]).mT * weight[:, None],
+            action=self._take("action", slots),
+            reward=reward,
+            discount=discount,
+            next_obs=self._frames(agents, last),
+            weight=self._take("mask", slots).mT * weight[:, None],
             rows=first,
         )
 

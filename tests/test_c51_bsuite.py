@@ -211,7 +211,7 @@ def test_the_norm_divides_the_step_or_the_gradient_of_its_layer_alone(division):
         agent, excess = stack.live, 2 * stack.live.online.layers[-2].norm[:, None, None]
         agent.descend(agent.loss(batch_of(stack), [])[0])
         steps.append([a - b for a, b in zip(agent.online.parameters(), stack.whole.online.parameters(), strict=True)])
-        moments.append([agent.optimizer.state[parameter]["exp_avg"] for parameter in agent.online.parameters()])
+        moments.append(agent.optimizer.means)
     plain, divided = steps if division == "learning_rate" else moments
     plain[2] = plain[2] / excess
     torch.testing.assert_close(divided, plain, atol=1e-7, rtol=1e-4)

@@ -167,7 +167,6 @@ def test_only_the_critic_loss_trains_the_encoder_and_the_critics():
     def moved_by(optimizer, loss):
         before = {name: weight.clone() for name, weight in agent.named_parameters()}
         pearl.descend(optimizer, loss)
-        assert all(weight.grad is None for weight in agent.parameters())
         return {name.split(".")[0] for name, weight in agent.named_parameters() if not weight.equal(before[name])}
 
     loss, z, _ = agent.critic_loss(context, batch)
