@@ -1,0 +1,56 @@
+"""The plain way to write an update, for the scripts that have no packaged peer. All else is the script's own code."""
+
+import torch
+from loops import bc_transformer_learner, pearl_parts
+from timing import Loop
+from torch import Tensor, nn
+
+import bc_transformer
+import pearl
+
+
+class TaskByTask(nn.Module):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        means, variances = zip(*(self.encoder(context) for context in rows.split(1)), strict=True)
+        return torch.cat(means), torch.cat(variances)
+
+
+def pearl_task_loop(args: pearl.Args) -> Loop:
+    """Each task is sampled, and its posterior inferred, in turn."""
+    agent, *buffers = pearl_parts(args)
+    vars(agent)["encoder"], sizes = TaskByTask(agent.encoder), (args.batch_size, args.context_size)
+    while True:
+        tasks = torch.randint(args.num_train_tasks, (args.meta_batch,)).tolist()
+        rows, context = (
+            torch.stack([each.rows[task, torch.randint(int(each.sizes[task]), (size,))] for task in tasks])
+            for each, size in zip(buffers, sizes, strict=True)
+        )
+        agent.update(context, agent.columns(rows.flatten(0, 1)))
+        yield 1
+
+
+class TorchEncoder(nn.Module):
+    def __init__(self, args: bc_transformer.Args) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(args.width, args.num_heads, args.feedforward_width, 0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, args.num_layers)
+
+    def forward(self, x: Tensor, real: Tensor) -> Tensor:
+        return self.encoder(x, src_key_padding_mask=~real)
+
+
+def bc_transformer_full_padding(args: bc_transformer.Args) -> Loop:
+    """torch's encoder, on one batch that is padded to the largest body."""
+    learner = bc_transformer_learner(args)
+    learner.dataset.GROUPS, agent = 1, learner.agent
+    for network in (agent.network, agent.average):
+        network.layers = nn.ModuleList([TorchEncoder(args).to(learner.team.device)])
+    learner.weights = list(agent.network.parameters())
+    learner.optimizer = torch.optim.Adam(learner.weights, args.learning_rate, fused=True)
+    while True:
+        learner.update()
+        yield 1

@@ -1,0 +1,127 @@
+"""Race our loops against their peers.
+
+python benchmarks/speed.py
+python benchmarks/speed.py dreamer pearl --device cuda --compile
+"""
+
+import dataclasses
+import importlib
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import baselines
+import loops
+import peers
+import timing
+import torch
+import tyro
+from timing import Loop, ratios, spread
+
+
+class Race(NamedTuple):
+    script: str
+    flags: str
+    ours: Callable[[Any], Loop]
+    others: dict[str, Callable[[Any], Loop]]
+
+
+CATCH = "--preset paper --env-id catch/0"
+RACES = {
+    "rad_sac-pixels": Race(
+        "rad_sac", "--preset paper --buffer-size 2000", loops.rad_sac_updates, {"SB3 SAC": peers.sb3_pixel_updates}
+    ),
+    "rad_sac-state": Race("rad_sac", "--encoder-type state", loops.rad_sac_steps, {"SB3 SAC": peers.sb3_state_steps}),
+    "c51_bsuite-one": Race("c51_bsuite", CATCH, loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
+    "c51_bsuite-stack": Race("c51_bsuite", f"{CATCH}-19", loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
+    "dreamer": Race(
+        "dreamer",
+        "--preset paper --size 1M --buffer-size 2e4",
+        loops.dreamer_updates,
+        {"SheepRL": peers.sheeprl_updates, "TorchRL": peers.torchrl_updates},
+    ),
+    "pearl": Race(
+        "pearl",
+        "--preset paper --env-id cheetah-vel --buffer-size 5000",
+        loops.pearl_updates,
+        {"a loop over tasks": baselines.pearl_task_loop},
+    ),
+    "bc_transformer": Race(
+        "bc_transformer",
+        "--preset paper --transitions 2000",
+        loops.bc_transformer_updates,
+        {"full padding": baselines.bc_transformer_full_padding},
+    ),
+}
+MATRIX_SIDE = 1024
+
+
+def matrix_products(device: str) -> Loop:
+    left, right, product = torch.randn(3, MATRIX_SIDE, MATRIX_SIDE, device=device)
+    while True:
+        torch.mm(left, right, out=product)
+        yield 1
+
+
+def run_race(title: str, race: Race, args: Any, options: "Options") -> None:
+    starts = {"ours": partial(race.ours, args)}
+    if options.compile:
+        starts["ours, compiled"] = partial(race.ours, dataclasses.replace(args, compile=True))
+    starts |= {name: partial(start, args) for name, start in race.others.items() if options.peers}
+    everyone: dict[str, Any] = starts | dict(matrices=partial(matrix_products, args.device))
+    with timing.warmed_up(everyone, args.threads, options.seconds) as contenders:
+        times = timing.alternate(contenders, options.rounds, options.seconds)
+        peaks = {name: contenders[name].ask(timing.peak_gigabytes) for name in starts}
+        flops, product = (contenders[name].ask(timing.flops_each) for name in ("ours", "matrices"))
+    share = spread([flops / product * ratio for ratio in ratios(times["matrices"], times["ours"])], ".0%")
+    rate = f"{share} of {product / statistics.median(times['matrices']) / 1e9:.0f} GFLOP/s"
+    for name in starts:
+        verdict = rate if name == "ours" else f"{spread(ratios(times[name], times['ours']))} times as long"
+        milliseconds = 1000 * statistics.median(times[name])
+        print(f"| {title} | {name} | {milliseconds:.4g} | {verdict} | {peaks[name]:.2f} |", flush=True)
+
+
+@dataclasses.dataclass
+class Options:
+    """Race our loops against their peers, and print a Markdown table."""
+
+    races: tyro.conf.Positional[tuple[str, ...]] = tuple(RACES)
+    """which to run"""
+    device: str = "cpu"
+    """cpu or cuda"""
+    threads: int = 1
+    """torch's CPU threads, for every contender"""
+    compile: bool = False
+    """also race ours with --compile"""
+    peers: bool = True
+    """race the peers and the plain baselines"""
+    rounds: int = 5
+    """timings of each contender"""
+    seconds: float = 1.0
+    """the least length of a timing"""
+    flags: str = ""
+    """more flags for the scripts, as in --flags='--batch-size 128'"""
+
+
+def main(options: Options) -> None:
+    for title in (title for title in options.races if title not in RACES):
+        sys.exit(f"error: no race {title}: choose from {', '.join(RACES)}")
+    if options.rounds < 1 or options.threads < 1:
+        sys.exit("error: --rounds and --threads must be positive")
+    print("| race | contender | ms an update or agent step | rate, or time: median (range) | peak GB |\n|-|-|-|-|-|")
+    for title in options.races:
+        race, shared = RACES[title], f"--device {options.device} --threads {options.threads} {options.flags}"
+        try:
+            run_race(title, race, loops.settings(race.script, f"{race.flags} {shared}"), options)
+        except ModuleNotFoundError as error:
+            sys.exit(
+                f'error: {title} needs {error.name}: pip install -e ".[peers]", or leave out that race or its peers'
+            )
+        except importlib.import_module(race.script).UserError as error:
+            sys.exit(f"error: {title}: {error}")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options))
