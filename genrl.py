@@ -1,0 +1,1955 @@
+"""GenRL: a behaviour from a text or video prompt, with no reward (Mazzaglia et al., 2024, https://arxiv.org/abs/2406.18043).
+
+    python genrl.py
+
+DOCSTRING
+"""
+
+import copy
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import json
+import math
+import os
+import platform
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from difflib import get_close_matches
+from functools import cache, partial
+from itertools import islice, pairwise, product
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from filelock import FileLock, Timeout
+from PIL import Image, ImageDraw, ImageOps, ImageSequence, UnidentifiedImageError
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from common.episodes import Dataset, EpisodeFile, Rows, write_episode
+from common.replay import SequenceReplay, free_bytes
+from common.video import choose_renderer, write_video
+
+
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+def parse_count(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+Count = Annotated[  # an int that may be typed as 1e6
+    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
+]
+
+
+@dataclass
+class Args:
+    """GenRL: collect, embed, pretrain, then learn from a prompt. The defaults shown are the fast preset's."""
+
+    preset: Literal["fast", "paper", "debug"] = "fast"
+    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
+    exp_name: str = Path(__file__).stem
+    """the name of this experiment"""
+    seed: int = 1
+    """the seed of the whole run; -1 draws one"""
+    device: str = "auto"
+    """auto (CUDA if present), cpu, cuda:N or mps"""
+    threads: int = 1
+    """torch's CPU threads; 0 leaves the choice to torch"""
+    compile: bool = False
+    """compile the losses, with CUDA graphs on a GPU"""
+    track: bool = False
+    """also log to Weights & Biases"""
+    wandb_project_name: str = "solorl"
+    """the W&B project"""
+    wandb_entity: str | None = None
+    """the W&B team"""
+    capture_video: bool = False
+    """save each evaluation's first episode as an mp4 file"""
+    run_dir: str | None = None
+    """where the run's files go; a run found there is resumed"""
+    work_dir: str = "runs"
+    """the folder for new runs, when --run-dir is not given"""
+    eval_only: bool = False
+    """evaluate the run in --run-dir and change nothing"""
+    snapshot: str | None = None
+    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/3000.pt"""
+    keep_every: Count = 0
+    """updates between numbered snapshots of the weights; 0 keeps none"""
+    checkpoint_seconds: float = 60.0
+    """seconds between checkpoints"""
+
+    # Task
+    env_id: str = "morph/red-triangle-v0"
+    """morph/{red,green,blue}-{circle,triangle}-v0, or any Gymnasium environment that draws; 'none' evaluates nothing"""
+    action_repeat: int = 1
+    """environment steps per agent step; the default depends on the task"""
+    image_size: int = 32
+    """the side of the frames that the agent sees"""
+    render_size: int = 64
+    """the side at which dm_control draws them"""
+    cheap_render: bool = True
+    """render dm_control with coarse shapes and no shadows, reflections or sky"""
+    random_return: float | None = None
+    """the return whose normalised score is 0; the default is the task's, if known"""
+    expert_return: float | None = None
+    """the return whose normalised score is 1"""
+
+    # Prompt: one of the first three, or else the task's own
+    prompt: str | None = None
+    """the behaviour, in words"""
+    prompt_file: str | None = None
+    """a video, an image, or an embedding: a run's prompt.json, or a .npy vector that matches the data's clip_video"""
+    task_reward: bool = False
+    """follow the rewards stored in the data, as the world model predicts them"""
+    aligner: bool = True
+    """pass embeddings through the aligner before the connector turns them into states"""
+    score: Literal["max_cosine", "cosine", "neg_mse", "exp_neg_mse", "neg_kl", "max_like", "combo"] = "max_cosine"
+    """how an imagined state is compared with its target"""
+    alignment: Literal["sequence", "initial", "none"] = "sequence"
+    """the targets start where a rollout best matches their first 8 states, or their first one, or at once"""
+
+    # Data and embeddings
+    data_dir: str | None = None
+    """learn from every .npz episode below this folder, instead of collecting"""
+    data_limit: Count = 0
+    """read only the last files, with at most this many rows in all; 0 reads everything"""
+    collect_episodes: Count = 160
+    """episodes of random actions to collect, without --data-dir"""
+    collect_length: Count = 23
+    """agent steps after which each is cut off"""
+    encoder: str = "google/siglip-base-patch16-224"
+    """a Hugging Face model's name or folder; or stored (the data's clip_video), thumbnail (4 x 4 pixels) or none"""
+    encoder_size: int = 112
+    """the side at which that model sees frames"""
+    embed_every: int = 4
+    """embed one frame in this many, from 1 to 8"""
+    cache_dir: str | None = None
+    """where embeddings are kept; the default is `embeddings` in the data's folder"""
+
+    # Starting from another run
+    init_from: str | None = None
+    """start with the weights and the data of another run: its directory, or a .pt file in it"""
+    reset: str = ""
+    """parts that start afresh all the same, joined by commas: world_model, connector, aligner, actor, critic"""
+    freeze: str = ""
+    """parts that do not learn, named in the same way"""
+
+    # Schedule. No stage that learns steps the environment, so a step is an update.
+    total_timesteps: Count = 3000
+    """updates in all: those after pretraining learn the behaviour. The default moves with --pretrain-updates"""
+    pretrain_updates: Count = 2400
+    """of the world model, connector and aligner; with --init-from the default is 0, unless one of them is reset"""
+    eval_every: Count = 200
+    """updates between evaluations, after pretraining; the last step always has one"""
+    log_every: Count = 100
+    """updates between logs of the losses"""
+    num_eval_episodes: int = 10
+    """episodes per evaluation"""
+
+    # Networks
+    deter_dim: int = 128
+    """the size of the recurrent states"""
+    hidden_dim: int = 128
+    """the width of the MLPs and of the RSSMs' layers; the aligner has half of it"""
+    mlp_layers: int = 2
+    """hidden layers of the actor, the critic and the reward head"""
+    latents: int = 16
+    """categorical variables in the latent state"""
+    classes: int = 8
+    """the values that each takes"""
+    conv_depth: int = 0
+    """the channels of the first convolution, for 64 px frames; 0 uses MLPs on the difference from the mean frame"""
+    bins: int = 127
+    """an odd number of two-hot bins. Fewer cover less: 255 reach 4.9e8, and 127 reach 20,000"""
+
+    # Pretraining
+    batch_size: Count = 16
+    """sequences per update"""
+    batch_length: int = 16
+    """agent steps per sequence, a multiple of 8"""
+    learning_rate: float = 2e-3
+    """of the world model, the connector and the aligner"""
+    reconstruction_weight: float = 1.0
+    """the weight of the decoder's loss"""
+    free_nats: float = 1.0
+    """the KL divergence that costs the world model nothing"""
+    aligner_noise: float = 0.5
+    """the share of a random direction in the embeddings that the aligner learns to restore"""
+
+    # Behaviour
+    starts: Literal["data", "uniform", "connector", "mix"] = "data"
+    """where imagination starts. All but the first are data-free: uniform latents, the connector's, or half of each"""
+    num_starts: Count = 128
+    """rollouts per update"""
+    warmup_steps: int = 5
+    """steps that data-free starts first take in the world model"""
+    warmup_random_share: float = 0.5
+    """the share of them that take those with random actions, instead of the policy's"""
+    imagination_horizon: int = 16
+    """agent steps per rollout"""
+    behaviour_learning_rate: float = 3e-4
+    """of the actor and the critic"""
+    gamma: float = 0.9
+    """the discount per agent step"""
+    return_lambda: float = 0.95
+    """how far returns look ahead before they trust the critic"""
+    slow_critic_every: Count = 10
+    """updates between copies of the critic to the one that returns bootstrap from"""
+
+
+class Task(NamedTuple):
+    prompt: str | None = None
+    random_return: float | None = None
+    expert_return: float | None = None
+
+
+CHUNK = 8  # the frames that one embedding describes
+NO_ENV = NO_ENCODER = "none"
+STORED, STORED_KEY, THUMBNAIL = "stored", "clip_video", "thumbnail"
+COLOURS, SHAPES = dict(red=(230, 20, 20), green=(20, 180, 20), blue=(10, 90, 230)), ("circle", "triangle")
+MORPH_GOALS = {f"morph/{colour}-{shape}-v0": (colour, shape) for colour, shape in product(COLOURS, SHAPES)}
+
+# fmt: off
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": dict(
+        threads=0, checkpoint_seconds=600.0, image_size=64, cheap_render=False, collect_episodes=5000,
+        collect_length=500, encoder_size=224, embed_every=1, total_timesteps=550_000, pretrain_updates=500_000,
+        eval_every=5000, log_every=1000, deter_dim=1024, hidden_dim=1024, mlp_layers=4, latents=32, classes=32,
+        conv_depth=48, bins=255, batch_size=48, batch_length=48, learning_rate=1e-4, reconstruction_weight=1.0,
+        num_starts=1024, behaviour_learning_rate=3e-5, gamma=0.99, slow_critic_every=100,
+    ),
+    "debug": dict(
+        image_size=16, collect_episodes=4, encoder=THUMBNAIL, total_timesteps=30, pretrain_updates=10, eval_every=15,
+        log_every=2, num_eval_episodes=1, deter_dim=16, hidden_dim=16, mlp_layers=1, latents=4, classes=4, batch_size=2,
+        batch_length=8, num_starts=4, imagination_horizon=8,
+    ),
+}
+DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
+    fast=dict(action_repeat=8), paper=dict(action_repeat=2), debug=dict(action_repeat=8),
+)
+# The tests measure the returns of morph and cartpole. The other rows are those of GenRL's repository.
+TASKS = {env_id: Task(f"a {colour} {shape}", 2.3, 47.0) for env_id, (colour, shape) in MORPH_GOALS.items()} | {
+    "dm_control/cartpole-balance-v0": Task(None, 300, 1000),
+    "dm_control/cheetah-run-v0": Task("running like a quadruped", 9, 890),
+    "dm_control/quadruped-run-v0": Task("spider running fast", 10, 930),
+    "dm_control/quadruped-walk-v0": Task("spider walking fast", 10, 960),
+    "dm_control/walker-run-v0": Task("run fast clean", 30, 770),
+    "dm_control/walker-stand-v0": Task("standing up straight", 150, 970),
+    "dm_control/walker-walk-v0": Task("walk fast clean", 45, 960),
+}
+EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render")
+WEIGHT_SETTINGS = (
+    *EPISODE_SETTINGS, "encoder", "encoder_size", "embed_every", "deter_dim", "hidden_dim", "mlp_layers", "latents",
+    "classes", "conv_depth", "bins",
+)
+MODEL_PARTS, BEHAVIOUR_PARTS = ("world_model", "connector", "aligner"), ("actor", "critic")
+# fmt: on
+
+
+# ---- Command line: a flag beats what the data or the starting run implies, which beats the preset ----
+
+Stage = Literal["data", "embed", "pretrain"]
+OWN_EPISODES = Path("episodes", "train")
+
+
+@dataclass
+class Flags(Args):
+    __doc__ = Args.__doc__
+
+    stop_after: Stage | None = None
+    """stop there; pretraining ends by decoding the prompt to prompt.mp4. Go on later with --run-dir"""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
+    return {name: value for name, value in vars(tyro.cli(Flags, args=argv)).items() if name in names}
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(prompt="a blue circle", seed=2)`."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
+    if eval_only and not stored:
+        raise UserError("--eval-only needs a --run-dir that holds a run")
+    if flags.get("seed", -1) == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
+    # A command that describes no experiment takes the stored one. Any other must describe it in full.
+    inherits = stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"})
+    defaults = stored if inherits else preset_defaults(flags, stored)
+    if eval_only:
+        defaults |= dict(device="auto", compile=False, track=False, capture_video=False)
+    args = checked(Args(**defaults | flags))
+    for name in sorted(flags.keys() & idle_settings(args)):
+        print(f"note: {flag(name)} has no effect with these settings")
+    return args
+
+
+def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    preset = flags.get("preset", Args.preset)
+    implied: dict[str, Any] = dict(encoder=NO_ENCODER) if flags.get("task_reward") else {}
+    inherited = source_settings(flags, stored) if flags.get("init_from") else {}
+    if data_dir := flags.get("data_dir"):
+        with data_errors():
+            implied = data_settings(Dataset(Path(data_dir), max(0, flags.get("data_limit", 0))), flags) | implied
+    env_id = (implied | inherited | flags).get("env_id", Args.env_id)
+    defaults = vars(Args()) | PRESETS[preset] | (DM_CONTROL_DEFAULTS[preset] if dm_domain(env_id) else {})
+    behaviour_updates = defaults["total_timesteps"] - defaults["pretrain_updates"]
+    defaults |= implied | inherited
+    return defaults | dict(total_timesteps=(defaults | flags)["pretrain_updates"] + behaviour_updates)
+
+
+def source_settings(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """What a run takes from --init-from, beside the weights. One that has started no longer needs its source."""
+    source = Path(flags["init_from"])
+    folders = [source, *source.parents][:3]  # as far up as from snapshots/STEP.pt
+    folder = next((folder for folder in folders if (folder / "args.json").exists()), None)
+    settings = stored or stored_settings(folder and str(folder))
+    inherited = {name: settings[name] for name in WEIGHT_SETTINGS if name in settings}
+    if not parts(flags.get("reset", "")) & set(MODEL_PARTS):
+        inherited["pretrain_updates"] = 0
+    needs_data = (inherited | flags).get("pretrain_updates") != 0 or flags.get("starts", "data") == "data"
+    if needs_data and "data_dir" not in flags:
+        inherited |= {name: settings[name] for name in ("data_dir", "data_limit", "cache_dir") if name in settings}
+        if folder and not stored and (folder / OWN_EPISODES).is_dir():
+            inherited["data_dir"] = str(folder / OWN_EPISODES)
+    return inherited
+
+
+def data_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that our own files store. Other tools render in full, and repeat dm_control's actions twice."""
+    if not data.has_frames:
+        raise UserError(f"{data.folder} holds no frames: give pixel episodes, as from dreamer.py --encoder-type pixel")
+    side = data.obs_shape(data.obs_keys(pixels=True), pixels=True)[0]
+    repeat = 2 if dm_domain(flags.get("env_id", "")) else 1
+    settings: dict[str, Any] = dict(env_id=NO_ENV, action_repeat=repeat, render_size=side, cheap_render=False)
+    settings |= {name: value for name, value in data.about.items() if name in EPISODE_SETTINGS and name != "image_size"}
+    env_id = settings["env_id"]  # Gymnasium imports a module that an id names, which a file must not cause
+    if ":" in env_id or not (dm_domain(env_id) or env_id in {NO_ENV, *MORPH_GOALS, *gym.registry}):
+        print(f"note: the data is from {env_id}, which is used only if --env-id names it")
+        settings["env_id"] = NO_ENV
+    return settings | (dict(encoder=STORED) if STORED_KEY in data.first.headers else {})
+
+
+@contextmanager
+def data_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(error) from error
+
+
+def parts(names: str) -> set[str]:
+    """Those that a --reset or --freeze names."""
+    found, known = set(names.replace("-", "_").replace(",", " ").split()), MODEL_PARTS + BEHAVIOUR_PARTS
+    if unknown := found - set(known):
+        raise UserError(f"no part {min(unknown)!r} to reset or freeze: use {', '.join(known)}")
+    return found
+
+
+def learning_parts(args: Args, stage: tuple[str, ...]) -> list[str]:
+    idle = parts(args.freeze) | ({"connector", "aligner"} if args.encoder == NO_ENCODER else set())
+    return [part for part in stage if part not in idle]
+
+
+def needs_data(args: Args) -> bool:
+    return args.pretrain_updates > 0 or args.starts == "data"
+
+
+def needs_embeddings(args: Args) -> bool:
+    return args.pretrain_updates > 0 and bool(learning_parts(args, ("connector", "aligner")))
+
+
+def idle_settings(args: Args) -> set[str]:
+    """Those that other settings leave with nothing to do."""
+    groups = {
+        ("collect_episodes", "collect_length"): args.data_dir or not needs_data(args),
+        ("warmup_steps", "warmup_random_share"): args.starts == "data",
+        ("score", "alignment"): args.task_reward,
+        ("render_size", "cheap_render"): not dm_domain(args.env_id),
+        ("encoder_size",): args.encoder in (STORED, THUMBNAIL, NO_ENCODER),
+        ("embed_every", "cache_dir"): args.encoder == STORED or not needs_embeddings(args),
+        (
+            "batch_size",
+            "learning_rate",
+            "reconstruction_weight",
+            "free_nats",
+            "aligner_noise",
+        ): not args.pretrain_updates,
+    }
+    return {name for names, idle in groups.items() if idle for name in names}
+
+
+def anchors(args: Args) -> list[float]:
+    """The random and the expert return, as far as they are known."""
+    pairs = zip((args.random_return, args.expert_return), TASKS.get(args.env_id, Task())[1:], strict=True)
+    return [value for typed, usual in pairs if (value := usual if typed is None else typed) is not None]
+
+
+def checked(args: Args) -> Args:
+    may_be_zero = {"seed", "threads", "keep_every", "checkpoint_seconds", "data_limit", "pretrain_updates"}
+    may_be_zero |= {"conv_depth", "free_nats", "aligner_noise", "warmup_steps", "warmup_random_share", "return_lambda"}
+    for name, value in vars(args).items():
+        is_size = type(value) in (int, float) and not name.endswith("_return")
+        if is_size and not (0 < value < math.inf or (value == 0 and name in may_be_zero)):
+            raise UserError(
+                f"{flag(name)} must be {'zero or more' if name in may_be_zero else 'positive'}, not {value}"
+            )
+    for name in ("gamma", "return_lambda", "aligner_noise", "warmup_random_share"):
+        if getattr(args, name) > 1:
+            raise UserError(f"{flag(name)} must be at most 1")
+    collects, ends = needs_data(args) and not args.data_dir, anchors(args)
+    prompts = (args.prompt is not None) + (args.prompt_file is not None) + args.task_reward
+    problems = {
+        "give only one of --prompt, --prompt-file and --task-reward": prompts > 1,
+        "--prompt is empty: describe the behaviour": args.prompt is not None and not args.prompt.strip(),
+        "--encoder none trains no connector: name an encoder, or use --task-reward with --starts data or uniform": (
+            args.encoder == NO_ENCODER and (not args.task_reward or args.starts in ("connector", "mix"))
+        ),
+        "give both --random-return and a larger --expert-return": ends
+        and not (len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf),
+        "--bins must be odd, from 3 to 255": args.bins % 2 == 0 or not 3 <= args.bins <= 255,
+        "--classes must be at least 2, and --hidden-dim at least 4": args.classes < 2 or args.hidden_dim < 4,
+        f"--batch-length must be a multiple of {CHUNK}": args.batch_length % CHUNK,
+        f"--embed-every must be at most {CHUNK}": args.embed_every > CHUNK,
+        f"--imagination-horizon must be at least 2, and {CHUNK} for --alignment sequence": args.imagination_horizon
+        < (CHUNK if args.alignment == "sequence" and not args.task_reward else 2),
+        "convolutions need --image-size 64; --conv-depth 0 takes any size": args.conv_depth and args.image_size != 64,
+        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
+        "--reset, --freeze and --pretrain-updates 0 go with --init-from": not args.init_from
+        and (parts(args.reset) or parts(args.freeze) or not args.pretrain_updates),
+        "--freeze leaves nothing to pretrain: name fewer parts, or use --pretrain-updates 0": args.pretrain_updates
+        and not learning_parts(args, MODEL_PARTS),
+        "--freeze leaves no behaviour to learn: name fewer parts": not learning_parts(args, BEHAVIOUR_PARTS),
+        "--data-limit goes with --data-dir": args.data_limit and not args.data_dir,
+        "--env-id none and --encoder stored need a --data-dir": (collects and args.env_id == NO_ENV)
+        or (collects and args.encoder == STORED and needs_embeddings(args)),
+        "data-free starts with no pretraining read no data: drop --data-dir": args.data_dir and not needs_data(args),
+        "--collect-length is too short for --batch-length: raise it": collects
+        and args.collect_length + 1 < args.batch_length,
+    }
+    for problem, found in problems.items():
+        if found:
+            raise UserError(problem)
+    return args
+
+
+# ---- Environment ----
+
+VIDEO_SIZE = 256
+FALLBACK_TIME_LIMIT = 1000
+
+
+class Morph(gym.Env):
+    """A figure whose colour and shape the agent steers. A step pays 1 if both are over 2/3 the goal's.
+
+    The colours lie on a wheel, so staying on one takes feedback. The shapes lie at the two ends of a line.
+    """
+
+    SIDE, STEPS, SPEED = 128, 50, 0.2
+    observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8)
+    action_space = gym.spaces.Box(-1, 1, (2,), np.float32)
+    render_mode, dt = "rgb_array", 0.1
+
+    def __init__(self, colour: str, shape: str) -> None:
+        self.goal = np.array([list(COLOURS).index(colour), SHAPES.index(shape)], float)
+        self.state = self.goal  # the place on the wheel, and on the line
+
+    def offset(self, place: np.ndarray) -> np.ndarray:
+        """The short way round the wheel, from the figure's colour to a place."""
+        return (place - self.state[0] + len(COLOURS) / 2) % len(COLOURS) - len(COLOURS) / 2
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(0, [len(COLOURS), 1])
+        return self.render(), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self.state = (self.state + self.SPEED * action).clip([-np.inf, 0], [np.inf, 1])
+        distance = max(abs(self.offset(self.goal[0])), abs(self.goal[1] - self.state[1]))
+        return self.render(), float(distance < 1 / 3), False, False, {}
+
+    def render(self) -> Any:
+        shares = (1 - abs(self.offset(np.arange(len(COLOURS))))).clip(min=0)
+        angles = np.linspace(0, 2 * np.pi, 60, endpoint=False)
+        circle, triangle = 0.32, 0.22 / np.cos(angles % (2 * np.pi / 3) - np.pi / 3)
+        radii = circle + self.state[1] * (triangle - circle)
+        outline = self.SIDE * np.stack([0.5 + radii * np.sin(angles), 0.55 - radii * np.cos(angles)], 1)
+        image, colour = Image.new("RGB", (self.SIDE, self.SIDE), "white"), shares @ np.array([*COLOURS.values()])
+        ImageDraw.Draw(image).polygon(outline.ravel().tolist(), fill=tuple(colour.round().astype(int)))
+        return np.array(image)
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for environments outside dm_control."""
+    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def has_images(env: gym.Env) -> bool:
+    space = env.observation_space
+    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+
+
+class ActionRepeat(gym.Wrapper):
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        rewards = []
+        for _ in range(self.repeat):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            rewards.append(float(reward))
+            if terminated or truncated:
+                break
+        return obs, sum(rewards), bool(terminated), bool(truncated), info
+
+
+class UnitActions(gym.ActionWrapper):
+    """Maps flat actions in [-1, 1] onto the bounds. An unbounded side lies 2 from the other, or at -1 and 1."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        box = env.action_space
+        if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
+            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
+        has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
+        self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
+        self.high = np.where(has_high, box.high, self.low + 2)
+        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        scaled = self.low + (action.reshape(self.low.shape) + 1) / 2 * (self.high - self.low)
+        return scaled.clip(self.low, self.high).astype(self.low.dtype)
+
+
+class OneHotActions(gym.ActionWrapper):
+    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
+        super().__init__(env)
+        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
+
+    def action(self, action: np.ndarray) -> int:
+        return self.start + int(action.argmax())
+
+
+def resized(frames: Tensor, size: int) -> Tensor:
+    return F.interpolate(frames, size, mode="bilinear", antialias=True)
+
+
+def as_frame(image: Any, size: int) -> Tensor:
+    """From [H, W, 3] to [3, size, size]."""
+    return resized(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None], size)[0]
+
+
+class Pixels(gym.ObservationWrapper):
+    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env)
+        self.size, self.has_images = size, has_images(env)
+        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return as_frame(self.frame(observation), self.size).numpy()
+
+    def frame(self, observation: np.ndarray) -> Any:
+        return observation if self.has_images else self.env.render()
+
+
+class DmControlPixels(Pixels):
+    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
+
+    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
+        super().__init__(env, args.image_size)
+        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
+        if args.cheap_render:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
+        return self.observation(obs), info
+
+    def frame(self, observation: np.ndarray) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags)
+
+
+def make_simulator(args: Args, camera_id: int) -> gym.Env:
+    domain, options = dm_domain(args.env_id), dict[str, Any]()
+    if uses_mujoco(args.env_id):
+        with data_errors():
+            print(f"renderer: {choose_renderer(required=True)}")
+    if domain:
+        import shimmy  # noqa: F401 (registers the dm_control ids)
+
+        options["render_mode"] = "rgb_array"
+        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
+        if domain == "lqr":
+            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
+    if args.env_id.startswith(("dm_control/", "morph/")) and args.env_id not in gym.registry:
+        choices = get_close_matches(args.env_id, [*MORPH_GOALS, *gym.registry], n=6, cutoff=0)
+        raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
+    try:
+        env = gym.make(args.env_id, disable_env_checker=True, **options)
+        if not domain and (args.capture_video or not has_images(env)):
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{args.env_id} draws no frames: choose another --env-id, or drop --capture-video")
+            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
+            env.reset(seed=0)
+            env.render()  # a missing graphics package shows only now
+    except (gym.error.Error, ImportError, ValueError) as error:
+        raise UserError(f"cannot make {args.env_id}: {error}") from error
+    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+
+
+def make_env(args: Args) -> gym.Env:
+    domain, goal = dm_domain(args.env_id), MORPH_GOALS.get(args.env_id)
+    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
+    env = gym.wrappers.TimeLimit(Morph(*goal), Morph.STEPS) if goal else make_simulator(args, camera_id)
+    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
+    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
+    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
+
+
+class Actions(NamedTuple):
+    size: int
+    discrete: bool
+
+    @classmethod
+    def of(cls, env: gym.Env) -> "Actions":
+        assert env.action_space.shape
+        return cls(env.action_space.shape[0], isinstance(env.action_space, gym.spaces.MultiBinary))
+
+    def random(self, count: int, device: torch.device | None = None) -> Tensor:
+        """Uniform, [count, A]."""
+        draws = torch.rand(count, self.size, device=device)
+        return one_hot_argmax(draws, -1) if self.discrete else 2 * draws - 1
+
+
+class Episode:
+    """One episode in progress, with the action and the reward that led to each frame."""
+
+    def __init__(self, env: gym.Env, seed: int) -> None:
+        self.env, self.frames = env, [torch.tensor(env.reset(seed=seed)[0])]
+        self.actions, self.rewards = [torch.zeros(Actions.of(env).size)], [0.0]
+        self.states: list[Tensor] = []  # the agent's, [1, S] each
+        self.terminated, self.done = False, False
+
+    def step(self, action: Tensor) -> None:
+        obs, reward, self.terminated, truncated, _ = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action)
+        self.rewards.append(float(reward))
+        self.done = self.terminated or truncated
+
+    def save(self, path: Path, args: Args) -> None:
+        row = torch.arange(len(self.frames))
+        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
+        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
+        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
+
+
+# ---- Embeddings ----
+
+STORED_ID, NO_ENCODER_ID = -1, -2  # a model's id is a checksum
+EMBED_BATCH = 8
+
+
+class Space(NamedTuple):
+    """Where embeddings live. Those of two spaces cannot be compared, even if they have the same width."""
+
+    encoder_id: int
+    width: int
+
+
+class Encoder:
+    """Embeds a frame as its 4 x 4 thumbnail, which needs no download."""
+
+    size, reads_text = 4, False
+    space = Space(0, 3 * size * size)
+
+    def embed_frames(self, frames: Tensor) -> Tensor:
+        """From uint8, [N, 3, size, size], to unit vectors, [N, E]."""
+        return F.normalize(frames.flatten(1) / 255 - 0.5, dim=-1)
+
+    def embed_text(self, text: str) -> Tensor:
+        raise UserError("this --encoder reads no text: give a video or an image as --prompt-file")
+
+
+class PretrainedEncoder(Encoder):
+    """An image model from Hugging Face, with its text tower if it has one."""
+
+    def __init__(self, name: str, size: int, device: torch.device) -> None:
+        try:
+            import transformers
+        except ImportError as error:
+            raise UserError(f'--encoder {name} needs transformers: pip install -e ".[genrl]"') from error
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        print(f"loading {name}", flush=True)
+        torch.manual_seed(0)  # a layer that the files lack is drawn at random, and must not change the checksum
+        try:
+            self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            self.size, self.reads_text = size, hasattr(self.model, "get_text_features")
+            if self.reads_text:
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            checksum = size
+            for weight in self.model.parameters():
+                checksum = zlib.crc32(weight.detach().contiguous().numpy(), checksum)
+            self.model.requires_grad_(False).to(device)
+            self.mean, self.std = torch.tensor([processor.image_mean, processor.image_std], device=device)[
+                ..., None, None
+            ]
+            self.space = Space(checksum, self.embed_frames(torch.zeros(1, 3, size, size)).shape[1])
+        except Exception as error:  # a hub, a folder and a model can each fail in many ways
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise UserError(f"cannot embed {size} px frames with {name} ({cause}): fix --encoder") from error
+
+    def embed_frames(self, frames: Tensor) -> Tensor:
+        tower = self.model.get_image_features if self.reads_text else self.model.forward
+        options = {name: True for name in inspect.signature(tower).parameters if name == "interpolate_pos_encoding"}
+        output = tower(pixel_values=(frames.to(self.mean.device) / 255 - self.mean) / self.std, **options)
+        # An image-only transformer's pooler may be untrained, so its class token is taken.
+        has_tokens = not self.reads_text and output.last_hidden_state.dim() == 3
+        features = output.last_hidden_state[:, 0] if has_tokens else output.pooler_output.flatten(1)
+        return F.normalize(features, dim=-1).cpu()
+
+    def embed_text(self, text: str) -> Tensor:
+        if not self.reads_text:
+            return super().embed_text(text)
+        length = self.model.config.text_config.max_position_embeddings  # SigLIP was trained on padded text
+        tokens = self.tokenizer([text], padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return self.model.get_text_features(**tokens.to(self.mean.device)).pooler_output[0].cpu()
+
+
+def load_encoder(args: Args, device: torch.device) -> Encoder:
+    if args.encoder == STORED:
+        raise UserError(
+            f"the model behind the data's {STORED_KEY} is unknown, so this prompt cannot be compared with it: "
+            "give its embedding as a .npy --prompt-file, or name an --encoder to embed the data anew"
+        )
+    return Encoder() if args.encoder == THUMBNAIL else PretrainedEncoder(args.encoder, args.encoder_size, device)
+
+
+def read_clip(path: Path, size: int) -> Tensor:
+    """A video's first 8 frames, at a stride if it is long, or an image: [N, 3, size, size]."""
+
+    def first_chunk(images: Iterator[Any], count: int) -> Tensor:
+        return torch.stack(
+            [as_frame(image, size) for image in islice(islice(images, 0, None, count // 128 or 1), CHUNK)]
+        )
+
+    with suppress(UnidentifiedImageError), Image.open(path) as file:
+        images = (ImageOps.exif_transpose(image).convert("RGB") for image in ImageSequence.Iterator(file))
+        return first_chunk(images, getattr(file, "n_frames", 1))
+    from moviepy import VideoFileClip  # slow to import
+
+    with VideoFileClip(path, audio=False) as clip:
+        return first_chunk(clip.iter_frames(), clip.n_frames)
+
+
+def read_prompt(path: Path, encoder: Callable[[], Encoder]) -> tuple[int, Tensor]:
+    """The id of the encoder, and the embedding."""
+    if not path.is_file():
+        raise UserError(f"there is no file {path}: fix --prompt-file")
+    try:
+        if path.suffix == ".npy":
+            return STORED_ID, torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32)).squeeze()
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+            return int(content["encoder_id"]), torch.tensor(content["embedding"], dtype=torch.float32)
+        frames = read_clip(path, encoder().size)
+    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"cannot read {path}: give a video, an image, a .npy vector or a run's prompt.json") from error
+    return encoder().space.encoder_id, encoder().embed_frames(frames).sum(0)
+
+
+def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Tensor]:
+    """The prompt as a unit vector, [E]. With none typed, the task's words, or a morph task's picture."""
+    text, goal = args.prompt or TASKS.get(args.env_id, Task()).prompt, MORPH_GOALS.get(args.env_id)
+    if args.prompt_file is not None:
+        shown, (encoder_id, vector) = args.prompt_file, read_prompt(Path(args.prompt_file), encoder)
+    elif not text:
+        raise UserError(
+            f"--env-id {args.env_id} has no prompt of its own: give --prompt, --prompt-file or --task-reward"
+        )
+    elif goal and not args.prompt and not encoder().reads_text:
+        shown, encoder_id = f"a picture of {text}", encoder().space.encoder_id
+        vector = encoder().embed_frames(as_frame(Morph(*goal).render(), encoder().size)[None])[0]
+    else:
+        shown, encoder_id, vector = repr(text), encoder().space.encoder_id, encoder().embed_text(text)
+    if vector.dim() != 1 or not 0 < vector.norm() < math.inf:
+        raise UserError(f"the embedding of {shown} must be one finite vector that is not zero: give another prompt")
+    print(f"prompt: {shown}")
+    return Space(encoder_id, len(vector)), F.normalize(vector, dim=0)
+
+
+def embed_file(
+    file: EpisodeFile, key: str, encoder: Encoder, every: int, cache_dir: Path, each_step: Callable[[], None]
+) -> Tensor:
+    """The embeddings of every so many frames, and zeros for the others, [rows, E]."""
+    path = cache_dir / f"{encoder.space.encoder_id:08x}-{every}-{file.checksum:08x}-{file.path.stem}.npy"
+    embeddings = torch.zeros(file.rows, encoder.space.width, dtype=torch.float16)
+    with suppress(OSError, EOFError, ValueError, RuntimeError):  # missing or damaged
+        embeddings[::every] = torch.from_numpy(np.load(path, allow_pickle=False))
+        return embeddings
+    frames = (frame for part in file.frames(key, encoder.size) for frame in part)
+    wanted = islice(frames, 0, None, every)
+    for rows in embeddings[::every].split(EMBED_BATCH):
+        rows.copy_(encoder.embed_frames(torch.stack(list(islice(wanted, len(rows))))))
+        each_step()
+    np.save(buffer := io.BytesIO(), embeddings[::every].numpy())
+    write_atomically(path, buffer.getvalue())
+    return embeddings
+
+
+# ---- Data ----
+
+
+class Batch(NamedTuple):
+    frames: Tensor  # [T, B, 3, H, W]
+    actions: Tensor  # [T, B, A], those that led to the frames
+    rewards: Tensor  # [T, B]
+    embeddings: Tensor  # [T / CHUNK, B, E]: unit vectors, or zero where there is none
+
+
+class Data:
+    """Stored episodes in memory. It samples windows that stay inside an episode."""
+
+    def __init__(self, folder: Path, actions: Actions | None, args: Args, device: torch.device) -> None:
+        self.args, self.dataset = args, Dataset(folder, args.data_limit)
+        dataset, self.keys = self.dataset, self.dataset.obs_keys(pixels=True)
+        self.actions = found = Actions(*dataset.action_space())
+        if actions and dataset.numbered_actions:  # the data need not use the last ones
+            self.actions = found = found._replace(size=max(found.size, actions.size))
+        if actions and found != actions:
+            raise UserError(f"{folder} has {found}, but {args.env_id} has {actions}: fix --env-id, or give none")
+        shape, length = (3, args.image_size, args.image_size), args.batch_length
+        try:
+            self.replay = SequenceReplay(dataset.rows, shape, torch.uint8, found.size, length=length, device=device)
+        except ValueError as error:
+            raise UserError(f"{error}. Change --data-limit, --batch-length or the episodes in {folder}.") from error
+        for rows in dataset.read(self.keys, args.image_size, found.size):
+            self.replay.extend(*rows)
+        self.starts = (self.replay.columns["age"][length - 1 :] >= length - 1).nonzero()[:, 0]
+        if not len(self.starts):
+            raise UserError(f"no episode in {folder} has {length} rows: lower --batch-length, or give longer ones")
+        self.embeddings = torch.zeros(dataset.rows, 1, dtype=torch.float16, device=device)
+        self.cache_dir = Path(args.cache_dir or folder / "embeddings")
+        print(f"data: {len(dataset.files):,} files, {dataset.rows:,} frames, {self.replay.nbytes / 1e9:.2f} GB")
+        if self.replay.columns["terminated"].any():
+            print("note: the data has terminal steps, but GenRL's world model imagines no end to an episode")
+
+    def stored_space(self) -> Space:
+        if missing := [file.path for file in self.dataset.files if STORED_KEY not in file.headers]:
+            raise UserError(f"{missing[0]} has no {STORED_KEY}: name an --encoder to embed the data")
+        return Space(
+            STORED_ID, self.dataset.common("embeddings of", lambda file: math.prod(file.row_shape(STORED_KEY)))
+        )
+
+    def prepare_embeddings(self, space: Space) -> None:
+        """Make room for them, and read them if they are stored. All that may fail before embedding does so here."""
+        if (needed := 2 * self.dataset.rows * space.width) > free_bytes(self.embeddings.device):
+            raise UserError(f"the embeddings need {needed / 1e9:.1f} GB, more than is free: set --data-limit")
+        self.embeddings = self.embeddings.new_zeros(self.dataset.rows, space.width)
+        if self.args.encoder == STORED:
+            same_space({"this run's embeddings": space, "the data's": self.stored_space()})
+            for file, rows in self.file_embeddings():
+                rows.copy_(F.normalize(file.floats(STORED_KEY), dim=-1))
+            return
+        with suppress(OSError):
+            self.cache_dir.mkdir(parents=True, exist_ok=True)
+        if not self.cache_dir.is_dir() or not os.access(self.cache_dir, os.W_OK):
+            raise UserError(f"cannot write embeddings to {self.cache_dir}: give another --cache-dir")
+
+    def file_embeddings(self) -> Iterator[tuple[EpisodeFile, Tensor]]:
+        """Each file with its own rows of the embeddings, to be filled in."""
+        return zip(self.dataset.files, self.embeddings.split([file.rows for file in self.dataset.files]), strict=True)
+
+    def embed(self, encoder: Encoder, each_step: Callable[[], None]) -> None:
+        folder, count = self.cache_dir, len(self.dataset.files)
+        files = tqdm(self.file_embeddings(), "embedding", count, leave=False, unit="file", disable=None)
+        for done, (file, rows) in enumerate(files, 1):
+            rows.copy_(embed_file(file, self.keys[0], encoder, self.args.embed_every, folder, each_step))
+            if files.disable and done % math.ceil(count / 10) == 0:
+                print(f"embedded {done} of {count} files", flush=True)
+        tqdm.write(f"embeddings: {folder}")
+
+    def mean_frame(self) -> Tensor:
+        frames = self.replay.columns["obs"]
+        return frames[torch.randint(len(frames), (1024,), device=frames.device)].float().mean(0) / 255
+
+    def sample(self, count: int) -> Batch:
+        window = self.replay.windows(self.starts[torch.randint(len(self.starts), (count,), device=self.starts.device)])
+        chunks = self.embeddings[window.rows].float().unflatten(0, (-1, CHUNK))  # [T / CHUNK, CHUNK, B, E]
+        # A stored row already describes the chunk that ends there.
+        pooled = chunks[:, -1] if self.args.encoder == STORED else chunks.sum(1)
+        return Batch(window.obs[:, :, 0], window.action, window.reward, F.normalize(pooled, dim=-1))
+
+
+# ---- Networks ----
+# T is time, B the batch and E an embedding's width. A state is [h, z], the recurrent part and the one-hot latents.
+# Their distributions are probabilities, [..., classes, latents]: a CPU is slow when a short axis is last.
+
+UNIFORM_MIX = 0.01
+
+
+def mlp(inputs: int, width: int, layers: int = 1, outputs: int = 0) -> nn.Sequential:
+    modules = nn.Sequential()
+    for size in [inputs] + [width] * (layers - 1):
+        modules.extend([nn.Linear(size, width, bias=False), nn.LayerNorm(width), nn.SiLU()])
+    return modules.append(nn.Linear(width, outputs)) if outputs else modules
+
+
+def starting_at_zero(net: nn.Sequential) -> nn.Sequential:
+    for weight in net[-1].parameters():
+        nn.init.zeros_(weight)
+    return net
+
+
+def one_hot_argmax(scores: Tensor, dim: int) -> Tensor:
+    return torch.zeros_like(scores).scatter(dim, scores.argmax(dim, keepdim=True), 1.0)
+
+
+def sample(probs: Tensor) -> Tensor:
+    """One-hot and flat, with the gradient of the probabilities."""
+    fixed = probs.detach()
+    chosen = (fixed[..., :-1, :].cumsum(-2) < torch.rand_like(fixed[..., :1, :])).sum(-2, keepdim=True)
+    return (torch.zeros_like(fixed).scatter(-2, chosen, 1.0) + (probs - fixed)).flatten(-2)
+
+
+def mode(probs: Tensor) -> Tensor:
+    return one_hot_argmax(probs, -2).flatten(-2)
+
+
+def kl(p: Tensor, q: Tensor) -> Tensor:
+    return (p * (p / q).log()).sum((-2, -1))
+
+
+class LatentHead(nn.Module):
+    def __init__(self, inputs: int, args: Args) -> None:
+        super().__init__()
+        self.classes, self.net = args.classes, mlp(inputs, args.hidden_dim, 1, args.classes * args.latents)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (1 - UNIFORM_MIX) * self.net(x).unflatten(-1, (self.classes, -1)).softmax(
+            -2
+        ) + UNIFORM_MIX / self.classes
+
+
+class RSSM(nn.Module):
+    """A dense GRU with a prior. The world model's is driven by actions, and the connector's by embeddings."""
+
+    def __init__(self, drive_dim: int, args: Args) -> None:
+        super().__init__()
+        deter, width = args.deter_dim, args.hidden_dim
+        # The first layer is split in two, so that the drive's half can run outside a time loop.
+        self.from_z = nn.Linear(args.classes * args.latents, width, bias=False)
+        self.from_drive = nn.Linear(drive_dim, width, bias=False)
+        self.norm, self.prior = nn.LayerNorm(width), LatentHead(deter, args)
+        self.gates = nn.Sequential(nn.Linear(width + deter, 3 * deter, bias=False), nn.LayerNorm(3 * deter))
+
+    def advance(self, h: Tensor, inputs: Tensor) -> Tensor:
+        reset, candidate, update = self.gates(torch.cat([F.silu(self.norm(inputs)), h], -1)).chunk(3, -1)
+        return h.lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
+
+    def step(self, h: Tensor, z: Tensor, drive: Tensor) -> Tensor:
+        """The next h, [B, D]."""
+        return self.advance(h, self.from_z(z) + self.from_drive(drive))
+
+    def follow(self, h: Tensor, previous_zs: Tensor, drives: Tensor) -> Tensor:
+        """Each next h, [T, B, D], along latents that are known."""
+        steps = []
+        for inputs in self.from_z(previous_zs) + self.from_drive(drives):
+            steps.append(h := self.advance(h, inputs))
+        return torch.stack(steps)
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def conv_stack(kind: Callable[..., nn.Module], channels: list[int], kernels: list[int]) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for (inputs, outputs), kernel in zip(pairwise(channels), kernels, strict=True):
+        layers += [kind(inputs, outputs, kernel, stride=2), ChannelNorm(outputs, eps=1e-3), nn.SiLU()]
+    return layers
+
+
+class TwoHot(nn.Module):
+    """Predicts a number of any scale, as a distribution over bins that are evenly spaced in symlog space."""
+
+    def __init__(self, inputs: int, args: Args) -> None:
+        super().__init__()
+        self.net = starting_at_zero(mlp(inputs, args.hidden_dim, args.mlp_layers, args.bins))
+        self.spacing = 20 / 127
+        self.bins = nn.Buffer(self.spacing * (torch.arange(args.bins) - args.bins // 2), persistent=False)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """The prediction, with a gradient for the states."""
+        return symexp(self.net(states).softmax(-1) @ self.bins)
+
+    def loss(self, states: Tensor, target: Tensor) -> Tensor:
+        """The mean cross-entropy to the target's two nearest bins."""
+        place = symlog(target).clamp(self.bins[0], self.bins[-1])[..., None]
+        weights = (1 - (place - self.bins).abs() / self.spacing).clamp(min=0)
+        return -(weights * self.net(states).log_softmax(-1)).sum(-1).mean()
+
+
+class WorldModel(nn.Module):
+    """The posterior sees one frame and the decoder sees z alone, so z is the code of a picture, and can be compared."""
+
+    def __init__(self, action_dim: int, args: Args) -> None:
+        super().__init__()
+        width, depth, shape = args.hidden_dim, args.conv_depth, (3, args.image_size, args.image_size)
+        self.sizes = [args.deter_dim, args.classes * args.latents]
+        features = 32 * depth or width
+        if depth:
+            channels = [3, depth, 2 * depth, 4 * depth, 8 * depth]
+            self.encoder = nn.Sequential(*conv_stack(nn.Conv2d, channels, [4, 4, 4, 4]), nn.Flatten())
+            stages = conv_stack(nn.ConvTranspose2d, [features, *channels[3::-1]], [5, 5, 6, 6])
+            self.decoder = nn.Sequential(nn.Unflatten(1, (features, 1, 1)), *stages[:-2])
+        else:
+            self.encoder = nn.Sequential(nn.Flatten(), *mlp(math.prod(shape), width))
+            self.decoder = starting_at_zero(mlp(features, width, 1, math.prod(shape))).append(nn.Unflatten(1, shape))
+        self.centre = nn.Buffer(torch.full(shape, 0.5 if depth else 0.0))  # zero until it is set to the mean frame
+        self.posterior, self.rssm = LatentHead(features, args), RSSM(action_dim, args)
+        self.project = nn.Linear(self.sizes[1], features)  # the decoder's first map, in which states are compared
+        self.reward_head = TwoHot(sum(self.sizes), args)
+
+    def encode(self, frames: Tensor) -> Tensor:
+        """From [T, B, 3, H, W] to the posteriors."""
+        return self.posterior(self.encoder(frames.flatten(0, 1) / 255 - self.centre)).unflatten(0, frames.shape[:2])
+
+    def decode(self, z: Tensor) -> Tensor:
+        """From [N, Z] to frames between 0 and 1, [N, 3, H, W]."""
+        return self.decoder(self.project(z)) + self.centre
+
+    def observe(self, zs: Tensor, actions: Tensor) -> Tensor:
+        """The states, [T, B, S], of a window that starts from nothing."""
+        previous = [torch.cat([torch.zeros_like(zs[:1]), zs[:-1]]), torch.cat([0 * actions[:1], actions[1:]])]
+        return torch.cat([self.rssm.follow(zs.new_zeros(zs.shape[1], self.sizes[0]), *previous), zs], -1)
+
+    def imagine(self, state: Tensor, action: Tensor) -> Tensor:
+        """One step with no observation, [B, S]."""
+        h, z = state.split(self.sizes, -1)
+        h = self.rssm.step(h, z, action)
+        return torch.cat([h, sample(self.rssm.prior(h))], -1)
+
+
+class Connector(nn.Module):
+    """Predicts the world model's latents from embeddings, [T, B, E]."""
+
+    def __init__(self, space: Space, args: Args) -> None:
+        super().__init__()
+        self.scale, self.space = math.sqrt(space.width), nn.Buffer(torch.tensor(space))
+        self.initial, self.rssm = mlp(space.width, args.hidden_dim, 2, args.deter_dim), RSSM(space.width, args)
+
+    def start(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        h = self.initial(self.scale * embedding)
+        return h, sample(self.rssm.prior(h))
+
+    def forward(self, embeddings: Tensor, zs: Tensor) -> Tensor:
+        """The distribution of each z, given the true ones before it."""
+        h, z = self.start(embeddings[0])
+        return self.rssm.prior(self.rssm.follow(h, torch.cat([z[None], zs[:-1]]), self.scale * embeddings))
+
+    def generate(self, embeddings: Tensor, choose: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Each z and its distribution, given its own choices before it."""
+        (h, z), zs, priors = self.start(embeddings[0]), [], []
+        for embedding in embeddings:
+            h = self.rssm.step(h, z, self.scale * embedding)
+            priors.append(self.rssm.prior(h))
+            zs.append(z := choose(priors[-1]))
+        return torch.stack(zs), torch.stack(priors)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, plain: bool = False) -> None:
+        super().__init__()
+        self.net = nn.Linear(inputs, outputs) if plain else mlp(inputs, outputs)
+        self.skip = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x) + self.skip(x)
+
+
+class Aligner(nn.Module):
+    """A U-Net that moves any unit vector to the nearby embeddings of the data's frames. It never trains on text."""
+
+    def __init__(self, embed_dim: int, args: Args) -> None:
+        super().__init__()
+        narrow = args.hidden_dim // 4
+        wide = 2 * narrow
+        self.down = nn.ModuleList([Residual(embed_dim, wide), Residual(wide, narrow)])
+        self.middle = nn.Sequential(Residual(narrow, narrow), Residual(narrow, narrow))
+        self.up = nn.ModuleList([Residual(wide, wide, plain=True), Residual(2 * wide, embed_dim)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for block in self.down:
+            skips.append(x := block(x))
+        x = self.middle(x)
+        for block in self.up:
+            x = block(torch.cat([x, skips.pop()], -1))
+        return F.normalize(x, dim=-1)
+
+
+class Actor(nn.Module):
+    def __init__(self, inputs: int, actions: Actions, args: Args) -> None:
+        super().__init__()
+        self.discrete, outputs = actions.discrete, actions.size * (1 if actions.discrete else 2)
+        self.net = starting_at_zero(mlp(inputs, args.hidden_dim, args.mlp_layers, outputs))
+        self.return_range = ReturnRange(rate=0.0 if "actor" in parts(args.freeze) else 0.01)
+
+    def forward(self, states: Tensor, explore: bool = True) -> Tensor:
+        """An action that gradients pass through, to the actor's weights but not to the states."""
+        outputs = self.net(states.detach())
+        if self.discrete:
+            return (sample if explore else mode)(outputs.softmax(-1)[..., None])
+        mean, raw = outputs.chunk(2, -1)
+        action = mean.tanh() + explore * (0.1 + 0.9 * (raw + 2).sigmoid()) * torch.randn_like(mean)
+        return action / action.detach().abs().clamp(min=1)  # clipped, as in the data, but still with a gradient
+
+
+class Critic(nn.Module):
+    def __init__(self, inputs: int, args: Args) -> None:
+        super().__init__()
+        self.live = TwoHot(inputs, args)
+        self.slow = copy.deepcopy(self.live).requires_grad_(False)
+
+
+# ---- Rewards and returns ----
+
+DYNAMICS_WEIGHT, REPRESENTATION_WEIGHT, CONNECTOR_WEIGHT = 0.51, 0.09, 0.8
+
+
+def symlog(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+def symexp(x: Tensor) -> Tensor:
+    return torch.where(x < 0, -(-x).expm1(), x.expm1())  # unlike a product with the sign, this has a gradient at 0
+
+
+def random_directions(like: Tensor) -> Tensor:
+    return F.normalize(torch.randn_like(like), dim=-1)
+
+
+class Latents(NamedTuple):
+    """What scores compare, each [T, B, ...]."""
+
+    z: Tensor
+    probs: Tensor
+    features: Tensor  # the decoder's first map of z
+
+    def during(self, start: int, stop: int) -> "Latents":
+        return Latents(*(column[start:stop] for column in self))
+
+
+def similarity(score: str, agent: Latents, target: Latents) -> Tensor:
+    """[T, B]"""
+    p, q = agent.features, target.features
+    match score:
+        case "max_cosine":
+            return (p * q).sum(-1) / torch.maximum(p.square().sum(-1), q.square().sum(-1))
+        case "cosine":
+            return F.cosine_similarity(p, q, dim=-1)
+        case "neg_mse":  # the original's name, though it does not square
+            return -(p - q).norm(dim=-1) / math.sqrt(p.shape[-1])
+        case "exp_neg_mse":
+            return similarity("neg_mse", agent, target).exp()
+        case "neg_kl":
+            classes, latents = agent.probs.shape[-2:]
+            return -kl(agent.probs, target.probs) / (latents * math.log(classes))
+        case "max_like":
+            return (target.z * agent.probs.flatten(-2).log()).sum(-1)
+    return similarity("cosine", agent, target) + similarity("neg_kl", agent, target)
+
+
+def prompt_rewards(score: str, alignment: str, agent: Latents, target: Latents) -> Tensor:
+    """[T, B]. Until the step where a rollout best matches the targets' beginning, it is held to their first state."""
+    steps, window = len(agent.z), CHUNK if alignment == "sequence" else 1
+    # The original leaves out the last offset at which a sequence would fit.
+    offsets = range(dict(sequence=steps - CHUNK, initial=steps, none=1)[alignment])
+    with torch.no_grad():
+        fits = [similarity(score, agent.during(k, k + window), target.during(0, window)).mean(0) for k in offsets]
+        time_steps, rollouts = (torch.arange(size, device=agent.z.device) for size in agent.z.shape[:2])
+        index = (time_steps[:, None] - torch.stack(fits).argmax(0)).clamp(min=0)  # [T, B]
+    return similarity(score, agent, Latents(*(column[index, rollouts] for column in target)))
+
+
+def lambda_returns(reward: Tensor, value: Tensor, gamma: float, trace: float) -> Tensor:
+    """From [T, B] to the return of each state but the last, [T - 1, B], which starts with that state's own reward."""
+    immediate, returns = reward[:-1] + gamma * (1 - trace) * value[1:], [value[-1]]
+    for step in reversed(immediate.unbind()):
+        returns.append(step + gamma * trace * returns[-1])
+    return torch.stack(returns[:0:-1])
+
+
+class ReturnRange(nn.Module):
+    """Tracks the 5th and 95th percentiles of the returns, and gives their distance, but at least 1."""
+
+    def __init__(self, rate: float = 0.01) -> None:
+        super().__init__()
+        self.rate, self.percentiles = rate, nn.Buffer(torch.zeros(2))
+
+    def forward(self, returns: Tensor) -> Tensor:
+        ordered, last = returns.flatten().sort().values, returns.numel() - 1
+        places = [divmod(percent * last, 100) for percent in (5, 95)]
+        found = [ordered[index].lerp(ordered[min(index + 1, last)], rest / 100) for index, rest in places]
+        low, high = self.percentiles.lerp_(torch.stack(found), self.rate)
+        return (high - low).clamp(min=1)
+
+
+# ---- Agent ----
+
+
+class Agent(nn.Module):
+    def __init__(self, actions: Actions, space: Space, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.device, self.actions, self.space = args, device, actions, space
+        self.world_model = WorldModel(actions.size, args)
+        self.connector, self.aligner = Connector(space, args), Aligner(space.width, args)
+        state_dim = sum(self.world_model.sizes)
+        self.actor, self.critic = Actor(state_dim, actions, args), Critic(state_dim, args)
+        self.prompt, self.action_space = nn.Buffer(torch.zeros(space.width)), nn.Buffer(torch.tensor(actions))
+        self.pretrained_parts, self.behaviour_parts = (learning_parts(args, s) for s in (MODEL_PARTS, BEHAVIOUR_PARTS))
+        for part in parts(args.freeze):
+            getattr(self, part).requires_grad_(False)
+        self.to(device)
+        self.targets: Latents | None = None
+        compiled = partial(torch.compile, mode="reduce-overhead", fullgraph=True, disable=not args.compile)
+        self.compiled_pretraining, self.compiled_behaviour = map(compiled, (self.pretraining_loss, self.behaviour_loss))
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        args, adam = self.args, partial(torch.optim.AdamW, fused=self.device.type != "meta")
+        for_model = partial(adam, lr=args.learning_rate, weight_decay=1e-6 / args.learning_rate)  # 1e-6 an update
+        for_behaviour = partial(adam, lr=args.behaviour_learning_rate, eps=1e-5, weight_decay=0.0)
+        makers = dict.fromkeys(self.pretrained_parts, for_model) | dict.fromkeys(self.behaviour_parts, for_behaviour)
+        return {part: make(getattr(self, part).parameters()) for part, make in makers.items()}
+
+    @torch.no_grad()
+    def act(self, episode: Episode) -> Tensor:
+        """Add the newest frame's state to the episode, and give the likeliest action, [A]."""
+        model, action = self.world_model, episode.actions[-1][None].to(self.device)
+        state = episode.states[-1] if episode.states else action.new_zeros(1, sum(model.sizes))
+        h, z = state.split(model.sizes, -1)
+        seen = sample(model.encode(episode.frames[-1][None, None].to(self.device))[0])
+        episode.states.append(torch.cat([model.rssm.step(h, z, action), seen], -1))
+        action = self.actor(episode.states[-1], explore=False)[0].cpu()
+        require_finite(action=action)
+        return action
+
+    # Pretraining
+
+    def world_model_losses(self, batch: Batch, posterior: Tensor, zs: Tensor) -> dict[str, Tensor]:
+        model, free_nats = self.world_model, self.args.free_nats
+        states, frames = model.observe(zs, batch.actions), batch.frames.flatten(0, 1) / 255
+        prior = model.rssm.prior(states[..., : self.args.deter_dim])
+        return dict(
+            reconstruction=F.mse_loss(model.decode(zs.flatten(0, 1)), frames, reduction="sum") / len(frames),
+            dynamics=kl(posterior.detach(), prior).clamp(min=free_nats).mean(),
+            representation=kl(posterior, prior.detach()).clamp(min=free_nats).mean(),
+            reward=model.reward_head.loss(states.detach(), batch.rewards),  # detached: rewards shape nothing else
+        )
+
+    def pretraining_loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sum to descend, and its terms. No term has a gradient for another part than its own."""
+        args, clean, posterior = self.args, batch.embeddings, self.world_model.encode(batch.frames)
+        zs, has_embedding = sample(posterior), clean.any(-1)  # [T / CHUNK, B]
+
+        def mean_where_embedded(losses: Tensor) -> Tensor:
+            return (losses * has_embedding).sum() / has_embedding.sum().clamp(min=1)
+
+        terms = self.world_model_losses(batch, posterior, zs) if "world_model" in self.pretrained_parts else {}
+        if "connector" in self.pretrained_parts:
+            divergence = kl(self.connector(clean.repeat_interleave(CHUNK, 0), zs.detach()), posterior.detach())
+            terms["connector"] = mean_where_embedded(divergence.unflatten(0, (-1, CHUNK)).mean(1))
+        if "aligner" in self.pretrained_parts:
+            noisy = F.normalize(clean.lerp(random_directions(clean), args.aligner_noise), dim=-1)
+            terms["aligner"] = mean_where_embedded(1 - (self.aligner(noisy) * clean).sum(-1))
+        weights = dict(reconstruction=args.reconstruction_weight, connector=CONNECTOR_WEIGHT)
+        weights |= dict(dynamics=DYNAMICS_WEIGHT, representation=REPRESENTATION_WEIGHT)
+        total = torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
+        return total, {name: term.detach() for name, term in terms.items()}
+
+    def pretrain(self, data: Data, optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
+        chosen = [optimizers[part] for part in self.pretrained_parts]
+        return self.descend(self.compiled_pretraining, data.sample(self.args.batch_size), chosen, max_norm=1000)
+
+    # Behaviour
+
+    def aligned(self, embeddings: Tensor) -> Tensor:
+        return self.aligner(embeddings) if self.args.aligner else embeddings
+
+    @torch.no_grad()
+    def make_targets(self, count: int) -> Latents:
+        """The connector's likeliest states for the prompt, [H + 1, count, ...], from a drawn first state each."""
+        prompts = self.aligned(self.prompt).expand(self.args.imagination_horizon + 2, count, -1)
+        zs, probs = self.connector.generate(prompts, mode)
+        return Latents(zs[1:], probs[1:], self.world_model.project(zs[1:]))
+
+    def begin_behaviour(self) -> None:
+        self.world_model.requires_grad_(False)
+        self.targets = self.make_targets(self.args.num_starts)
+
+    @torch.no_grad()
+    def starts_from_data(self, data: Data) -> Tensor:
+        """[N, S]"""
+        count, model = self.args.num_starts, self.world_model
+        batch = data.sample(math.ceil(count / self.args.batch_length))
+        return model.observe(sample(model.encode(batch.frames)), batch.actions).transpose(0, 1).flatten(0, 1)[:count]
+
+    @torch.no_grad()
+    def data_free_starts(self) -> Tensor:
+        """[N, S]: made-up latents, which a few steps of the world model turn into states that it knows."""
+        args, count, device = self.args, self.args.num_starts, self.device
+        z = sample(torch.full((count, args.classes, args.latents), 1 / args.classes, device=device))
+        if args.starts != "uniform":
+            noise = random_directions(self.prompt.expand(2 * CHUNK, math.ceil(count / (2 * CHUNK)), -1))
+            generated = self.connector.generate(self.aligned(noise), sample)[0].flatten(0, 1)[:count]
+            z = generated if args.starts == "connector" else generated.where(torch.rand_like(z[:, :1]) < 0.5, z)
+        state = torch.cat([z.new_zeros(count, args.deter_dim), z], -1)
+        acts_randomly = torch.rand_like(z[:, :1]) < args.warmup_random_share
+        for _ in range(args.warmup_steps):
+            action = self.actions.random(count, device).where(acts_randomly, self.actor(state))
+            state = self.world_model.imagine(state, action)
+        return state
+
+    def imagine(self, start: Tensor, explore: bool = True) -> Tensor:
+        """From [N, S] to the states, [H + 1, N, S], with gradients through the dynamics."""
+        states = [start]
+        for _ in range(self.args.imagination_horizon):
+            states.append(self.world_model.imagine(states[-1], self.actor(states[-1], explore)))
+        return torch.stack(states)
+
+    def rewards(self, states: Tensor, targets: Latents) -> Tensor:
+        args, model = self.args, self.world_model
+        if args.task_reward:
+            return model.reward_head(states)
+        h, z = states.split(model.sizes, -1)
+        return prompt_rewards(args.score, args.alignment, Latents(z, model.rssm.prior(h), model.project(z)), targets)
+
+    def behaviour_loss(self, start: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        assert self.targets is not None
+        args, states = self.args, self.imagine(start)
+        reward, value = self.rewards(states, self.targets), self.critic.slow(states)  # [H + 1, N]
+        returns = lambda_returns(reward, value, args.gamma, args.return_lambda)
+        # The first return is left out, since its reward precedes any action.
+        actor = -returns[1:].mean() / self.actor.return_range(returns.detach())
+        critic = self.critic.live.loss(states[:-1].detach(), returns.detach())
+        terms = dict(actor=actor, critic=critic, imagined_reward=reward.mean(), value=value.mean())
+        return actor + critic, {name: term.detach() for name, term in terms.items()}
+
+    def learn_behaviour(self, data: Data | None, optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
+        start = self.starts_from_data(data) if data and self.args.starts == "data" else self.data_free_starts()
+        chosen = [optimizers[part] for part in self.behaviour_parts]
+        return self.descend(self.compiled_behaviour, start, chosen, max_norm=100)
+
+    def descend(
+        self, loss: Callable[..., Any], inputs: Any, optimizers: list[torch.optim.Optimizer], max_norm: float
+    ) -> dict[str, Tensor]:
+        if self.args.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        total, terms = loss(inputs)
+        total.backward()
+        for optimizer in optimizers:
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm, foreach=total.is_cpu or None)
+            optimizer.step()
+            optimizer.zero_grad()
+        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
+        return {f"losses/{name}": term.clone() for name, term in terms.items()}
+
+    @torch.no_grad()
+    def decode_prompt(self) -> list[np.ndarray]:
+        """Four draws of the targets, side by side."""
+        frames = torch.cat([self.world_model.decode(zs) for zs in self.make_targets(4).z.unbind(1)], -1)
+        frames = F.interpolate(frames, (VIDEO_SIZE, 4 * VIDEO_SIZE)).permute(0, 2, 3, 1)
+        return list((255 * frames).round().clamp(0, 255).byte().cpu().numpy())
+
+
+# ---- Run bookkeeping: the same text in every script ----
+
+FORMAT = 1
+MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63 or args.threads >= 2**15:
+        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+    try:
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {name} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, size)
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.manual_seed(args.seed)
+    return torch.device(name)
+
+
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
+        return {}
+    with suppress(ValueError, AttributeError):
+        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
+            return settings
+    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
+
+
+def check_settings(args: Args, free: set[str]) -> None:
+    old, new = stored_settings(args.run_dir), vars(args)
+    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
+    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
+        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
+    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
+        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    path.parent.mkdir(exist_ok=True)
+    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if backup and path.exists():
+        path.replace(backup)
+    partial_path.replace(path)
+
+
+def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
+                restore(state)
+                return path
+        except Exception as error:  # damage can show as nearly any exception
+            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
+        else:
+            raise UserError(f"{path} has the newer format {state['format']}: update this script")
+    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+class Run:
+    """The run directory: its lock, logs and checkpoints."""
+
+    def __init__(self, args: Args, learner: Any) -> None:
+        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
+        self.started, self.seconds = time.monotonic(), dict[str, float]()
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir = Path(args.run_dir or Path(args.work_dir, name))
+
+    @contextmanager
+    def open(self) -> Iterator["Run"]:
+        """Claims the directory, and restores the learner from its checkpoint, if any."""
+        try:
+            with ExitStack() as stack:
+                self.make_directory()
+                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
+                self.resume()
+                print(f"run directory: {self.dir}", flush=True)
+                if not self.learner.finished:
+                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                        stack.callback(signal.signal, number, previous)
+                    self.open_logs(stack)
+                    self.safe_point()
+                yield self
+        except Timeout:
+            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
+        except OSError as error:
+            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def make_directory(self) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
+        except FileExistsError:
+            if self.args.run_dir or not self.dir.exists():
+                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
+            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
+            self.make_directory()
+
+    def resume(self) -> None:
+        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
+        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
+        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
+        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
+            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
+        if found:
+            if load_first_whole(found, self.restore) != found[0]:
+                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
+        self.seconds = state["seconds"]
+
+    def open_logs(self, stack: ExitStack) -> None:
+        args, step = self.args, self.learner.step
+        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
+        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
+        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
+        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
+        with suppress(OSError):
+            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
+            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
+            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        if args.track:
+            import wandb
+
+            if not (id_file := self.dir / "wandb_id").exists():
+                write_atomically(id_file, secrets.token_hex(8).encode())
+            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
+            self.wandb = stack.enter_context(
+                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            )
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, float]) -> None:
+        step, seconds = self.learner.step, time.monotonic() - self.started
+        values = values | {"charts/SPS": step / seconds} | self.seconds
+        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
+        self.log_file.flush()
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.args.track:
+            self.wandb.log(values | {"global_step": step})
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+
+    def keep_weights(self, name: str) -> None:
+        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+
+    def safe_point(self) -> None:
+        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
+        self.bar.update(self.learner.step - self.bar.n)
+        stop_signal = self.stop_signal
+        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            require_finite(**self.learner.agent.state_dict())
+            os.fsync(self.log_file.fileno())
+            self.writer.flush()
+            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
+            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
+            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
+            self.learner.prune(self.dir)
+            self.saved_at = time.monotonic()
+        if stop_signal:
+            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            sys.exit(128 + stop_signal)
+
+
+# ---- Training ----
+
+COLLECT_STREAM, EVAL_STREAM, UPDATE_STREAM, SET_UP_STREAM = range(4)
+
+
+def reseed(args: Args, stream: int, number: int = 0) -> int:
+    """Every episode and every update has its own seed, so none disturbs another, and no generator needs saving."""
+    seed = int(np.random.SeedSequence((args.seed, stream, number)).generate_state(1)[0])
+    torch.manual_seed(seed)
+    return seed
+
+
+@dataclass
+class Learner:
+    """All that changes during training, and so all that a checkpoint holds."""
+
+    args: Args
+    agent: Agent
+    optimizers: dict[str, torch.optim.Optimizer]
+    data_checksum: int | None = None
+    step: int = 0
+    eval_due: bool = False
+    best_return: float = -math.inf
+    score: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    COUNTERS = ("data_checksum", "step", "eval_due", "best_return", "score")
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not self.eval_due
+
+    @property
+    def pretraining(self) -> bool:
+        return self.step < self.args.pretrain_updates
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        optimizers = {part: optimizer.state_dict() for part, optimizer in self.optimizers.items()}
+        counters = {name: getattr(self, name) for name in self.COUNTERS}
+        return counters | dict(agent=self.agent.state_dict(), optimizers=optimizers)
+
+    def prune(self, run_dir: Path) -> None:
+        """A checkpoint has no files beside it."""
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        vars(self).update({name: state[name] for name in self.COUNTERS})
+        self.agent.load_state_dict(state["agent"])
+        for part, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][part])
+
+
+def save_video(path: Path, frames: list[Any], fps: float, each_step: Callable[[], None]) -> None:
+    try:
+        write_video(path, frames, fps)
+    except OSError:
+        each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
+        raise
+
+
+def evaluate(
+    agent: Agent, env: gym.Env, run_dir: Path, name: str, each_step: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Run the policy's likeliest action on fixed seeds, for real and, from the same first states, in imagination."""
+    args, returns, starts = agent.args, [], []
+    video: list[Any] = []
+    for number in range(args.num_eval_episodes):
+        episode = Episode(env, reseed(args, EVAL_STREAM, number))
+        while not episode.done:
+            episode.step(agent.act(episode))
+            if args.capture_video and number == 0:
+                video.append(env.render())
+            each_step()
+        returns.append(sum(episode.rewards))
+        starts.append(episode.states[0])
+    if video:
+        step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
+        save_video(run_dir / "videos" / f"{name}.mp4", video, 1 / (step_seconds * args.action_repeat), each_step)
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    if ends := anchors(args):
+        score["eval/normalised_return"] = (score["eval/episodic_return"] - ends[0]) / (ends[1] - ends[0])
+    with torch.no_grad():
+        rewards = agent.rewards(agent.imagine(torch.cat(starts), explore=False), agent.make_targets(len(starts)))
+    return score | {"eval/imagined_return": rewards[1:].sum(0).mean().item()}
+
+
+def describe(step: int, score: dict[str, float]) -> str:
+    if not score:
+        return f"step {step}: not evaluated, for want of an --env-id"
+    real = f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
+    kinds = [kind for kind in ("normalised", "imagined") if f"eval/{kind}_return" in score]
+    return ", ".join([real, *(f"{kind} {score[f'eval/{kind}_return']:.2f}" for kind in kinds)])
+
+
+def make_agent(args: Args, actions: Actions, space: Space, device: torch.device) -> Agent:
+    reseed(args, SET_UP_STREAM)
+    try:
+        agent = Agent(actions, space, args, device)
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        raise UserError("the networks do not fit in memory: lower --deter-dim or --hidden-dim") from error
+    parameters = sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad)
+    print(f"{args.env_id}, preset {args.preset}, seed {args.seed}, device {device}, {parameters:,} parameters")
+    return agent
+
+
+def check_memory(args: Args, device: torch.device) -> None:
+    frame, state = 3 * args.image_size**2, args.deter_dim + args.classes * args.latents
+    needs = dict(batch_size=16 * args.batch_length * frame, num_starts=16 * args.imagination_horizon * state)
+    if needs_data(args) and not args.data_dir:
+        needs["collect_episodes"] = (args.collect_length + 1) * frame
+    for name, size in needs.items():
+        if (needed := size * getattr(args, name)) > free_bytes(device):
+            raise UserError(f"{flag(name)} needs over {needed / 1e9:.1f} GB, more than is free: lower it")
+
+
+def read_weights(source: Path) -> dict[str, Tensor]:
+    paths = [source / name for name in CHECKPOINTS] if source.is_dir() else [source]
+    if not (paths := [path for path in paths if path.exists()]):
+        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
+    saved: dict[str, Tensor] = {}
+    load_first_whole(paths, lambda state: saved.update(state["agent"]))
+    if "connector.space" not in saved:
+        raise UserError(f"{source} is from another script: give a run of this one")
+    return saved
+
+
+def saved_spaces(saved: dict[str, Tensor]) -> tuple[Actions, Space]:
+    size, discrete = saved["action_space"].tolist()
+    return Actions(size, bool(discrete)), Space(*saved["connector.space"].tolist())
+
+
+def load_weights(agent: Agent, saved: dict[str, Tensor], source: Path, reset: set[str]) -> None:
+    own = agent.state_dict()
+    kept = [name for name in own | saved if name.split(".")[0] not in reset]
+    for name in kept:
+        if name not in saved or name not in own or saved[name].shape != own[name].shape:
+            raise UserError(f"{source} does not fit at {name}: match its sizes and its environment's spaces")
+    agent.load_state_dict(own | {name: saved[name] for name in kept})
+
+
+def same_space(spaces: dict[str, Space]) -> Space:
+    for (name, space), (other_name, other) in pairwise(spaces.items()):
+        if space != other:
+            raise UserError(
+                f"{name} and {other_name} come from different encoders (widths {space.width} and {other.width}): "
+                "use one --encoder and --encoder-size for all, or learn a new one with --reset connector,aligner"
+            )
+    return next(iter(spaces.values()), Space(NO_ENCODER_ID, 1))
+
+
+def new_agent(
+    args: Args, actions: Actions | None, data: Data | None, encoder: Callable[[], Encoder], device: torch.device
+) -> Agent:
+    """An agent that holds the prompt, and the weights of --init-from."""
+    source, reset, spaces = Path(args.init_from or ""), parts(args.reset), {}
+    saved = read_weights(source) if args.init_from else {}
+    if not args.task_reward:
+        spaces["the prompt"], prompt = embed_prompt(args, encoder)
+    if needs_embeddings(args):
+        spaces["the data's embeddings"] = data.stored_space() if data and args.encoder == STORED else encoder().space
+    if saved and not reset >= {"connector", "aligner"}:
+        spaces[f"the embeddings that {source} learned from"] = saved_spaces(saved)[1]
+    agent = make_agent(args, actions or (data.actions if data else saved_spaces(saved)[0]), same_space(spaces), device)
+    if not args.task_reward:
+        agent.prompt.copy_(prompt)
+    if saved:
+        load_weights(agent, saved, source, reset | {"prompt", "action_space"})
+        if "actor" not in reset and not saved["prompt"].equal(agent.prompt.cpu()):
+            print(f"note: the policy of {source} followed another prompt; --reset actor,critic starts a new one")
+    return agent
+
+
+def evaluate_saved(args: Args) -> dict[str, float]:
+    device, run_dir = set_up_torch(args), Path(args.run_dir or "")
+    if args.env_id == NO_ENV:
+        raise UserError(f"{run_dir} was trained without an environment: name one with --env-id")
+    check_settings(
+        args, free={"seed", "num_eval_episodes", "env_id", "action_repeat", "random_return", "expert_return"}
+    )
+    if args.snapshot and not (run_dir / args.snapshot).is_file():
+        found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
+        raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
+    paths, state = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)], dict[str, Any]()
+    path = load_first_whole(paths, state.update)
+    with make_env(args) as env:
+        agent = make_agent(args, Actions.of(env), saved_spaces(state["agent"])[1], device)
+        load_weights(agent, state["agent"], path, reset=set())
+        score = evaluate(agent, env, run_dir, f"eval-{state['step']}")
+    print(f"{describe(state['step'], score)}, from {path}")
+    return score
+
+
+def collect(env: gym.Env, args: Args, folder: Path, each_step: Callable[[], None]) -> None:
+    """Save episodes of random actions, but for those that are there already."""
+    for number in tqdm(range(args.collect_episodes), "collecting", leave=False, unit="episode", disable=None):
+        if not (path := folder / f"{number:06d}.npz").exists():
+            episode = Episode(env, reseed(args, COLLECT_STREAM, number))
+            while not episode.done and len(episode.frames) <= args.collect_length:
+                episode.step(Actions.of(env).random(1)[0])
+                each_step()
+            episode.save(path, args)
+
+
+def load_data(folder: Path, env: gym.Env | None, args: Args, device: torch.device) -> Data:
+    with data_errors():
+        return Data(folder, Actions.of(env) if env else None, args, device)
+
+
+def adopt_data(learner: Learner, data: Data) -> None:
+    if learner.data_checksum not in (None, data.dataset.checksum):
+        raise UserError(f"the episodes in {data.dataset.folder} have changed: restore them, or use --init-from")
+    learner.data_checksum = data.dataset.checksum
+    if not (centre := learner.agent.world_model.centre).any():
+        reseed(learner.args, SET_UP_STREAM)
+        centre.copy_(data.mean_frame())
+
+
+def show_prompt(agent: Agent, run: Run) -> None:
+    content = dict(encoder=agent.args.encoder, encoder_id=agent.space.encoder_id, embedding=agent.prompt.tolist())
+    write_atomically(run.dir / "prompt.json", json.dumps(content).encode())
+    if not (path := run.dir / "prompt.mp4").exists():
+        reseed(agent.args, SET_UP_STREAM)
+        save_video(path, agent.decode_prompt(), 5, run.safe_point)
+    tqdm.write(f"what the model makes of the prompt: {path}")
+
+
+def record_evaluation(learner: Learner, env: gym.Env | None, run: Run) -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        if env:
+            learner.score = evaluate(learner.agent, env, run.dir, str(learner.step), run.safe_point)
+    learner.eval_due = False
+    run.log(learner.score)
+    tqdm.write(describe(learner.step, learner.score))
+    if learner.score.get("eval/episodic_return", -math.inf) > learner.best_return:
+        learner.best_return = learner.score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+def train_step(learner: Learner, data: Data | None, run: Run) -> None:
+    args, agent = learner.args, learner.agent
+    reseed(args, UPDATE_STREAM, learner.step)
+    with run.timing("update"):
+        if data and learner.pretraining:
+            terms = agent.pretrain(data, learner.optimizers)
+        else:
+            if (learner.step - args.pretrain_updates) % args.slow_critic_every == 0 and "critic" in learner.optimizers:
+                agent.critic.slow.load_state_dict(agent.critic.live.state_dict())
+            terms = agent.learn_behaviour(data, learner.optimizers)
+        losses = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))  # read in one transfer
+        require_finite(**losses)
+    learner.step += 1
+    if learner.step % args.log_every == 0:
+        run.log(losses)
+        if learner.step <= args.pretrain_updates and run.bar.disable:
+            print(f"step {learner.step}: " + ", ".join(f"{tag} {loss:.3g}" for tag, loss in losses.items()), flush=True)
+    if args.keep_every and learner.step % args.keep_every == 0:
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    is_due = learner.step > args.pretrain_updates and learner.step % args.eval_every == 0
+    learner.eval_due = is_due or learner.step >= args.total_timesteps
+
+
+def train_until(step: int, learner: Learner, data: Data | None, env: gym.Env | None, run: Run) -> None:
+    while learner.eval_due or learner.step < min(step, learner.args.total_timesteps):
+        if learner.eval_due:
+            record_evaluation(learner, env, run)
+        else:
+            train_step(learner, data, run)
+        run.safe_point()
+
+
+def stages(
+    learner: Learner, data: Data | None, env: gym.Env | None, encoder: Callable[[], Encoder], run: Run
+) -> Iterator[Stage]:
+    """Does what is left of each stage, and names it."""
+    args, agent = learner.args, learner.agent
+    if env and not data and (learner.pretraining or args.starts == "data"):
+        with run.timing("collect"):
+            collect(env, args, run.dir / OWN_EPISODES, run.safe_point)
+        data = load_data(run.dir / OWN_EPISODES, env, args, agent.device)
+        if needs_embeddings(args):
+            data.prepare_embeddings(agent.space)
+    if data:
+        adopt_data(learner, data)
+    yield "data"
+
+    if data and learner.pretraining and needs_embeddings(args) and args.encoder != STORED:
+        same_space({"this run's embeddings": agent.space, args.encoder: encoder().space})
+        with run.timing("embed"), data_errors():
+            data.embed(encoder(), run.safe_point)
+    yield "embed"
+
+    train_until(args.pretrain_updates, learner, data, env, run)
+    if not learner.pretraining and not args.task_reward:
+        show_prompt(agent, run)
+    yield "pretrain"
+
+    reseed(args, SET_UP_STREAM)
+    agent.begin_behaviour()
+    train_until(args.total_timesteps, learner, data, env, run)
+
+
+def train(args: Args, stop_after: Stage | None = None) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    device = set_up_torch(args)
+    check_memory(args, device)
+    encoder = cache(partial(load_encoder, args, device))  # slow to load, and not every run needs it
+    with nullcontext() if args.env_id == NO_ENV else make_env(args) as env:
+        data = load_data(Path(args.data_dir), env, args, device) if args.data_dir else None
+        if args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS):
+            agent = make_agent(args, *saved_spaces(read_weights(Path(args.run_dir))), device)
+        else:
+            with data_errors():
+                agent = new_agent(args, Actions.of(env) if env else None, data, encoder, device)
+        if data and needs_embeddings(args):
+            with data_errors():
+                data.prepare_embeddings(agent.space)
+        learner = Learner(args, agent, agent.make_optimizers())
+        with Run(args, learner).open() as run:
+            if not learner.finished and stop_after in stages(learner, data, env, encoder, run):
+                run.saved_at = -math.inf  # so that it saves now
+                run.safe_point()
+                print(f"stopped after the {stop_after} stage: go on with --run-dir {run.dir}")
+                return learner.score
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        flags = parse_flags(sys.argv[1:] if argv is None else argv)
+        stop_after = flags.pop("stop_after", None)
+        args = make_args(**flags)
+        if args.eval_only:
+            evaluate_saved(args)
+        else:
+            train(args, stop_after)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
