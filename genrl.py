@@ -159,11 +159,11 @@ class Args:
     """parts that do not learn, named in the same way"""
 
     # Schedule. No stage that learns steps the environment, so a step is an update.
-    total_timesteps: Count = 3000
+    total_timesteps: Count = 2700
     """updates in all: those after pretraining learn the behaviour. The default moves with --pretrain-updates"""
     pretrain_updates: Count = 2400
     """of the world model, connector and aligner; with --init-from the default is 0, unless one of them is reset"""
-    eval_every: Count = 200
+    eval_every: Count = 100
     """updates between evaluations, after pretraining; the last step always has one"""
     log_every: Count = 100
     """updates between logs of the losses"""
@@ -203,7 +203,7 @@ class Args:
     # Behaviour
     starts: Literal["data", "uniform", "connector", "mix"] = "data"
     """where imagination starts. All but the first are data-free: uniform latents, the connector's, or half of each"""
-    num_starts: Count = 128
+    num_starts: Count = 64
     """rollouts per update"""
     warmup_steps: int = 5
     """steps that data-free starts first take in the world model"""
@@ -211,7 +211,7 @@ class Args:
     """the share of them that take those with random actions, instead of the policy's"""
     imagination_horizon: int = 16
     """agent steps per rollout"""
-    behaviour_learning_rate: float = 3e-4
+    behaviour_learning_rate: float = 1e-3
     """of the actor and the critic"""
     gamma: float = 0.9
     """the discount per agent step"""
@@ -240,8 +240,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         threads=0, checkpoint_seconds=600.0, image_size=64, cheap_render=False, collect_episodes=5000,
         collect_length=500, encoder_size=224, embed_every=1, total_timesteps=550_000, pretrain_updates=500_000,
         eval_every=5000, log_every=1000, deter_dim=1024, hidden_dim=1024, mlp_layers=4, latents=32, classes=32,
-        conv_depth=48, bins=255, batch_size=48, batch_length=48, learning_rate=1e-4, reconstruction_weight=1.0,
-        num_starts=1024, behaviour_learning_rate=3e-5, gamma=0.99, slow_critic_every=100,
+        conv_depth=48, bins=255, batch_size=48, batch_length=48, learning_rate=1e-4, num_starts=1024,
+        behaviour_learning_rate=3e-5, gamma=0.99, slow_critic_every=100,
     ),
     "debug": dict(
         image_size=16, collect_episodes=4, encoder=THUMBNAIL, total_timesteps=30, pretrain_updates=10, eval_every=15,
@@ -254,7 +254,7 @@ DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
 )
 # The tests measure the returns of morph and cartpole. The other rows are those of GenRL's repository.
 TASKS = {env_id: Task(f"a {colour} {shape}", 2.3, 47.0) for env_id, (colour, shape) in MORPH_GOALS.items()} | {
-    "dm_control/cartpole-balance-v0": Task(None, 300, 1000),
+    "dm_control/cartpole-swingup-v0": Task(None, 140, 863),
     "dm_control/cheetah-run-v0": Task("running like a quadruped", 9, 890),
     "dm_control/quadruped-run-v0": Task("spider running fast", 10, 930),
     "dm_control/quadruped-walk-v0": Task("spider walking fast", 10, 960),
@@ -311,6 +311,8 @@ def make_args(**flags: Any) -> Args:
     args = checked(Args(**defaults | flags))
     for name in sorted(flags.keys() & idle_settings(args)):
         print(f"note: {flag(name)} has no effect with these settings")
+    if args.total_timesteps <= args.pretrain_updates:
+        print(f"note: the first {args.pretrain_updates} updates pretrain, so this budget learns no behaviour")
     return args
 
 
@@ -391,20 +393,17 @@ def needs_embeddings(args: Args) -> bool:
 
 def idle_settings(args: Args) -> set[str]:
     """Those that other settings leave with nothing to do."""
+    pretraining = ("batch_size", "learning_rate", "reconstruction_weight", "free_nats", "aligner_noise")
     groups = {
+        pretraining: not args.pretrain_updates,
         ("collect_episodes", "collect_length"): args.data_dir or not needs_data(args),
         ("warmup_steps", "warmup_random_share"): args.starts == "data",
         ("score", "alignment"): args.task_reward,
         ("render_size", "cheap_render"): not dm_domain(args.env_id),
         ("encoder_size",): args.encoder in (STORED, THUMBNAIL, NO_ENCODER),
         ("embed_every", "cache_dir"): args.encoder == STORED or not needs_embeddings(args),
-        (
-            "batch_size",
-            "learning_rate",
-            "reconstruction_weight",
-            "free_nats",
-            "aligner_noise",
-        ): not args.pretrain_updates,
+        ("aligner",): args.task_reward and args.starts in ("data", "uniform"),
+        ("batch_length",): not needs_data(args),
     }
     return {name for names, idle in groups.items() if idle for name in names}
 
@@ -738,9 +737,8 @@ class PretrainedEncoder(Encoder):
             for weight in self.model.parameters():
                 checksum = zlib.crc32(weight.detach().contiguous().numpy(), checksum)
             self.model.requires_grad_(False).to(device)
-            self.mean, self.std = torch.tensor([processor.image_mean, processor.image_std], device=device)[
-                ..., None, None
-            ]
+            statistics = torch.tensor([processor.image_mean, processor.image_std], device=device)
+            self.mean, self.std = statistics.view(2, 3, 1, 1)
             self.space = Space(checksum, self.embed_frames(torch.zeros(1, 3, size, size)).shape[1])
         except Exception as error:  # a hub, a folder and a model can each fail in many ways
             cause = str(error).strip().partition("\n")[0][:200]
@@ -776,9 +774,8 @@ def read_clip(path: Path, size: int) -> Tensor:
     """A video's first 8 frames, at a stride if it is long, or an image: [N, 3, size, size]."""
 
     def first_chunk(images: Iterator[Any], count: int) -> Tensor:
-        return torch.stack(
-            [as_frame(image, size) for image in islice(islice(images, 0, None, count // 128 or 1), CHUNK)]
-        )
+        stride = max(1, count // 128)
+        return torch.stack([as_frame(image, size) for image in islice(images, 0, CHUNK * stride, stride)])
 
     with suppress(UnidentifiedImageError), Image.open(path) as file:
         images = (ImageOps.exif_transpose(image).convert("RGB") for image in ImageSequence.Iterator(file))
@@ -807,7 +804,8 @@ def read_prompt(path: Path, encoder: Callable[[], Encoder]) -> tuple[int, Tensor
 
 def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Tensor]:
     """The prompt as a unit vector, [E]. With none typed, the task's words, or a morph task's picture."""
-    text, goal = args.prompt or TASKS.get(args.env_id, Task()).prompt, MORPH_GOALS.get(args.env_id)
+    own_text, goal = TASKS.get(args.env_id, Task()).prompt, MORPH_GOALS.get(args.env_id)
+    text = args.prompt or own_text
     if args.prompt_file is not None:
         shown, (encoder_id, vector) = args.prompt_file, read_prompt(Path(args.prompt_file), encoder)
     elif not text:
@@ -822,6 +820,8 @@ def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Ten
     if vector.dim() != 1 or not 0 < vector.norm() < math.inf:
         raise UserError(f"the embedding of {shown} must be one finite vector that is not zero: give another prompt")
     print(f"prompt: {shown}")
+    if own_text and text != own_text:
+        print(f"note: the real return still measures {own_text!r}; --env-id chooses the reward")
     return Space(encoder_id, len(vector)), F.normalize(vector, dim=0)
 
 
@@ -880,6 +880,8 @@ class Data:
         print(f"data: {len(dataset.files):,} files, {dataset.rows:,} frames, {self.replay.nbytes / 1e9:.2f} GB")
         if self.replay.columns["terminated"].any():
             print("note: the data has terminal steps, but GenRL's world model imagines no end to an episode")
+        if args.task_reward and args.pretrain_updates and not self.replay.columns["reward"].any():
+            print("note: every reward in the data is zero, so --task-reward has nothing to follow")
 
     def stored_space(self) -> Space:
         if missing := [file.path for file in self.dataset.files if STORED_KEY not in file.headers]:
@@ -973,9 +975,8 @@ class LatentHead(nn.Module):
         self.classes, self.net = args.classes, mlp(inputs, args.hidden_dim, 1, args.classes * args.latents)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (1 - UNIFORM_MIX) * self.net(x).unflatten(-1, (self.classes, -1)).softmax(
-            -2
-        ) + UNIFORM_MIX / self.classes
+        probs = self.net(x).unflatten(-1, (self.classes, -1)).softmax(-2)
+        return (1 - UNIFORM_MIX) * probs + UNIFORM_MIX / self.classes
 
 
 class RSSM(nn.Module):
@@ -984,24 +985,28 @@ class RSSM(nn.Module):
     def __init__(self, drive_dim: int, args: Args) -> None:
         super().__init__()
         deter, width = args.deter_dim, args.hidden_dim
-        # The first layer is split in two, so that the drive's half can run outside a time loop.
+        # Both layers are split by their inputs, so that all but h's share can run outside a time loop.
         self.from_z = nn.Linear(args.classes * args.latents, width, bias=False)
         self.from_drive = nn.Linear(drive_dim, width, bias=False)
-        self.norm, self.prior = nn.LayerNorm(width), LatentHead(deter, args)
-        self.gates = nn.Sequential(nn.Linear(width + deter, 3 * deter, bias=False), nn.LayerNorm(3 * deter))
+        self.from_inputs = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, 3 * deter, bias=False))
+        self.from_h = nn.Linear(deter, 3 * deter, bias=False)
+        self.norm, self.prior = nn.LayerNorm(3 * deter), LatentHead(deter, args)
 
-    def advance(self, h: Tensor, inputs: Tensor) -> Tensor:
-        reset, candidate, update = self.gates(torch.cat([F.silu(self.norm(inputs)), h], -1)).chunk(3, -1)
+    def gate_inputs(self, z: Tensor, drive: Tensor) -> Tensor:
+        return self.from_inputs(self.from_z(z) + self.from_drive(drive))
+
+    def advance(self, h: Tensor, gate_inputs: Tensor) -> Tensor:
+        reset, candidate, update = self.norm(gate_inputs.addmm(h, self.from_h.weight.T)).chunk(3, -1)
         return h.lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid())
 
     def step(self, h: Tensor, z: Tensor, drive: Tensor) -> Tensor:
         """The next h, [B, D]."""
-        return self.advance(h, self.from_z(z) + self.from_drive(drive))
+        return self.advance(h, self.gate_inputs(z, drive))
 
     def follow(self, h: Tensor, previous_zs: Tensor, drives: Tensor) -> Tensor:
         """Each next h, [T, B, D], along latents that are known."""
         steps = []
-        for inputs in self.from_z(previous_zs) + self.from_drive(drives):
+        for inputs in self.gate_inputs(previous_zs, drives):
             steps.append(h := self.advance(h, inputs))
         return torch.stack(steps)
 
@@ -1269,7 +1274,14 @@ class Agent(nn.Module):
         for_model = partial(adam, lr=args.learning_rate, weight_decay=1e-6 / args.learning_rate)  # 1e-6 an update
         for_behaviour = partial(adam, lr=args.behaviour_learning_rate, eps=1e-5, weight_decay=0.0)
         makers = dict.fromkeys(self.pretrained_parts, for_model) | dict.fromkeys(self.behaviour_parts, for_behaviour)
-        return {part: make(getattr(self, part).parameters()) for part, make in makers.items()}
+        return {part: make(self.parameter_groups(part)) for part, make in makers.items()}
+
+    def parameter_groups(self, part: str) -> list[dict[str, list[nn.Parameter]]]:
+        """Each is clipped alone. In one norm with the world model's, the reward head's gradient would rescale it."""
+        groups: dict[bool, list[nn.Parameter]] = {}
+        for name, weight in getattr(self, part).named_parameters():
+            groups.setdefault(name.startswith("reward_head"), []).append(weight)
+        return [dict(params=weights) for weights in groups.values()]
 
     @torch.no_grad()
     def act(self, episode: Episode) -> Tensor:
@@ -1397,7 +1409,8 @@ class Agent(nn.Module):
         total, terms = loss(inputs)
         total.backward()
         for optimizer in optimizers:
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm, foreach=total.is_cpu or None)
+            for group in optimizer.param_groups:
+                nn.utils.clip_grad_norm_(group["params"], max_norm, foreach=total.is_cpu or None)
             optimizer.step()
             optimizer.zero_grad()
         # Cloned, because the next replay of a CUDA graph overwrites its outputs.
@@ -1407,8 +1420,8 @@ class Agent(nn.Module):
     def decode_prompt(self) -> list[np.ndarray]:
         """Four draws of the targets, side by side."""
         frames = torch.cat([self.world_model.decode(zs) for zs in self.make_targets(4).z.unbind(1)], -1)
-        frames = F.interpolate(frames, (VIDEO_SIZE, 4 * VIDEO_SIZE)).permute(0, 2, 3, 1)
-        return list((255 * frames).round().clamp(0, 255).byte().cpu().numpy())
+        frames = F.interpolate((255 * frames).round().clamp(0, 255).byte().cpu(), (VIDEO_SIZE, 4 * VIDEO_SIZE))
+        return list(frames.permute(0, 2, 3, 1).numpy())
 
 
 # ---- Run bookkeeping: the same text in every script ----
@@ -1688,7 +1701,7 @@ def evaluate(
     summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
     score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
     if ends := anchors(args):
-        score["eval/normalised_return"] = (score["eval/episodic_return"] - ends[0]) / (ends[1] - ends[0])
+        score["eval/normalized_return"] = (score["eval/episodic_return"] - ends[0]) / (ends[1] - ends[0])
     with torch.no_grad():
         rewards = agent.rewards(agent.imagine(torch.cat(starts), explore=False), agent.make_targets(len(starts)))
     return score | {"eval/imagined_return": rewards[1:].sum(0).mean().item()}
@@ -1698,7 +1711,7 @@ def describe(step: int, score: dict[str, float]) -> str:
     if not score:
         return f"step {step}: not evaluated, for want of an --env-id"
     real = f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
-    kinds = [kind for kind in ("normalised", "imagined") if f"eval/{kind}_return" in score]
+    kinds = [kind for kind in ("normalized", "imagined") if f"eval/{kind}_return" in score]
     return ", ".join([real, *(f"{kind} {score[f'eval/{kind}_return']:.2f}" for kind in kinds)])
 
 

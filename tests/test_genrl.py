@@ -269,7 +269,7 @@ def model(tmp_path_factory):
 
 def normalised_score(model, flags):
     args = settings(genrl, f"{BEHAVIOUR} --init-from {model} --device cpu --run-dir run {flags}")
-    return genrl.train(args)["eval/normalised_return"]
+    return genrl.train(args)["eval/normalized_return"]
 
 
 @pytest.mark.parametrize("starts", ["data", "mix"])
@@ -320,6 +320,9 @@ def test_each_loss_traces_as_one_graph_and_draws_fresh_noise():
     torch.compiler.reset()
     agent = debug_agent("--imagination-horizon 2 --alignment initial --score combo")
     agent.begin_behaviour()
-    for loss, inputs in {agent.pretraining_loss: random_batch(agent, 8), agent.behaviour_loss: random_starts(agent)}.items():
+    for loss, inputs in {
+        agent.pretraining_loss: random_batch(agent, 8),
+        agent.behaviour_loss: random_starts(agent),
+    }.items():
         traced = torch.compile(loss, backend="eager", fullgraph=True)
         assert traced(inputs)[0] != traced(inputs)[0]

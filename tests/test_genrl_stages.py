@@ -177,7 +177,7 @@ def test_stored_embeddings_need_no_model_and_describe_the_chunk_that_ends_at_the
     assert "not evaluated" in capsys.readouterr().out
     assert {"losses/connector", "losses/imagined_reward"} <= {tag for line in metrics("run") for tag in line}
     genrl.main(["--run-dir", "run", "--eval-only", "--env-id", "morph/red-circle-v0"])
-    assert "normalised" in capsys.readouterr().out
+    assert "normalized" in capsys.readouterr().out
 
 
 @pytest.mark.skipif("GENRL_EPISODES" not in os.environ, reason="needs a folder of GenRL's own episodes")
@@ -290,7 +290,7 @@ def test_every_score_alignment_and_start_trains_the_policy_in_its_own_way(source
 def test_the_three_returns_are_logged_side_by_side(source):
     run(f"--init-from {source} --total-timesteps 1 --random-return -10 --expert-return 30")
     last = metrics("run")[-1]
-    assert last["eval/normalised_return"] == (last["eval/episodic_return"] + 10) / 40
+    assert last["eval/normalized_return"] == (last["eval/episodic_return"] + 10) / 40
     assert 0 < last["eval/imagined_return"] <= 8  # a horizon of scores that are at most 1
 
 
