@@ -137,7 +137,7 @@ class Args:
     """learn from every .npz episode below this folder, instead of collecting"""
     data_limit: Count = 0
     """read only the last files, with at most this many rows in all; 0 reads everything"""
-    collect_episodes: Count = 160
+    collect_episodes: Count = 128
     """episodes of random actions to collect, without --data-dir"""
     collect_length: Count = 23
     """agent steps after which each is cut off"""
@@ -159,11 +159,11 @@ class Args:
     """parts that do not learn, named in the same way"""
 
     # Schedule. No stage that learns steps the environment, so a step is an update.
-    total_timesteps: Count = 2700
+    total_timesteps: Count = 1700
     """updates in all: those after pretraining learn the behaviour. The default moves with --pretrain-updates"""
-    pretrain_updates: Count = 2400
+    pretrain_updates: Count = 1500
     """of the world model, connector and aligner; with --init-from the default is 0, unless one of them is reset"""
-    eval_every: Count = 100
+    eval_every: Count = 50
     """updates between evaluations, after pretraining; the last step always has one"""
     log_every: Count = 100
     """updates between logs of the losses"""
