@@ -1,5 +1,6 @@
 """genrl.py's networks, losses and learning. test_genrl_stages.py covers its data, prompts and command line."""
 
+import copy
 import math
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import checkpoint, settings
+from runs import checkpoint, metrics, settings
 from torch.distributions import Categorical, kl_divergence
 
 import genrl
@@ -108,6 +109,17 @@ def test_acting_builds_the_states_that_training_sees(monkeypatch):
     torch.testing.assert_close(model.observe(genrl.mode(model.encode(frames)), actions), torch.stack(episode.states))
 
 
+def test_the_recurrent_cell_is_the_published_gru():
+    rssm, h, z, action = debug_agent().world_model.rssm, torch.randn(3, 16), torch.randn(3, 16), torch.randn(3, 2)
+    first = torch.cat([z, action], 1) @ torch.cat([rssm.from_z.weight, rssm.from_drive.weight], 1).T
+    norm, _, linear = rssm.from_inputs
+    gates = torch.cat([F.silu(norm(first)), h], 1) @ torch.cat([linear.weight, rssm.from_h.weight], 1).T
+    reset, candidate, update = rssm.norm(gates).split(16, 1)
+    update = torch.sigmoid(update - 1)
+    expected = update * torch.tanh(torch.sigmoid(reset) * candidate) + (1 - update) * h
+    torch.testing.assert_close(rssm.step(h, z, action), expected)
+
+
 def test_the_connector_predicts_the_same_when_taught_its_own_choices(monkeypatch):
     monkeypatch.setattr(genrl, "sample", genrl.mode)
     connector, embeddings = debug_agent().connector, torch.randn(5, 3, 6)
@@ -174,6 +186,18 @@ def test_rewards_and_embeddings_train_only_their_own_parts(column, changed):
         gradients.append(torch.autograd.grad(agent.pretraining_loss(inputs)[0], list(weights.values())))
     differing = {name for name, first, second in zip(weights, *gradients, strict=True) if not first.equal(second)}
     assert differing == {name for name in weights if name.startswith(changed)}
+
+
+def test_rewards_do_not_reach_the_world_model_through_gradient_clipping():
+    agent = debug_agent()
+    batch, gradients = random_batch(agent), []
+    for rewards in (batch.rewards, -1000 * batch.rewards):
+        torch.manual_seed(0)
+        optimizer = (learner := copy.deepcopy(agent)).make_optimizers()["world_model"]
+        learner.descend(learner.pretraining_loss, batch._replace(rewards=rewards), [optimizer], max_norm=1e-3)
+        gradients.append(optimizer.state[learner.world_model.project.weight]["exp_avg"])
+    assert 0 < gradients[0].norm() < 1e-3
+    assert gradients[0].equal(gradients[1])
 
 
 @pytest.mark.parametrize(
@@ -326,3 +350,12 @@ def test_each_loss_traces_as_one_graph_and_draws_fresh_noise():
     }.items():
         traced = torch.compile(loss, backend="eager", fullgraph=True)
         assert traced(inputs)[0] != traced(inputs)[0]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("flags", ["--device cuda", "--device cuda --compile"])
+def test_a_run_moves_to_the_gpu_and_back(flags):
+    torch.compiler.reset()
+    for budget, mode in ((4, "--device cpu"), (20, flags), (24, "--device cpu")):
+        genrl.train(settings(genrl, f"--preset debug --run-dir run --total-timesteps {budget} {mode}"))
+    assert metrics("run")[-1]["step"] == 24

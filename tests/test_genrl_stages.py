@@ -149,6 +149,19 @@ def test_a_flag_with_nothing_to_do_is_pointed_out(capsys):
     assert capsys.readouterr().out == "note: --warmup-steps has no effect with these settings\n"
 
 
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ("--total-timesteps 10", "learns no behaviour"),
+        ("--task-reward --data-dir data", "every reward in the data is zero"),
+    ],
+)
+def test_a_run_that_cannot_learn_says_so(flags, note, capsys):
+    write_episode(Path("data/0.npz"), trajectory(9)._replace(reward=torch.zeros(9)), {})
+    run(f"{flags} --stop-after data")
+    assert note in capsys.readouterr().out
+
+
 # ---- Data ----
 
 
@@ -248,13 +261,17 @@ def test_a_model_in_a_folder_serves_a_picture_and_is_known_by_its_weights(tiny_m
         run("--init-from first --encoder-size 32", "other")
 
 
-def test_siglip_matches_each_built_in_goal_to_its_words():
+def test_siglip_matches_each_built_in_goal_to_its_words(capsys):
     args = genrl.make_args()
     encoder = genrl.load_encoder(args, CPU)
     frames = torch.stack([genrl.as_frame(picture(*goal), args.image_size) for goal in genrl.MORPH_GOALS.values()])
     pictures = encoder.embed_frames(genrl.resized(frames, encoder.size))
     words = [genrl.embed_prompt(genrl.make_args(env_id=env_id), lambda: encoder)[1] for env_id in genrl.MORPH_GOALS]
     assert (torch.stack(words) @ pictures.T).argmax(1).tolist() == list(range(6))
+    assert "note" not in capsys.readouterr().out
+    typed = genrl.embed_prompt(genrl.make_args(prompt="a blue triangle"), lambda: encoder)[1]
+    assert typed.equal(words[-1])
+    assert "still measures 'a red triangle'" in capsys.readouterr().out
 
 
 # ---- Prompts ----
