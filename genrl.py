@@ -211,6 +211,8 @@ class Args:
     """the share of them that take those with random actions, instead of the policy's"""
     imagination_horizon: int = 16
     """agent steps per rollout"""
+    detach_actor_input: bool = True
+    """leave out of the actor's gradient how later actions respond to earlier ones; an unstable task needs that in"""
     behaviour_learning_rate: float = 1e-3
     """of the actor and the critic"""
     gamma: float = 0.9
@@ -250,11 +252,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
-    fast=dict(action_repeat=8), paper=dict(action_repeat=2), debug=dict(action_repeat=8),
+    fast=dict(
+        action_repeat=8, total_timesteps=3400, pretrain_updates=3000, eval_every=100, latents=32,
+        reconstruction_weight=300.0, detach_actor_input=False, behaviour_learning_rate=5e-4, gamma=0.95,
+    ),
+    paper=dict(action_repeat=2),
+    debug=dict(action_repeat=8),
 )
 # The tests measure the returns of morph and cartpole. The other rows are those of GenRL's repository.
 TASKS = {env_id: Task(f"a {colour} {shape}", 2.3, 47.0) for env_id, (colour, shape) in MORPH_GOALS.items()} | {
-    "dm_control/cartpole-swingup-v0": Task(None, 140, 863),
+    "dm_control/cartpole-balance_sparse-v0": Task(None, 30, 1000),
     "dm_control/cheetah-run-v0": Task("running like a quadruped", 9, 890),
     "dm_control/quadruped-run-v0": Task("spider running fast", 10, 930),
     "dm_control/quadruped-walk-v0": Task("spider walking fast", 10, 960),
@@ -1147,11 +1154,12 @@ class Actor(nn.Module):
         super().__init__()
         self.discrete, outputs = actions.discrete, actions.size * (1 if actions.discrete else 2)
         self.net = starting_at_zero(mlp(inputs, args.hidden_dim, args.mlp_layers, outputs))
+        self.detach_input = args.detach_actor_input
         self.return_range = ReturnRange(rate=0.0 if "actor" in parts(args.freeze) else 0.01)
 
     def forward(self, states: Tensor, explore: bool = True) -> Tensor:
-        """An action that gradients pass through, to the actor's weights but not to the states."""
-        outputs = self.net(states.detach())
+        """An action that gradients pass through, [N, A]."""
+        outputs = self.net(states.detach() if self.detach_input else states)
         if self.discrete:
             return (sample if explore else mode)(outputs.softmax(-1)[..., None])
         mean, raw = outputs.chunk(2, -1)

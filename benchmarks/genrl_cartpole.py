@@ -1,4 +1,4 @@
-"""Write the data and the video prompt of genrl.py's cartpole run.
+"""Write the data and the video prompts of genrl.py's cartpole runs.
 
 python benchmarks/genrl_cartpole.py runs/cartpole
 
@@ -20,22 +20,23 @@ LIMITS = np.array([0.8, 0.6])  # an episode ends beyond these, so that a small m
 
 
 def main(folder: Path, /, episodes: int = 300, steps: int = 47) -> None:
-    """Write episodes whose noise grows until the controller often fails, and balance.mp4, which has none."""
+    """Write episodes whose noise grows until the controller often fails, and two videos that have none."""
     args = genrl.make_args(env_id=ENV_ID)
     env = genrl.make_env(args)
 
-    def play(seed: int, noise: float) -> genrl.Episode:
+    def play(seed: int, noise: float, place: float = 0.0) -> genrl.Episode:
         episode, generator = genrl.Episode(env, seed), np.random.default_rng(seed)
         state = env.get_wrapper_attr("physics").get_state
         while len(episode.frames) <= steps and (abs(state()[:2]) < LIMITS).all():
-            push = (GAINS @ state()).clip(-1, 1) + noise * generator.normal()
+            push = (GAINS @ (state() - [place, 0, 0, 0])).clip(-1, 1) + noise * generator.normal()
             episode.step(torch.tensor([push]).clamp(-1, 1).float())
         return episode
 
     for seed, noise in enumerate(np.linspace(0.3, 0.9, episodes)):
         play(seed, noise).save(folder / "episodes" / f"{seed:06d}.npz", args)
-    frames = [frame.permute(1, 2, 0).numpy() for frame in play(episodes, noise=0).frames]
-    write_video(folder / "balance.mp4", frames, fps=12.5)
+    for name, place in dict(centre=0.0, aside=0.4).items():  # the task pays only within 0.25 of the centre
+        frames = play(episodes, noise=0, place=place).frames[-genrl.CHUNK :]
+        write_video(folder / f"{name}.mp4", [frame.permute(1, 2, 0).numpy() for frame in frames], fps=12.5)
 
 
 if __name__ == "__main__":
