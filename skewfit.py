@@ -1,0 +1,1613 @@
+"""Skew-Fit: an agent that sets its own goals from pixels (Pong et al., 2020, https://arxiv.org/abs/1903.03698).
+
+    python skewfit.py
+
+RESULTS
+"""
+
+import copy
+import ctypes
+import importlib.metadata
+import importlib.util
+import io
+import json
+import math
+import os
+import platform
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from common.replay import Ring, free_bytes
+from common.video import choose_renderer, write_video
+
+
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+def parse_count(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+Count = Annotated[  # an int that may be typed as 1e6
+    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
+]
+
+
+@dataclass
+class Args:
+    """Skew-Fit and RIG. The defaults shown are the fast preset's, on the maze from pixels with the VAE."""
+
+    preset: Literal["fast", "paper", "debug"] = "fast"
+    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
+    exp_name: str = Path(__file__).stem
+    """the name of this experiment"""
+    seed: int = 1
+    """the seed of the whole run; -1 draws one"""
+    device: str = "auto"
+    """auto (CUDA if present), cpu, cuda:N or mps"""
+    threads: int = 1
+    """torch's CPU threads; 0 leaves the choice to torch"""
+    compile: bool = False
+    """compile the losses, with CUDA graphs on a GPU"""
+    track: bool = False
+    """also log to Weights & Biases"""
+    wandb_project_name: str = "solorl"
+    """the W&B project"""
+    wandb_entity: str | None = None
+    """the W&B team"""
+    capture_video: bool = False
+    """save the first eight episodes of each evaluation, each beside its goal, as an mp4 file"""
+    run_dir: str | None = None
+    """where the run's files go; a run found there is resumed"""
+    work_dir: str = "runs"
+    """the folder for new runs, when --run-dir is not given"""
+    eval_only: bool = False
+    """evaluate the run in --run-dir and change nothing"""
+    snapshot: str | None = None
+    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/50000.pt"""
+    keep_every: Count = 0
+    """environment steps between numbered snapshots of the weights; 0 keeps none"""
+    checkpoint_seconds: float = 60.0
+    """seconds between checkpoints"""
+
+    # Task
+    env_id: str = "maze"
+    """maze, occluded-maze or reacher"""
+    encoder_type: Literal["pixel", "state"] = "pixel"
+    """what the agent observes"""
+    image_size: Count = 24
+    """the side of a frame"""
+    horizon: Count = 50
+    """agent steps in an episode"""
+
+    # Schedule. An iteration collects episodes, trains the goal model, and then trains SAC.
+    total_timesteps: Count = 60_000
+    """the step budget, action repeat included; the run ends with the iteration that reaches it"""
+    initial_episodes: Count = 40
+    """episodes of random actions, in the first iteration"""
+    episodes_per_iteration: Count = 40
+    """episodes in each later iteration, all played at once"""
+    warmup_iterations: Count = 1
+    """the first iterations, in which the goal model's data is not skewed"""
+    warmup_model_updates: Count = 600
+    """the goal model's gradient steps in each of those"""
+    model_updates: Count = 150
+    """and in each later iteration"""
+    updates_per_iteration: Count = 300
+    """SAC's gradient steps in an iteration"""
+    buffer_size: Count = 100_000
+    """agent steps in replay, rounded down to whole episodes"""
+    eval_every: Count = 10_000
+    """steps between evaluations, or 0; the last step always has one"""
+    num_eval_episodes: Count = 100
+    """episodes per evaluation, each with a goal of its own"""
+
+    # Goals
+    skew_alpha: float = -1.0
+    """a stored frame's weight is its density to this power, from -1 to 0; 0 is RIG"""
+    skew_candidates: Count = 4_096
+    """stored frames that are weighed in an iteration, and that the goal model's batches come from"""
+    goal_source: Literal["model", "replay"] = "model"
+    """proposed goals are the goal model's samples, or stored frames drawn by their weights"""
+    future_fraction: float = 0.5
+    """the share of SAC's batch whose goal is a later state of its episode"""
+    proposed_fraction: float = 0.3
+    """the share with a newly proposed goal; the rest keeps the goal that it was played for"""
+    goal_pool: Count = 512
+    """goals proposed for that in an iteration"""
+
+    # Goal model
+    goal_model: Literal["vae", "vqvae"] = "vae"
+    """a beta-VAE, or a VQ-VAE with a PixelCNN prior"""
+    num_filters: Count = 16
+    """the VAE's first layer, which the next two double; the VQ-VAE's width"""
+    subtract_background: bool = True
+    """model frames as their difference from the median frame of the random episodes"""
+    model_batch_size: Count = 64
+    """frames per update of the goal model"""
+    model_lr: float = 2e-3
+    """its learning rate"""
+    latent_size: Count = 4
+    """VAE: the size of a latent"""
+    beta: str = "0:0,500:0.3"
+    """VAE: the weight of the KL against a frame's summed squared error. A number, or UPDATE:VALUE points to
+    interpolate between"""
+    density_samples: Count = 1
+    """VAE: draws from the posterior in the estimate of a frame's density"""
+    halvings: Count = 3
+    """VQ-VAE: how often the encoder halves a frame's side"""
+    residual_blocks: Count = 0
+    """VQ-VAE: blocks in the encoder, and in the decoder"""
+    num_codes: Count = 64
+    """VQ-VAE: entries of the codebook"""
+    code_size: Count = 3
+    """VQ-VAE: the size of each"""
+    prior_width: Count = 24
+    """VQ-VAE: the PixelCNN's channels"""
+    prior_layers: Count = 2
+    """VQ-VAE: its gated layers"""
+
+    # Auxiliary losses, on windows of stored episodes
+    lstm: bool = False
+    """ROLL: latents are the outputs of an LSTM over the episode's frames so far"""
+    matching_weight: float = 0.0
+    """ROLL: blanking half of one frame should change no latent; with --lstm the default is 5"""
+    contrastive_weight: float = 0.0
+    """ROLL: latents up to 2 steps apart should be closer than those 10 or more apart"""
+    dynamics_weight: float = 0.0
+    """the next latent should be a linear function of the latent and the action"""
+    num_windows: Count = 8
+    """windows per update of the goal model"""
+    window_length: Count = 12
+    """frames in each"""
+
+    # SAC
+    hidden_dim: Count = 64
+    """the width of the first hidden layer of the policy and the critics"""
+    second_hidden_dim: Count = 64
+    """and of the second"""
+    batch_size: Count = 128
+    """transitions per update"""
+    learning_rate: float = 3e-3
+    """Adam's learning rate"""
+    gamma: float = 0.9
+    """the discount per agent step"""
+    tau: float = 0.05
+    """how far the target critics move in an update"""
+    init_temperature: float = 0.1
+    """the first weight of the entropy bonus, which is then learned"""
+    target_entropy: float = -1.0
+    """the policy's entropy that it aims for, per action dimension"""
+    standardise: bool = True
+    """centre the stored latents and scale them, all alike, to a root-mean-square length of 1"""
+
+
+# fmt: off
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": dict(
+        threads=0, image_size=48, horizon=50, total_timesteps=310_000, initial_episodes=200, episodes_per_iteration=10,
+        warmup_iterations=10, warmup_model_updates=1_000, model_updates=200, updates_per_iteration=1_000,
+        skew_candidates=102_000, future_fraction=0.3, proposed_fraction=0.5, goal_pool=4_096, subtract_background=False,
+        model_lr=1e-3, latent_size=4, beta="0.3125", density_samples=10, halvings=2, residual_blocks=3, num_codes=512,
+        code_size=5, prior_width=144, prior_layers=15, window_length=50, hidden_dim=400, second_hidden_dim=300,
+        batch_size=1024, learning_rate=1e-3, gamma=0.99, tau=1e-3, init_temperature=1.0, target_entropy=-1.0,
+        standardise=False,
+    ),
+    "debug": dict(
+        total_timesteps=1_200, eval_every=600, horizon=20, initial_episodes=5, episodes_per_iteration=5,
+        warmup_model_updates=10, model_updates=4, updates_per_iteration=8, buffer_size=1_000, num_eval_episodes=3,
+        skew_candidates=64, goal_pool=16, num_filters=4, model_batch_size=8, num_windows=2, hidden_dim=16,
+        second_hidden_dim=16, batch_size=8,
+    ),
+}
+VQVAE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "paper": dict(num_filters=128, model_batch_size=128),
+}
+MAY_BE_ZERO = {
+    "seed", "threads", "keep_every", "checkpoint_seconds", "eval_every", "warmup_iterations", "model_updates",
+    "future_fraction", "proposed_fraction", "model_lr", "residual_blocks", "matching_weight", "contrastive_weight",
+    "dynamics_weight", "learning_rate", "gamma",
+}
+# fmt: on
+NEAR_STEPS, FAR_STEPS = 2, 10  # of the time-contrastive loss
+
+
+# ---- Command line: a flag beats the preset, whose values may differ by task and goal model ----
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
+    return {name: value for name, value in vars(tyro.cli(Args, args=argv)).items() if name in names}
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(env_id="occluded-maze", lstm=True)`."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
+    if eval_only and not stored:
+        raise UserError("--eval-only needs a --run-dir that holds a run")
+    if flags.get("seed", -1) == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
+
+    # A command that describes no experiment takes the stored one. Any other must describe it in full.
+    if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
+        if eval_only:
+            stored.update(device="auto", compile=False, track=False, capture_video=False)
+        return checked(Args(**stored | flags))
+    preset = flags.get("preset", Args.preset)
+    defaults = world_of(flags.get("env_id", Args.env_id)).defaults | PRESETS[preset]
+    defaults |= VQVAE_DEFAULTS.get(preset, {}) if flags.get("goal_model") == "vqvae" else {}
+    defaults |= dict(beta="0.02") if flags.get("encoder_type") == "state" else {}  # its errors are far smaller
+    defaults |= dict(matching_weight=5.0) if flags.get("lstm") else {}
+    args = checked(Args(**defaults | flags))
+    if unused := flags.keys() & without_effect(args):
+        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
+    return args
+
+
+def uses_windows(args: Args) -> bool:
+    return bool(args.lstm or args.matching_weight or args.contrastive_weight or args.dynamics_weight)
+
+
+def without_effect(args: Args) -> set[str]:
+    conditions = {
+        ("image_size",): args.encoder_type == "state",
+        ("latent_size", "beta", "density_samples"): args.goal_model != "vae",
+        ("halvings", "residual_blocks", "num_codes", "code_size"): args.goal_model != "vqvae",
+        ("prior_width", "prior_layers"): args.goal_model != "vqvae",
+        ("density_samples",): not args.skew_alpha,
+        ("warmup_model_updates",): not args.warmup_iterations,
+        ("goal_pool",): not args.proposed_fraction,
+        ("num_windows", "window_length"): not uses_windows(args),
+    }
+    return {name for names, idle in conditions.items() if idle for name in names}
+
+
+def beta_at(schedule: str, update: int) -> float:
+    """Linear between the schedule's points, and constant outside them."""
+    with suppress(ValueError):
+        points = (schedule if ":" in schedule else f"0:{schedule}").split(",")
+        updates, values = table = np.array([point.split(":") for point in points], float).T
+        if np.isfinite(table).all() and (table >= 0).all() and (np.diff(updates) > 0).all():
+            return float(np.interp(update, updates, values))
+    raise UserError(f"cannot read --beta {schedule}: give a number from 0 up, or points in order, as in 0:0,500:0.3")
+
+
+def checked(args: Args) -> Args:
+    for name, value in vars(args).items():
+        if type(value) not in (int, float) or name in ("skew_alpha", "target_entropy"):
+            continue
+        if not (0 < value < math.inf or (value == 0 and name in MAY_BE_ZERO)):
+            raise UserError(
+                f"{flag(name)} must be {'zero or more' if name in MAY_BE_ZERO else 'positive'}, not {value}"
+            )
+    beta_at(args.beta, 0)
+    pixels, quantised = args.encoder_type == "pixel", args.goal_model == "vqvae"
+    problems = {
+        "--gamma and --tau must be at most 1": max(args.gamma, args.tau) > 1,
+        "--skew-alpha must lie between -1 and 0": not -1 <= args.skew_alpha <= 0,
+        "--target-entropy must be below ln 2, that of uniform actions": not -math.inf
+        < args.target_entropy
+        < math.log(2),
+        "--future-fraction and --proposed-fraction must add up to at most 1": (
+            args.future_fraction + args.proposed_fraction > 1
+        ),
+        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
+        "the replay cannot hold an iteration's episodes: raise --buffer-size": (
+            args.buffer_size < args.horizon * max(args.initial_episodes, args.episodes_per_iteration)
+        ),
+        "the VQ-VAE, the occluder and the matching loss need frames: drop --encoder-type state": (
+            not pixels and (quantised or args.matching_weight or world_of(args.env_id).occluded)
+        ),
+        "the VAE's convolutions do not fit: make --image-size a multiple of 12, from 24 up": (
+            pixels and not quantised and (args.image_size % 12 or args.image_size < 24)
+        ),
+        "the VQ-VAE's convolutions do not fit: make --image-size a multiple of 2 ** --halvings": (
+            quantised and args.image_size % 2 ** min(args.halvings, 64)
+        ),
+        "--window-length must lie between 2 and --horizon plus 1": (
+            uses_windows(args) and not 2 <= args.window_length <= args.horizon + 1
+        ),
+        f"the contrastive loss needs distant frames: raise --window-length above {FAR_STEPS}": (
+            args.contrastive_weight and args.window_length <= FAR_STEPS
+        ),
+    }
+    for message in (message for message, applies in problems.items() if applies):
+        raise UserError(message)
+    return args
+
+
+# ---- Environments ----
+# A world is a set of functions of N true states, [N, S]. The agent gets only what `observe` makes of them.
+
+COVERAGE_BINS = 8  # along each of the two coordinates
+VIDEO_SIZE = 192
+
+
+class World:
+    action_size = 2  # actions lie between -1 and 1
+    action_repeat = 1
+    occluded = False
+    defaults: ClassVar[dict[str, Any]] = {}  # of `Args`
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        raise NotImplementedError
+
+    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def at(self, coordinates: np.ndarray) -> np.ndarray:
+        """The states at rest at these coordinates, [N, 2], which lie between -1 and 1."""
+        raise NotImplementedError
+
+    def coordinates(self, state: np.ndarray) -> np.ndarray:
+        """[..., S] to [..., 2]. Coverage and evaluation goals are uniform in these."""
+        raise NotImplementedError
+
+    def position(self, state: np.ndarray) -> np.ndarray:
+        """The point whose distance from the goal's is scored."""
+        return self.coordinates(state)
+
+    def features(self, state: np.ndarray) -> np.ndarray:
+        """What the agent observes with --encoder-type state."""
+        return self.coordinates(state)
+
+    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
+        """uint8 frames, [N, size, size, 3]."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    def observe(self, state: np.ndarray) -> Tensor:
+        if self.args.encoder_type == "state":
+            return torch.tensor(self.features(state), dtype=torch.float32)
+        return torch.from_numpy(self.draw(state, self.args.image_size)).permute(0, 3, 1, 2).contiguous()
+
+    def distance(self, state: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(self.position(state) - self.position(goal), axis=-1)
+
+
+class Maze(World):
+    """Four rooms in the square from -1 to 1. An action is the point's velocity, and it starts in a corner."""
+
+    SPEED, RADIUS, DOOR = 0.12, 0.3, (0.3, 0.7)
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(-0.9, -0.7, (count, 2))
+
+    def is_wall(self, along: np.ndarray) -> np.ndarray:
+        """Both walls lie on an axis, with a door on either side of the centre."""
+        return (np.abs(along) < self.DOOR[0]) | (np.abs(along) > self.DOOR[1])
+
+    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        state = state.copy()
+        for axis in (0, 1):  # one at a time, so that the point slides along a wall
+            moved = (state[:, axis] + self.SPEED * action[:, axis]).clip(-1, 1)
+            blocked = ((moved < 0) != (state[:, axis] < 0)) & self.is_wall(state[:, 1 - axis])
+            state[:, axis] = np.where(blocked, state[:, axis], moved)
+        return state
+
+    def at(self, coordinates: np.ndarray) -> np.ndarray:
+        return coordinates
+
+    def coordinates(self, state: np.ndarray) -> np.ndarray:
+        return state[..., :2]
+
+    def point_opacity(self, state: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """[N, size, size]. The soft edge shows moves of less than a pixel."""
+        squares = (x - state[:, 0, None, None]) ** 2 + (y - state[:, 1, None, None]) ** 2
+        return (2 - 2 * np.sqrt(squares) / self.RADIUS).clip(0, 1)
+
+    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
+        x = np.linspace(-1.15, 1.15, size, dtype=np.float32)  # a margin keeps the point's core in view
+        y = -x[:, None]
+        walls = ((np.abs(x) < 0.06) & self.is_wall(y)) | ((np.abs(y) < 0.06) & self.is_wall(x))
+        walls |= np.maximum(np.abs(x), np.abs(y)) > 1.06
+        point = (255 * self.point_opacity(state.astype(np.float32), x, y)).astype(np.uint8)
+        return np.stack([point, point, np.broadcast_to(np.uint8(200) * walls, point.shape)], axis=-1)
+
+
+class OccludedMaze(Maze):
+    """A bar sweeps over the maze and hides the point. Like ROLL's arm after segmentation, it shows only by that.
+
+    The third number of a state is where the bar is. Goals are shown without it.
+    """
+
+    BAR_WIDTH, BAR_SPEED, BAR_TURN = 1.2, 0.4, 1.8
+    occluded = True
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return np.column_stack([super().start(count, rng), rng.uniform(-self.BAR_TURN, self.BAR_TURN, count)])
+
+    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        state = super().step(state, action)
+        state[:, 2] = (state[:, 2] + self.BAR_SPEED + self.BAR_TURN) % (2 * self.BAR_TURN) - self.BAR_TURN
+        return state
+
+    def at(self, coordinates: np.ndarray) -> np.ndarray:
+        return np.column_stack([coordinates, np.full(len(coordinates), self.BAR_TURN)])
+
+    def point_opacity(self, state: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return super().point_opacity(state, x, y) * (np.abs(x - state[:, 2, None, None]) > self.BAR_WIDTH / 2)
+
+
+class Reacher(World):
+    """dm_control's two-link arm, without its target. A state is the joints' angles and then their velocities."""
+
+    LIMITS, LINK = np.radians([180, 160]), 0.12
+    action_repeat = 4
+    defaults: ClassVar = dict(
+        horizon=25, total_timesteps=80_000, eval_every=20_000, num_eval_episodes=50, latent_size=6
+    )
+
+    def __init__(self, args: Args) -> None:
+        super().__init__(args)
+        try:
+            renderer = choose_renderer(required=(renders := args.encoder_type == "pixel" or args.capture_video))
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        if renders:
+            print(f"renderer: {renderer}")
+        from dm_control import suite
+
+        self.physics, self.cameras = suite.load("reacher", "easy").physics, dict[int, Any]()
+        named, visual = self.physics.named.model, self.physics.model.vis
+        named.geom_rgba["target", 3] = 0
+        # At its own thickness the arm is under a pixel wide. Its masses stay as they are, and nothing collides.
+        named.geom_size[["arm", "hand", "finger"], 0] = 0.03
+        visual.global_.offwidth = visual.global_.offheight = max(args.image_size, VIDEO_SIZE)
+        visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.at(rng.uniform(-0.05, 0.05, (count, 2)))
+
+    def pose(self, state: np.ndarray) -> None:
+        """One simulator serves every episode, so nothing may carry over from the last."""
+        with self.physics.reset_context():
+            self.physics.set_state(state)
+
+    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        moved = []
+        for one_state, control in zip(state, action, strict=True):
+            self.pose(one_state)
+            self.physics.set_control(control)
+            self.physics.step(self.action_repeat)
+            moved.append(self.physics.get_state())
+        return np.stack(moved)
+
+    def at(self, coordinates: np.ndarray) -> np.ndarray:
+        return np.hstack([coordinates * self.LIMITS, np.zeros_like(coordinates)])
+
+    def coordinates(self, state: np.ndarray) -> np.ndarray:
+        return (((state[..., :2] + np.pi) % (2 * np.pi) - np.pi) / self.LIMITS).clip(-1, 1)
+
+    def features(self, state: np.ndarray) -> np.ndarray:
+        """The directions of the two links."""
+        angles = state[..., :2].cumsum(-1)
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
+
+    def position(self, state: np.ndarray) -> np.ndarray:
+        """The fingertip, in metres."""
+        return self.LINK * self.features(state).reshape(*state.shape[:-1], 2, 2).sum(-1)
+
+    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
+        from dm_control.mujoco import Camera
+
+        if size not in self.cameras:  # building one takes longer than drawing a small frame
+            self.cameras[size] = Camera(self.physics, size, size, camera_id=0)
+        frames, effects = [], dict(shadow=False, reflection=False, skybox=False)
+        for one_state in state:
+            self.pose(one_state)
+            frames.append(self.cameras[size].render(render_flag_overrides=effects).copy())
+        return np.stack(frames)
+
+    def close(self) -> None:
+        self.cameras.clear()
+        self.physics.free()
+
+
+WORLDS: dict[str, type[World]] = {"maze": Maze, "occluded-maze": OccludedMaze, "reacher": Reacher}
+
+
+def world_of(env_id: str) -> type[World]:
+    if env_id not in WORLDS:
+        raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}")
+    return WORLDS[env_id]
+
+
+def make_env(args: Args) -> World:
+    return world_of(args.env_id)(args)
+
+
+def count_visits(coordinates: np.ndarray) -> Tensor:
+    """[..., 2] to a histogram, [bins, bins]."""
+    counts, _ = np.histogramdd(coordinates.reshape(-1, 2), COVERAGE_BINS, [(-1, 1)] * 2)
+    return torch.from_numpy(counts)
+
+
+def coverage(visits: Tensor) -> dict[str, float]:
+    share = visits / visits.sum()
+    entropy, distance = torch.special.entr(share).sum().item(), (share - 1 / share.numel()).abs().sum().item() / 2
+    values = dict(entropy=entropy, kl=math.log(share.numel()) - entropy, total_variation=distance)
+    return {f"coverage/{name}": value for name, value in values.items()}
+
+
+# ---- Goal models ----
+# Both take float frames, [B, 3, H, W], less the background; the VAE also takes states, [B, D]. `first` holds the first
+# frames of their episodes. Outside the losses, random numbers come from NumPy, which leaves torch's generator alone.
+
+Metrics = dict[str, Tensor]
+
+
+def noise_like(tensor: Tensor, draw: Callable[..., np.ndarray]) -> Tensor:
+    return torch.from_numpy(draw(size=tensor.shape).astype(np.float32)).to(tensor.device)
+
+
+def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
+    """Summed over each frame: [B]."""
+    return (prediction - target).square().flatten(1).sum(1)
+
+
+def kl_from_prior(mean: Tensor, variance: Tensor) -> Tensor:
+    """[B, Z] to [B]."""
+    return 0.5 * (variance + mean.square() - 1 - variance.log()).sum(1)
+
+
+def with_relus(*layers: nn.Module) -> list[nn.Module]:
+    return [part for layer in layers for part in (layer, nn.ReLU())]
+
+
+def mlp(*sizes: int, layer: Callable[[int, int], nn.Module] = nn.Linear) -> nn.Sequential:
+    return nn.Sequential(*with_relus(*(layer(*pair) for pair in pairwise(sizes)))[:-1])
+
+
+class VAE(nn.Module):
+    def __init__(self, obs_shape: tuple[int, ...], args: Args) -> None:
+        super().__init__()
+        self.latent_size, self.density_samples = size, _ = args.latent_size, args.density_samples
+        narrow, middle, wide = (args.num_filters * factor for factor in (1, 2, 4))
+        if len(obs_shape) == 1:
+            self.encoder, self.decoder = mlp(obs_shape[0], wide, wide, 2 * size), mlp(size, wide, wide, obs_shape[0])
+            return
+        side, up = obs_shape[-1] // 12 - 1, nn.ConvTranspose2d  # the side of the last feature map
+        self.encoder = nn.Sequential(
+            *with_relus(nn.Conv2d(3, narrow, 5, 3), nn.Conv2d(narrow, middle, 3, 2), nn.Conv2d(middle, wide, 3, 2)),
+            nn.Flatten(),
+            nn.Linear(wide * side**2, 2 * size),
+        )
+        self.decoder = nn.Sequential(
+            *with_relus(nn.Linear(size, wide * side**2)),
+            nn.Unflatten(1, (wide, side, side)),
+            *with_relus(up(wide, middle, 3, 2), up(middle, narrow, 3, 2)),
+            up(narrow, 3, 6, 3),
+        )
+
+    def posterior(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_variance = self.encoder(frames).chunk(2, dim=1)
+        return mean, log_variance.exp() + 1e-3
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return self.posterior(frames)[0]
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.decoder(latents)
+
+    def loss(self, frames: Tensor, first: Tensor, beta: Tensor) -> tuple[Tensor, Metrics]:
+        mean, variance = self.posterior(frames)
+        error = squared_error(self.decode(mean + variance.sqrt() * torch.randn_like(mean)), frames).mean()
+        kl = kl_from_prior(mean, variance).mean()
+        return error + beta * kl, dict(reconstruction=error, kl=kl, beta=beta)
+
+    def log_density(self, frames: Tensor, first: Tensor, rng: np.random.Generator) -> Tensor:
+        """The ELBO under a decoder of unit variance, up to a constant: [B]."""
+        mean, variance = self.posterior(frames)
+        draws = (mean + variance.sqrt() * noise_like(mean, rng.normal) for _ in range(self.density_samples))
+        error = torch.stack([squared_error(self.decode(latents), frames) for latents in draws]).mean(0)
+        return -error / 2 - kl_from_prior(mean, variance)
+
+    def sample(self, first: Tensor, rng: np.random.Generator) -> Tensor:
+        return self.decode(noise_like(first.new_empty(len(first), self.latent_size), rng.normal))
+
+
+class GatedLayer(nn.Module):
+    """The vertical stack at a cell has seen only the rows above, and the horizontal one also the cells to its left."""
+
+    def __init__(self, width: int, condition_size: int, is_first: bool) -> None:
+        super().__init__()
+        self.is_first, self.reach = is_first, 2 if is_first else 1
+        self.vertical = nn.Conv2d(width, 2 * width, (2, 2 * self.reach + 1))
+        self.horizontal = nn.Conv2d(width, 2 * width, (1, 2))
+        self.link, self.output = nn.Conv2d(2 * width, 2 * width, 1), nn.Conv2d(width, width, 1)
+        self.condition = nn.Linear(condition_size, 4 * width)
+
+    def forward(self, vertical: Tensor, horizontal: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
+        def gate(maps: Tensor) -> Tensor:
+            signal, opening = maps.chunk(2, dim=1)
+            return signal.tanh() * opening.sigmoid()
+
+        # The first layer's inputs are the codes themselves, so it shifts them by a cell. Negative padding crops.
+        shift = int(self.is_first)
+        above = self.vertical(F.pad(vertical, (self.reach, self.reach, 1 + shift, -shift)))
+        before = self.horizontal(F.pad(horizontal, (1 + shift, -shift))) + self.link(above)
+        vertical_bias, horizontal_bias = self.condition(condition)[..., None, None].chunk(2, dim=1)
+        output = self.output(gate(before + horizontal_bias))
+        return gate(above + vertical_bias), output if self.is_first else output + horizontal
+
+
+class PixelCNN(nn.Module):
+    def __init__(self, condition_size: int, args: Args) -> None:
+        super().__init__()
+        width = args.prior_width
+        self.embedding = nn.Embedding(args.num_codes, width)
+        self.layers = nn.ModuleList(GatedLayer(width, condition_size, not n) for n in range(args.prior_layers))
+        self.head = mlp(width, 2 * width, args.num_codes)
+
+    def forward(self, codes: Tensor, condition: Tensor) -> Tensor:
+        """Codes, [B, G, G], to the logits of each, given those before it in reading order: [B, G, G, codes]."""
+        vertical = horizontal = self.embedding(codes).permute(0, 3, 1, 2)
+        for layer in self.layers:
+            vertical, horizontal = layer(vertical, horizontal, condition)
+        return self.head(horizontal.permute(0, 2, 3, 1))
+
+    def log_prob(self, codes: Tensor, condition: Tensor) -> Tensor:
+        return self(codes, condition).log_softmax(-1).gather(-1, codes[..., None]).flatten(1).sum(1)
+
+    def sample(self, side: int, condition: Tensor, rng: np.random.Generator) -> Tensor:
+        codes = condition.new_zeros(len(condition), side, side, dtype=torch.int64)
+        for row, column in np.ndindex(side, side):
+            logits = self(codes[:, : row + 1], condition)[:, row, column]
+            codes[:, row, column] = (logits + noise_like(logits, rng.gumbel)).argmax(1)
+        return codes
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        inner = math.ceil(width / 2)
+        self.layers = nn.Sequential(*with_relus(nn.Conv2d(width, inner, 3, padding=1)), nn.Conv2d(inner, width, 1))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return (maps + self.layers(maps)).relu()
+
+
+class VQVAE(nn.Module):
+    """A latent is a grid of codebook entries, flattened. The prior learns beside it, and sends it no gradient."""
+
+    COMMITMENT = 0.25
+
+    def __init__(self, obs_shape: tuple[int, ...], args: Args) -> None:
+        super().__init__()
+        self.side, width = obs_shape[-1] // 2**args.halvings, args.num_filters
+        self.latent_size, sizes = self.side**2 * args.code_size, list(pairwise([3, *[width] * args.halvings]))
+        self.encoder = nn.Sequential(
+            *with_relus(*(nn.Conv2d(outer, inner, 4, 2, 1) for outer, inner in sizes)),
+            *(Residual(width) for _ in range(args.residual_blocks)),
+            nn.Conv2d(width, args.code_size, 1),
+        )
+        self.decoder = nn.Sequential(
+            *with_relus(nn.Conv2d(args.code_size, width, 3, padding=1)),
+            *(Residual(width) for _ in range(args.residual_blocks)),
+            *with_relus(*(nn.ConvTranspose2d(inner, outer, 4, 2, 1) for outer, inner in reversed(sizes)))[:-1],
+        )
+        self.codebook = nn.Embedding(args.num_codes, args.code_size)
+        self.prior = PixelCNN(self.latent_size, args)
+
+    def quantise(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The encoder's outputs, [B, G, G, D], their nearest codes, [B, G, G], and the latents, [B, G * G * D]."""
+        outputs, entries = self.encoder(frames).permute(0, 2, 3, 1), self.codebook.weight.detach()
+        codes = (entries.square().sum(1) - 2 * outputs.detach() @ entries.T).argmin(-1)
+        return outputs, codes, (entries[codes] + (outputs - outputs.detach())).flatten(1)  # straight-through
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return self.quantise(frames)[2]
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.decoder(latents.unflatten(1, (self.side, self.side, -1)).permute(0, 3, 1, 2))
+
+    def loss(self, frames: Tensor, first: Tensor, beta: Tensor) -> tuple[Tensor, Metrics]:
+        outputs, codes, latents = self.quantise(frames)
+        error, entries = squared_error(self.decode(latents), frames).mean(), self.codebook(codes)
+        quantisation = F.mse_loss(entries, outputs.detach()) + self.COMMITMENT * F.mse_loss(outputs, entries.detach())
+        with torch.no_grad():
+            condition = self.encode(first)
+            usage = F.one_hot(codes.flatten(), self.codebook.num_embeddings).float().mean(0)
+        cross_entropy = -self.prior.log_prob(codes, condition).mean() / self.side**2
+        metrics = dict(reconstruction=error, quantisation=quantisation, prior_cross_entropy=cross_entropy)
+        metrics["perplexity"] = torch.special.entr(usage).sum().exp()
+        return error / frames[0].numel() + quantisation + cross_entropy, metrics
+
+    @torch.no_grad()
+    def restart_unused_codes(self, frames: Tensor) -> None:
+        """A code that nothing is near gets no gradient. Move each to the output that is then worst served."""
+        outputs, codes, latents = self.quantise(frames)
+        outputs, entries = outputs.flatten(0, 2), self.codebook.weight
+        errors = squared_error(outputs, latents.view_as(outputs))
+        for code in torch.where(codes.flatten().bincount(minlength=len(entries)) == 0)[0]:
+            entries[code] = outputs[errors.argmax()]
+            errors = errors.minimum(squared_error(outputs, entries[code]))
+
+    def log_density(self, frames: Tensor, first: Tensor, rng: np.random.Generator) -> Tensor:
+        """The same bound as the VAE's, for a posterior that is certain: [B]."""
+        _, codes, latents = self.quantise(frames)
+        return self.prior.log_prob(codes, self.encode(first)) - squared_error(self.decode(latents), frames) / 2
+
+    def sample(self, first: Tensor, rng: np.random.Generator) -> Tensor:
+        return self.decode(self.codebook(self.prior.sample(self.side, self.encode(first), rng)).flatten(1))
+
+
+def skew_weights(log_density: Tensor, alpha: float) -> Tensor:
+    """The densities to the power of alpha, summing to 1."""
+    return (alpha * log_density).softmax(0)
+
+
+# ---- Auxiliary losses ----
+# N windows have L frames each. Their latents are [N, L, Z].
+
+Memory = tuple[Tensor, Tensor] | None
+
+
+class LatentLSTM(nn.Module):
+    WIDTH = 64
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.cell, self.head = nn.LSTMCell(size, self.WIDTH), nn.Linear(self.WIDTH, size)
+
+    def forward(self, latents: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
+        outputs = []
+        for latent in latents.unbind(1):  # torch.compile does not trace nn.LSTM
+            memory = self.cell(latent, memory)
+            outputs.append(memory[0])
+        return self.head(torch.stack(outputs, dim=1)), memory
+
+
+def blank_half(frames: Tensor) -> tuple[Tensor, Tensor]:
+    """Blanks the top, bottom, left or right of one frame a window, never the first. Also returns its index, [N]."""
+    (count, length, *_, side), device = frames.shape, frames.device
+    index = torch.randint(1, length, (count,), device=device)
+    left = (torch.arange(side, device=device) < side // 2).expand(side, side)
+    half = torch.stack([left, ~left, left.T, ~left.T])[torch.randint(4, (count,), device=device)]
+    chosen = torch.arange(length, device=device) == index[:, None]
+    return frames * ~(chosen[:, :, None, None, None] & half[:, None, None]), index
+
+
+def matching_loss(blanked: Tensor, clean: Tensor, index: Tensor) -> Tensor:
+    """The squared distance from the clean latents, averaged over the blanked frames and all after them."""
+    affected = torch.arange(clean.shape[1], device=clean.device) >= index[:, None]
+    return ((blanked - clean.detach()).square().sum(2) * affected).sum() / affected.sum()
+
+
+def contrastive_loss(latents: Tensor) -> Tensor:
+    """A hinge of margin 1 on squared distances, over every triplet of an anchor, a near frame and a far one."""
+    steps = torch.arange(latents.shape[1], device=latents.device)
+    apart = (steps - steps[:, None]).abs()
+    triplets = ((apart > 0) & (apart <= NEAR_STEPS))[:, :, None] & (apart >= FAR_STEPS)[:, None]  # [L, L, L]
+    distance = (latents[:, :, None] - latents[:, None]).square().sum(3)  # [N, L, L]
+    return ((1 + distance[..., None] - distance[:, :, None]).relu() * triplets).mean(0).sum() / triplets.sum()
+
+
+# ---- Replay ----
+
+
+class Batch(NamedTuple):
+    latent: Tensor  # [B, Z]
+    action: Tensor  # [B, A]
+    next_latent: Tensor  # [B, Z]
+    goal: Tensor  # [B, Z]
+
+
+class ModelBatch(NamedTuple):
+    obs: Tensor  # [B, *obs_shape]
+    first_obs: Tensor  # [B, *obs_shape]
+    window_obs: Tensor  # [N, L, *obs_shape]; N is 0 without auxiliary losses
+    window_actions: Tensor  # [N, L - 1, A]
+
+
+class GoalReplay(Ring):
+    """A row is an episode: its T + 1 observations and then its goal, and its T actions. It holds no true state."""
+
+    def __init__(self, obs_shape: tuple[int, ...], action_size: int, latent_size: int, args: Args, device: Any) -> None:
+        self.args, length = args, args.horizon + 2
+        dtype = torch.uint8 if args.encoder_type == "pixel" else torch.float32
+        super().__init__(
+            args.buffer_size // args.horizon, (length, *obs_shape), dtype, args.horizon * action_size, stack=1,
+            device=device, extra_row_bytes=8 * length * latent_size,
+        )  # fmt: skip
+        # The goal model's batches come from the candidates, [C], which index `all_obs`, by their weights.
+        self.candidates, self.weights = torch.zeros(0, dtype=torch.int64, device=device), torch.zeros(0, device=device)
+        # SAC sees only these: the latents of `obs`, [E, T + 2, Z], and those of proposed goals, [P, Z].
+        self.latents, self.proposed = (torch.zeros(0, device=device) for _ in range(2))
+
+    @property
+    def obs(self) -> Tensor:
+        return self.columns["obs"][: self.num_rows]
+
+    @property
+    def all_obs(self) -> Tensor:
+        return self.obs.flatten(0, 1)
+
+    @property
+    def actions(self) -> Tensor:
+        return self.columns["action"][: self.num_rows].unflatten(1, (self.args.horizon, -1))
+
+    def add_episodes(self, obs: Tensor, goal: Tensor, actions: Tensor) -> None:
+        for row, row_actions in zip(torch.cat([obs, goal[:, None]], dim=1), actions, strict=True):
+            self._write(obs=row, action=row_actions.flatten(), reward=0.0, terminated=False)
+
+    def draw_candidates(self, rng: np.random.Generator) -> Tensor:
+        """Distinct frames that were really seen, and so no goals."""
+        seen = self.args.horizon + 1
+        picks = rng.choice(total := len(self.obs) * seen, min(total, self.args.skew_candidates), replace=False)
+        return torch.from_numpy(picks + picks // seen).to(self.device)
+
+    def with_first(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """These frames, and the first of their episodes."""
+        return self.all_obs.index_select(0, index), self.all_obs.index_select(0, index - index % self.obs.shape[1])
+
+    def sample_frames(self) -> ModelBatch:
+        args, integers = self.args, partial(torch.randint, device=self.device)
+        picks = self.candidates[torch.multinomial(self.weights, args.model_batch_size, replacement=True)]
+        count, length = (args.num_windows, args.window_length) if uses_windows(args) else (0, 1)
+        episode = integers(len(self.obs), (count, 1))
+        steps = integers(args.horizon + 2 - length, (count, 1)) + torch.arange(length, device=self.device)
+        windows = self.all_obs.index_select(0, (episode * self.obs.shape[1] + steps).flatten())
+        return ModelBatch(
+            *self.with_first(picks), windows.unflatten(0, steps.shape), self.actions[episode, steps[:, :-1]]
+        )
+
+    def sample(self) -> Batch:
+        """Uniform transitions. The first have future goals, the next proposed ones, and the rest their own."""
+        args, size, integers = self.args, self.args.batch_size, partial(torch.randint, device=self.device)
+        future, relabelled = (round(size * (args.future_fraction + more)) for more in (0, args.proposed_fraction))
+        episode, step = integers(len(self.latents), (size,)), integers(args.horizon, (size,))
+        goal_step = step + 1 + integers(2**31, (size,)) % (args.horizon - step)
+        goal_step[future:] = -1
+        goal = self.latents[episode, goal_step]
+        goal[future:relabelled] = self.proposed[integers(len(self.proposed), (relabelled - future,))]
+        return Batch(self.latents[episode, step], self.actions[episode, step], self.latents[episode, step + 1], goal)
+
+
+# ---- Skew-Fit ----
+
+
+class TwinLinear(nn.Module):
+    """Two independent layers in one matrix product: [2, B, inputs] to [2, B, outputs]."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(2, inputs, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.bias = nn.Parameter(torch.zeros(2, 1, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """An action, [B, A], and its log density, [B]."""
+    action = (mean + log_std.exp() * noise).tanh()
+    log_density = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std - (1 - action.square() + 1e-6).log()
+    return action, log_density.sum(-1)
+
+
+def soft_target(batch: Batch, next_value: Tensor, gamma: float) -> Tensor:
+    """The reward is minus the latent distance. Episodes end only by their time limit, so every target bootstraps."""
+    return gamma * next_value - (batch.next_latent - batch.goal).norm(dim=1)
+
+
+class Agent(nn.Module):
+    """A goal model, and SAC on its latents. No gradient passes between the two."""
+
+    def __init__(self, obs_shape: tuple[int, ...], action_size: int, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.device, self.pixels = args, device, args.encoder_type == "pixel"
+        self.model: VAE | VQVAE = (VAE if args.goal_model == "vae" else VQVAE)(obs_shape, args)
+        size, hidden = self.model.latent_size, (args.hidden_dim, args.second_hidden_dim)
+        self.lstm = LatentLSTM(size) if args.lstm else None
+        self.dynamics = nn.Linear(size + action_size, size) if args.dynamics_weight else None
+        representation = list(self.parameters())
+        self.policy = mlp(2 * size, *hidden, 2 * action_size)
+        self.critics = mlp(2 * size + action_size, *hidden, 1, layer=TwinLinear)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
+        self.background = nn.Buffer(torch.zeros(obs_shape))
+        self.latent_mean, self.latent_scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
+        self.to(device)
+        groups = (
+            (representation, args.model_lr),
+            (list(self.critics.parameters()), args.learning_rate),
+            ([*self.policy.parameters(), self.log_alpha], args.learning_rate),
+        )
+        self.optimizers = [torch.optim.Adam(group, rate, fused=device.type != "meta") for group, rate in groups]
+        compiled: Any = partial(torch.compile, mode="reduce-overhead", fullgraph=True)
+        self.losses: list[Any] = [
+            compiled(loss) if args.compile else loss for loss in (self.model_loss, self.critic_loss, self.actor_loss)
+        ]
+
+    def frames(self, obs: Tensor) -> Tensor:
+        """Observations as the goal model takes them."""
+        obs = obs.to(self.device)
+        return (obs.float().div_(255) if self.pixels else obs) - self.background
+
+    def observations(self, frames: Tensor) -> Tensor:
+        """The reverse."""
+        obs = frames + self.background
+        return (255 * obs).round().clamp(0, 255).byte() if self.pixels else obs
+
+    def encode(self, frames: Tensor) -> Tensor:
+        """Frame by frame: [N, L, ...] to [N, L, Z]."""
+        return self.model.encode(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+
+    @torch.no_grad()
+    def latents(self, obs: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
+        """What SAC sees of consecutive observations, [N, L, ...], and the LSTM's state after them."""
+        latents = self.encode(self.frames(obs))
+        if self.lstm:
+            latents, memory = self.lstm(latents, memory)
+        return (latents - self.latent_mean) / self.latent_scale, memory
+
+    def goal_latents(self, obs: Tensor) -> Tensor:
+        """A goal is a single observation, with no past."""
+        return self.latents(obs[:, None])[0][:, 0]
+
+    def distribution(self, latent: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.policy(torch.cat([latent, goal], dim=1)).chunk(2, dim=1)
+        return mean, log_std.clamp(-20, 2)
+
+    @torch.no_grad()
+    def act(self, latent: Tensor, goal: Tensor, rng: np.random.Generator | None) -> np.ndarray:
+        """[N, Z] twice to [N, A]. With no generator, the actions are deterministic."""
+        mean, log_std = self.distribution(latent, goal)
+        action = (mean + log_std.exp() * noise_like(mean, rng.normal) if rng else mean).tanh()
+        require_finite(action=action)
+        return action.numpy(force=True)
+
+    def window_losses(self, batch: ModelBatch) -> dict[str, tuple[float, Tensor]]:
+        """Each auxiliary loss that is on, with its weight."""
+        args, frames, losses = self.args, self.frames(batch.window_obs), {}
+        if args.matching_weight:
+            blanked_frames, index = blank_half(frames)
+            frames = torch.cat([frames, blanked_frames])
+        by_frame = self.encode(frames)
+        both = self.lstm(by_frame)[0] if self.lstm else by_frame
+        latents, blanked = both.tensor_split([len(batch.window_obs)])
+        if self.lstm:  # this ties it to the goal model's latents, so that it cannot collapse
+            losses["lstm"] = 0.5, (latents - by_frame[: len(latents)].detach()).square().sum(2).mean()
+        if args.matching_weight:
+            losses["matching"] = args.matching_weight, matching_loss(blanked, latents, index)
+        if args.contrastive_weight:
+            losses["contrastive"] = args.contrastive_weight, contrastive_loss(latents)
+        if self.dynamics:
+            predicted = self.dynamics(torch.cat([latents[:, :-1], batch.window_actions], dim=2))
+            losses["dynamics"] = args.dynamics_weight, (predicted - latents[:, 1:]).square().sum(2).mean()
+        return losses
+
+    def model_loss(self, batch: ModelBatch, beta: Tensor) -> tuple[Tensor, Metrics]:
+        loss, metrics = self.model.loss(self.frames(batch.obs), self.frames(batch.first_obs), beta)
+        for name, (weight, value) in (self.window_losses(batch) if uses_windows(self.args) else {}).items():
+            loss, metrics[name] = loss + weight * value, value
+        return loss, {name: value.detach() for name, value in metrics.items()}
+
+    def soft_value(self, critics: nn.Module, latent: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
+        """The smaller Q value of a drawn action plus its entropy bonus, and its log density: [B] each."""
+        mean, log_std = self.distribution(latent, goal)
+        action, log_density = squashed_sample(mean, log_std, torch.randn_like(mean))
+        q = q_values(critics, latent, goal, action)
+        return q.amin(0) - self.log_alpha.detach().exp() * log_density, log_density
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():
+            next_value, _ = self.soft_value(self.target_critics, batch.next_latent, batch.goal)
+        q = q_values(self.critics, batch.latent, batch.goal, batch.action)
+        loss = (q - soft_target(batch, next_value, self.args.gamma)).square().mean(1).sum()
+        return loss, dict(qf_loss=loss.detach(), qf_values=q.detach().mean())
+
+    def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The policy's loss plus the temperature's."""
+        value, log_density = self.soft_value(self.critics, batch.latent, batch.goal)
+        loss, entropy = -value.mean(), -log_density.detach().mean()
+        alpha_loss = self.log_alpha * (entropy - self.args.target_entropy * batch.action.shape[1])
+        return loss + alpha_loss, dict(actor_loss=loss.detach(), entropy=entropy, alpha=self.log_alpha.detach().exp())
+
+    def descend(self, part: int, *inputs: Any) -> Metrics:
+        """A gradient step on one of the three losses, which moves only its own optimiser's weights."""
+        if self.args.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        optimizer, (loss, metrics) = self.optimizers[part], self.losses[part](*inputs)
+        loss.backward(inputs=optimizer.param_groups[0]["params"])
+        optimizer.step()
+        optimizer.zero_grad()
+        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
+        return {f"losses/{name}": value.clone() for name, value in metrics.items()}
+
+    def update_model(self, batch: ModelBatch, number: int) -> Metrics:
+        return self.descend(0, batch, torch.full((), beta_at(self.args.beta, number), device=self.device))
+
+    def update(self, batch: Batch) -> Metrics:
+        metrics = self.descend(1, batch) | self.descend(2, batch)
+        with torch.no_grad():
+            torch._foreach_lerp_([*self.target_critics.parameters()], [*self.critics.parameters()], self.args.tau)
+        return metrics
+
+
+def q_values(critics: nn.Module, latent: Tensor, goal: Tensor, action: Tensor) -> Tensor:
+    """[2, B]"""
+    return critics(torch.cat([latent, goal, action], dim=1).expand(2, -1, -1)).squeeze(2)
+
+
+# ---- Run bookkeeping: the same text in every script ----
+
+FORMAT = 1
+MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63 or args.threads >= 2**15:
+        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+    try:
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {name} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, size)
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.manual_seed(args.seed)
+    return torch.device(name)
+
+
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
+        return {}
+    with suppress(ValueError, AttributeError):
+        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
+            return settings
+    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
+
+
+def check_settings(args: Args, free: set[str]) -> None:
+    old, new = stored_settings(args.run_dir), vars(args)
+    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
+    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
+        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
+    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
+        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    path.parent.mkdir(exist_ok=True)
+    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if backup and path.exists():
+        path.replace(backup)
+    partial_path.replace(path)
+
+
+def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
+                restore(state)
+                return path
+        except Exception as error:  # damage can show as nearly any exception
+            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
+        else:
+            raise UserError(f"{path} has the newer format {state['format']}: update this script")
+    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+class Run:
+    """The run directory: its lock, logs and checkpoints."""
+
+    def __init__(self, args: Args, learner: Any) -> None:
+        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
+        self.started, self.seconds = time.monotonic(), dict[str, float]()
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir = Path(args.run_dir or Path(args.work_dir, name))
+
+    @contextmanager
+    def open(self) -> Iterator["Run"]:
+        """Claims the directory, and restores the learner from its checkpoint, if any."""
+        try:
+            with ExitStack() as stack:
+                self.make_directory()
+                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
+                self.resume()
+                print(f"run directory: {self.dir}", flush=True)
+                if not self.learner.finished:
+                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                        stack.callback(signal.signal, number, previous)
+                    self.open_logs(stack)
+                    self.safe_point()
+                yield self
+        except Timeout:
+            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
+        except OSError as error:
+            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def make_directory(self) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
+        except FileExistsError:
+            if self.args.run_dir or not self.dir.exists():
+                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
+            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
+            self.make_directory()
+
+    def resume(self) -> None:
+        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
+        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
+        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
+        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
+            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
+        if found:
+            if load_first_whole(found, self.restore) != found[0]:
+                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
+        self.seconds = state["seconds"]
+
+    def open_logs(self, stack: ExitStack) -> None:
+        args, step = self.args, self.learner.step
+        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
+        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
+        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
+        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
+        with suppress(OSError):
+            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
+            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
+            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        if args.track:
+            import wandb
+
+            if not (id_file := self.dir / "wandb_id").exists():
+                write_atomically(id_file, secrets.token_hex(8).encode())
+            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
+            self.wandb = stack.enter_context(
+                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            )
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, float]) -> None:
+        step, seconds = self.learner.step, time.monotonic() - self.started
+        values = values | {"charts/SPS": step / seconds} | self.seconds
+        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
+        self.log_file.flush()
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.args.track:
+            self.wandb.log(values | {"global_step": step})
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+
+    def keep_weights(self, name: str) -> None:
+        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+
+    def safe_point(self) -> None:
+        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
+        self.bar.update(self.learner.step - self.bar.n)
+        stop_signal = self.stop_signal
+        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            require_finite(**self.learner.agent.state_dict())
+            os.fsync(self.log_file.fileno())
+            self.writer.flush()
+            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
+            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
+            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
+            self.learner.prune(self.dir)
+            self.saved_at = time.monotonic()
+        if stop_signal:
+            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            sys.exit(128 + stop_signal)
+
+
+# ---- Training ----
+
+TRAIN_STREAM, SKEW_STREAM, POOL_STREAM, EVAL_STREAM = range(4)
+CHUNK = 512  # frames that the goal model takes at once, outside its updates
+SHOWN = 8  # episodes in a video, and frames in a row of an image
+Hook = Callable[[], None]
+
+
+class Episodes(NamedTuple):
+    obs: Tensor  # [N, T + 1, *obs_shape]
+    actions: Tensor  # [N, T, A]
+    states: np.ndarray  # [N, T + 1, S], only ever for judging
+
+
+def random_states(env: World, start: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The states, [N, T + 1, S], and the actions, [N, T, A], of episodes with uniform actions."""
+    states, actions = [start], rng.uniform(-1, 1, (len(start), env.args.horizon, env.action_size)).astype(np.float32)
+    for action in actions.swapaxes(0, 1):
+        states.append(env.step(states[-1], action))
+    return np.stack(states, 1), actions
+
+
+def play(
+    agent: Agent, env: World, start: np.ndarray, goal_obs: Tensor, rng: np.random.Generator | None, each_step: Hook
+) -> Episodes:
+    """An episode for each goal, all at once."""
+    states, obs, actions, memory, goal = [start], [env.observe(start)], [], None, agent.goal_latents(goal_obs)
+    for _ in range(agent.args.horizon):
+        latent, memory = agent.latents(obs[-1][:, None], memory)
+        actions.append(agent.act(latent[:, 0], goal, rng))
+        states.append(env.step(states[-1], actions[-1]))
+        obs.append(env.observe(states[-1]))
+        each_step()
+    return Episodes(torch.stack(obs, 1), torch.from_numpy(np.stack(actions, 1)), np.stack(states, 1))
+
+
+class Learner:
+    """All that changes during training, and so all that a checkpoint holds."""
+
+    COUNTERS = ("step", "iteration_start", "iterations", "updates", "updates_owed", "model_updates", "model_owed")
+    RECORDS = ("eval_due", "visits", "unlogged", "score", "best_return")
+
+    def __init__(self, args: Args, device: torch.device, env: World) -> None:
+        self.args, self.env, self.eval_due, self.visits = args, env, False, count_visits(np.zeros((0, 2)))
+        self.step = self.iteration_start = self.iterations = 0
+        self.updates = self.updates_owed = self.model_updates = self.model_owed = 0
+        self.unlogged, self.score, self.best_return = dict[str, float](), dict[str, float](), -math.inf
+        self.agent = make_agent(args, env, device)
+        shape, latent_size = self.agent.background.shape, self.agent.model.latent_size
+        try:
+            self.replay = GoalReplay(shape, env.action_size, latent_size, args, device)
+        except ValueError as error:
+            raise UserError(f"{error}: lower --buffer-size") from error
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not (self.updates_owed or self.eval_due)
+
+    def rng(self, stream: int) -> np.random.Generator:
+        return np.random.default_rng([self.args.seed, stream, self.iterations])
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        on_gpu = self.agent.device.type == "cuda"
+        return {name: getattr(self, name) for name in self.COUNTERS + self.RECORDS} | dict(
+            agent=self.agent.state_dict(),
+            optimizers=[optimizer.state_dict() for optimizer in self.agent.optimizers],
+            replay=self.replay.save(run_dir / "replay"),
+            skew=(self.replay.candidates, self.replay.weights),
+            rng=torch.get_rng_state(),
+            cuda_rng=torch.cuda.get_rng_state(self.agent.device) if on_gpu else None,
+        )
+
+    def prune(self, run_dir: Path) -> None:
+        self.replay.prune(run_dir / "replay")
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        vars(self).update({name: state[name] for name in self.COUNTERS + self.RECORDS})
+        self.agent.load_state_dict(state["agent"])
+        for optimizer, saved in zip(self.agent.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        if self.finished:  # its replay may have been deleted to free the disk
+            return
+        self.replay.load(run_dir / "replay", state["replay"])
+        self.replay.candidates, self.replay.weights = (tensor.to(self.agent.device) for tensor in state["skew"])
+        if self.updates_owed and not self.model_owed:
+            encode_replay(self)
+        torch.set_rng_state(state["rng"])
+        if self.agent.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"], self.agent.device)
+
+
+def make_agent(args: Args, env: World, device: torch.device) -> Agent:
+    def require_memory(floats: float, flags: str) -> None:
+        if (needed := 4 * floats) > (free := free_bytes(device)):
+            raise UserError(
+                f"these settings need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free: lower {flags}"
+            )
+
+    pixels = args.image_size**2 if args.encoder_type == "pixel" else 8
+    activations, width = pixels * (12 + args.num_filters), args.hidden_dim + args.second_hidden_dim
+    episodes = max(args.initial_episodes, args.episodes_per_iteration, args.num_eval_episodes)
+    require_memory(CHUNK * activations, "--image-size or --num-filters")
+    require_memory(args.model_batch_size * 2 * activations, "--model-batch-size")
+    require_memory(args.num_windows * args.window_length * 4 * activations * uses_windows(args), "--num-windows")
+    require_memory(args.goal_pool * pixels * 2, "--goal-pool")
+    require_memory(args.batch_size * 8 * width, "--batch-size or --hidden-dim")
+    require_memory(episodes * (activations + 2 * pixels * args.horizon), "--horizon or the numbers of episodes")
+    try:
+        return Agent(env.observe(env.at(np.zeros((1, 2)))).shape[1:], env.action_size, args, device)
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        raise UserError("the networks do not fit in memory: lower their widths, or the size of a latent") from error
+
+
+@torch.no_grad()
+def propose_goals(learner: Learner, first_obs: Tensor, rng: np.random.Generator) -> Tensor:
+    """An observation to aim for, from each of these."""
+    agent, replay = learner.agent, learner.replay
+    if learner.args.goal_source == "replay":
+        weights = replay.weights.numpy(force=True).astype(float)
+        picks = rng.choice(replay.candidates.numpy(force=True), len(first_obs), p=weights / weights.sum())
+        return replay.all_obs[torch.from_numpy(picks)]
+    return torch.cat([agent.observations(agent.model.sample(agent.frames(obs), rng)) for obs in first_obs.split(CHUNK)])
+
+
+def evaluation_goals(env: World, count: int) -> np.ndarray:
+    """Uniform, and the same for every seed."""
+    return env.at(np.random.default_rng(0).uniform(-1, 1, (count, 2)))
+
+
+def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: None) -> dict[str, float]:
+    """The agent is shown each goal, and is judged by true distances. A return is minus their sum."""
+    args, rng = agent.args, np.random.default_rng([agent.args.seed, EVAL_STREAM])
+    goals, start = evaluation_goals(env, args.num_eval_episodes), env.start(args.num_eval_episodes, rng)
+    states = play(agent, env, start, goal_obs := env.observe(goals), None, each_step).states
+    distances = env.distance(states[:, 1:], goals[:, None])  # [N, T]
+    returns, frames = -distances.sum(1), agent.frames(goal_obs)
+    with torch.no_grad():
+        error = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean()
+    score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
+    score |= dict(final_distance=distances[:, -1].mean(), reconstruction=error.item())
+    score["random_final_distance"] = env.distance(random_states(env, start, rng)[0][:, -1], goals).mean()
+    if args.capture_video:
+        film: list[np.ndarray] = []
+        for episode, goal in zip(states[:SHOWN], env.draw(goals[:SHOWN], VIDEO_SIZE), strict=True):
+            film += [np.hstack([frame, goal]) for frame in env.draw(episode, VIDEO_SIZE)]
+            each_step()
+        try:
+            write_video(video, film, fps=20)
+        except OSError:
+            each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
+            raise
+    return {f"eval/{tag}": float(value) for tag, value in score.items()}
+
+
+@torch.no_grad()
+def pictures(learner: Learner) -> dict[str, Tensor]:
+    """For TensorBoard, each [channels, H, W]."""
+    agent, env, rng = learner.agent, learner.env, learner.rng(EVAL_STREAM)
+    # A log scale, with the second coordinate upward. Black cells were never visited.
+    images = dict(coverage=(learner.visits.log1p() / learner.visits.max().log1p()).T.flip(0)[None])
+    if agent.pixels:
+        goals = env.observe(evaluation_goals(env, SHOWN)).to(agent.device)
+        decoded = agent.observations(agent.model.decode(agent.model.encode(agent.frames(goals))))
+        proposed = propose_goals(learner, env.observe(env.start(4 * SHOWN, rng)), rng)
+        for name, obs in dict(reconstructions=torch.cat([goals, decoded]), proposed_goals=proposed).items():
+            images[name] = obs.unflatten(0, (-1, SHOWN)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+    # Enlarged here, since a browser would blur them.
+    return {
+        name: F.interpolate(image[None].cpu(), scale_factor=math.ceil(512 / image.shape[2]))[0]
+        for name, image in images.items()
+    }
+
+
+def describe(step: int, score: dict[str, float]) -> str:
+    text = f"step {step}: return {score['eval/episodic_return']:.1f}, final distance {score['eval/final_distance']:.3f}"
+    text += f" (random policy {score['eval/random_final_distance']:.3f})"
+    if "coverage/entropy" in score:
+        text += f", coverage entropy {score['coverage/entropy']:.2f} of {2 * math.log(COVERAGE_BINS):.2f}"
+    return text
+
+
+def evaluate_saved(args: Args) -> dict[str, float]:
+    run_dir, state = Path(args.run_dir or ""), dict[str, Any]()
+    check_settings(args, free={"seed", "num_eval_episodes"})
+    if args.snapshot and not (run_dir / args.snapshot).is_file():
+        found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
+        raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
+    with closing(make_env(args)) as env:
+        agent = make_agent(args, env, set_up_torch(args))
+        paths = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)]
+        path = load_first_whole(paths, lambda saved: (agent.load_state_dict(saved["agent"]), state.update(saved)))
+        score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    print(f"{describe(state['step'], score)}, from {path}")
+    return score
+
+
+def record_evaluation(learner: Learner, run: Run) -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        score = evaluate(learner.agent, learner.env, run.dir / "videos" / f"{learner.step}.mp4", run.safe_point)
+        for name, image in pictures(learner).items():
+            run.writer.add_image(f"images/{name}", image, learner.step)
+    learner.score, learner.eval_due = score | coverage(learner.visits), False
+    run.log(learner.score)
+    tqdm.write(describe(learner.step, learner.score))
+    if score["eval/episodic_return"] > learner.best_return:
+        learner.best_return = score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+def collect(learner: Learner, each_step: Hook) -> None:
+    """Play for goals of the agent's own. Nothing changes until all episodes have ended, so a stop loses only these."""
+    args, agent, env, rng = learner.args, learner.agent, learner.env, learner.rng(TRAIN_STREAM)
+    if learner.iterations:
+        start = env.start(args.episodes_per_iteration, rng)
+        goal_obs = propose_goals(learner, env.observe(start), rng).cpu()
+        obs, actions, states = play(agent, env, start, goal_obs, rng, each_step)
+    else:
+        states, random_actions = random_states(env, env.start(args.initial_episodes, rng), rng)
+        obs, actions = torch.stack([env.observe(episode) for episode in states]), torch.from_numpy(random_actions)
+        goal_obs = obs[:, -1].roll(1, dims=0)  # no model can propose any yet
+        if args.subtract_background:
+            agent.background.copy_(agent.frames(obs.flatten(0, 1).median(0).values))
+    learner.replay.add_episodes(obs, goal_obs, actions)
+    learner.visits += count_visits(env.coordinates(states[:, 1:]))
+    learner.iteration_start, learner.step = learner.step, learner.step + len(obs) * args.horizon * env.action_repeat
+    learner.iterations += 1
+
+
+@torch.no_grad()
+def skew_replay(learner: Learner) -> None:
+    """Weigh stored frames by how unlikely the goal model finds them, before it trains on the newest."""
+    args, agent, replay, rng = learner.args, learner.agent, learner.replay, learner.rng(SKEW_STREAM)
+    replay.candidates, warming_up = replay.draw_candidates(rng), learner.iterations <= args.warmup_iterations
+    log_density = torch.zeros(len(replay.candidates), device=agent.device)
+    if args.skew_alpha and not warming_up:
+        chunks = (map(agent.frames, replay.with_first(index)) for index in replay.candidates.split(CHUNK))
+        log_density = torch.cat([agent.model.log_density(frames, first, rng) for frames, first in chunks])
+        require_finite(density=log_density)
+    replay.weights = skew_weights(log_density, args.skew_alpha)
+    learner.unlogged["charts/effective_sample_size"] = 1 / replay.weights.square().sum().item()
+    learner.model_owed = args.warmup_model_updates if warming_up else args.model_updates
+    learner.updates_owed = args.updates_per_iteration
+    if learner.model_owed and isinstance(agent.model, VQVAE):
+        agent.model.restart_unused_codes(agent.frames(replay.all_obs[replay.candidates[:CHUNK]]))
+
+
+def encode_replay(learner: Learner) -> None:
+    """Latents go stale as the goal model learns. The same weights give the same ones, so no checkpoint holds them."""
+    args, agent, replay, rng = learner.args, learner.agent, learner.replay, learner.rng(POOL_STREAM)
+    agent.latent_mean.zero_()
+    agent.latent_scale.fill_(1)
+    chunks = replay.obs.split(math.ceil(CHUNK / args.horizon))
+    replay.latents = torch.cat(
+        [torch.cat([agent.latents(obs[:, :-1])[0], agent.goal_latents(obs[:, -1])[:, None]], dim=1) for obs in chunks]
+    )
+    if args.standardise:
+        variance, mean = torch.var_mean(replay.latents, dim=(0, 1))
+        agent.latent_mean.copy_(mean)
+        agent.latent_scale.copy_(variance.sum().sqrt() + 1e-6)
+        replay.latents.sub_(agent.latent_mean).div_(agent.latent_scale)
+    first_obs = replay.obs[torch.from_numpy(rng.integers(len(replay.obs), size=args.goal_pool)), 0]
+    replay.proposed = torch.cat(
+        [agent.goal_latents(obs) for obs in propose_goals(learner, first_obs, rng).split(CHUNK)]
+    )
+
+
+def note(learner: Learner, losses: Metrics) -> None:
+    values = {tag: value.item() for tag, value in losses.items()}
+    require_finite(**values)
+    learner.unlogged |= values
+
+
+def end_iteration(learner: Learner, run: Run) -> None:
+    def passed(interval: int) -> bool:
+        return interval > 0 and learner.step // interval > learner.iteration_start // interval
+
+    run.log(learner.unlogged | {"charts/updates": learner.updates, "charts/model_updates": learner.model_updates})
+    learner.unlogged = {}
+    if passed(learner.args.keep_every):
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    learner.eval_due = passed(learner.args.eval_every) or learner.step >= learner.args.total_timesteps
+
+
+def train_step(learner: Learner, run: Run) -> None:
+    """What the iteration owes next: its episodes, one update of the goal model, or one of SAC."""
+    agent, replay = learner.agent, learner.replay
+    if not learner.updates_owed:
+        with run.timing("collect"):
+            collect(learner, run.safe_point)
+        with run.timing("skew"):
+            skew_replay(learner)
+    elif learner.model_owed:
+        with run.timing("model"):
+            losses = agent.update_model(replay.sample_frames(), learner.model_updates)
+        learner.model_updates, learner.model_owed = learner.model_updates + 1, learner.model_owed - 1
+        if not learner.model_owed:
+            note(learner, losses)
+    else:
+        with run.timing("update"):
+            losses = agent.update(replay.sample())
+        learner.updates, learner.updates_owed = learner.updates + 1, learner.updates_owed - 1
+        if not learner.updates_owed:
+            note(learner, losses)
+            end_iteration(learner, run)
+        return
+    if not learner.model_owed:
+        with run.timing("encode"):
+            encode_replay(learner)
+
+
+def announce(learner: Learner) -> None:
+    args, agent = learner.args, learner.agent
+    parameters = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
+    print(f"{args.env_id} from {args.encoder_type}, preset {args.preset}, seed {args.seed}, device {agent.device}")
+    print(f"{parameters:,} parameters; {args.goal_model} with latents of {agent.model.latent_size}")
+    print(f"replay: {learner.replay.capacity:,} episodes, {learner.replay.nbytes / 1e9:.2f} GB when full")
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    with closing(make_env(args)) as env:
+        learner = Learner(args, set_up_torch(args), env)
+        announce(learner)
+        with Run(args, learner).open() as run:
+            while not learner.finished:
+                (record_evaluation if learner.eval_due else train_step)(learner, run)
+                run.safe_point()
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
+        (evaluate_saved if args.eval_only else train)(args)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
