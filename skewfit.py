@@ -106,7 +106,7 @@ class Args:
     """agent steps in an episode"""
 
     # Schedule. An iteration collects episodes, trains the goal model, and then trains SAC.
-    total_timesteps: Count = 60_000
+    total_timesteps: Count = 80_000
     """the step budget, action repeat included; the run ends with the iteration that reaches it"""
     initial_episodes: Count = 40
     """episodes of random actions, in the first iteration"""
@@ -114,11 +114,11 @@ class Args:
     """episodes in each later iteration, all played at once"""
     warmup_iterations: Count = 1
     """the first iterations, in which the goal model's data is not skewed"""
-    warmup_model_updates: Count = 600
+    warmup_model_updates: Count = 400
     """the goal model's gradient steps in each of those"""
-    model_updates: Count = 150
+    model_updates: Count = 70
     """and in each later iteration"""
-    updates_per_iteration: Count = 300
+    updates_per_iteration: Count = 250
     """SAC's gradient steps in an iteration"""
     buffer_size: Count = 100_000
     """agent steps in replay, rounded down to whole episodes"""
@@ -130,10 +130,16 @@ class Args:
     # Goals
     skew_alpha: float = -1.0
     """a stored frame's weight is its density to this power, from -1 to 0; 0 is RIG"""
-    skew_candidates: Count = 4_096
+    skew_candidates: Count = 2_048
     """stored frames that are weighed in an iteration, and that the goal model's batches come from"""
-    goal_source: Literal["model", "replay"] = "model"
+    decoder_variance: float = 1.5
+    """a pixel's variance in that density; a larger one lets a badly reconstructed frame stand out less"""
+    density_floor: float = 0.01
+    """the rarest frames, up to this share of them, all get the same weight, so that no few take it all"""
+    goal_source: Literal["model", "replay"] = "replay"
     """proposed goals are the goal model's samples, or stored frames drawn by their weights"""
+    random_tail: float = 0.4
+    """the last share of a training episode, whose actions are random, to explore around the goal"""
     future_fraction: float = 0.5
     """the share of SAC's batch whose goal is a later state of its episode"""
     proposed_fraction: float = 0.3
@@ -144,17 +150,19 @@ class Args:
     # Goal model
     goal_model: Literal["vae", "vqvae"] = "vae"
     """a beta-VAE, or a VQ-VAE with a PixelCNN prior"""
-    num_filters: Count = 16
+    num_filters: Count = 8
     """the VAE's first layer, which the next two double; the VQ-VAE's width"""
     subtract_background: bool = True
     """model frames as their difference from the median frame of the random episodes"""
-    model_batch_size: Count = 64
+    model_batch_size: Count = 32
     """frames per update of the goal model"""
     model_lr: float = 2e-3
     """its learning rate"""
+    conv_net: Literal["moments", "flat"] = "moments"
+    """VAE: moments encodes where each filter of one layer responds; flat is the paper's, with every activation"""
     latent_size: Count = 4
     """VAE: the size of a latent"""
-    beta: str = "0:0,500:0.3"
+    beta: str = "0:0,500:0.5"
     """VAE: the weight of the KL against a frame's summed squared error. A number, or UPDATE:VALUE points to
     interpolate between"""
     density_samples: Count = 1
@@ -195,13 +203,13 @@ class Args:
     """transitions per update"""
     learning_rate: float = 3e-3
     """Adam's learning rate"""
-    gamma: float = 0.9
+    gamma: float = 0.95
     """the discount per agent step"""
     tau: float = 0.05
     """how far the target critics move in an update"""
     init_temperature: float = 0.1
     """the first weight of the entropy bonus, which is then learned"""
-    target_entropy: float = -1.0
+    target_entropy: float = 0.0
     """the policy's entropy that it aims for, per action dimension"""
     standardise: bool = True
     """centre the stored latents and scale them, all alike, to a root-mean-square length of 1"""
@@ -217,7 +225,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         model_lr=1e-3, latent_size=4, beta="0.3125", density_samples=10, halvings=2, residual_blocks=3, num_codes=512,
         code_size=5, prior_width=144, prior_layers=15, window_length=50, hidden_dim=400, second_hidden_dim=300,
         batch_size=1024, learning_rate=1e-3, gamma=0.99, tau=1e-3, init_temperature=1.0, target_entropy=-1.0,
-        standardise=False,
+        conv_net="flat", goal_source="model", random_tail=0.0,
+        standardise=False, decoder_variance=math.e, density_floor=0.0, num_filters=16, model_batch_size=64,
     ),
     "debug": dict(
         total_timesteps=1_200, eval_every=600, horizon=20, initial_episodes=5, episodes_per_iteration=5,
@@ -232,7 +241,7 @@ VQVAE_DEFAULTS: dict[str, dict[str, Any]] = {
 MAY_BE_ZERO = {
     "seed", "threads", "keep_every", "checkpoint_seconds", "eval_every", "warmup_iterations", "model_updates",
     "future_fraction", "proposed_fraction", "model_lr", "residual_blocks", "matching_weight", "contrastive_weight",
-    "dynamics_weight", "learning_rate", "gamma",
+    "dynamics_weight", "learning_rate", "gamma", "density_floor", "random_tail",
 }
 # fmt: on
 NEAR_STEPS, FAR_STEPS = 2, 10  # of the time-contrastive loss
@@ -282,11 +291,11 @@ def uses_windows(args: Args) -> bool:
 
 def without_effect(args: Args) -> set[str]:
     conditions = {
-        ("image_size",): args.encoder_type == "state",
-        ("latent_size", "beta", "density_samples"): args.goal_model != "vae",
+        ("image_size", "conv_net"): args.encoder_type == "state",
+        ("conv_net", "latent_size", "beta", "density_samples"): args.goal_model != "vae",
         ("halvings", "residual_blocks", "num_codes", "code_size"): args.goal_model != "vqvae",
         ("prior_width", "prior_layers"): args.goal_model != "vqvae",
-        ("density_samples",): not args.skew_alpha,
+        ("density_samples", "decoder_variance", "density_floor"): not args.skew_alpha,
         ("warmup_model_updates",): not args.warmup_iterations,
         ("goal_pool",): not args.proposed_fraction,
         ("num_windows", "window_length"): not uses_windows(args),
@@ -315,7 +324,9 @@ def checked(args: Args) -> Args:
     beta_at(args.beta, 0)
     pixels, quantised = args.encoder_type == "pixel", args.goal_model == "vqvae"
     problems = {
-        "--gamma and --tau must be at most 1": max(args.gamma, args.tau) > 1,
+        "--gamma, --tau, --density-floor and --random-tail must be at most 1": (
+            max(args.gamma, args.tau, args.density_floor, args.random_tail) > 1
+        ),
         "--skew-alpha must lie between -1 and 0": not -1 <= args.skew_alpha <= 0,
         "--target-entropy must be below ln 2, that of uniform actions": not -math.inf
         < args.target_entropy
@@ -405,7 +416,7 @@ class World:
 class Maze(World):
     """Four rooms in the square from -1 to 1. An action is the point's velocity, and it starts in a corner."""
 
-    SPEED, RADIUS, DOOR = 0.12, 0.3, (0.3, 0.7)
+    SPEED, RADIUS, DOOR = 0.2, 0.4, (0.25, 0.75)
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.uniform(-0.9, -0.7, (count, 2))
@@ -596,20 +607,31 @@ def mlp(*sizes: int, layer: Callable[[int, int], nn.Module] = nn.Linear) -> nn.S
     return nn.Sequential(*with_relus(*(layer(*pair) for pair in pairwise(sizes)))[:-1])
 
 
+class Centroids(nn.Module):
+    """Where each filter responds: [B, filters, H, W] to [B, 2 * filters]. A silent filter gives zeros.
+
+    These follow an object even where it has never been, so latent distances mean something at the frontier.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        axis, mass = torch.linspace(-2, 2, maps.shape[2], device=maps.device), maps.flatten(2).square()
+        return (mass @ torch.cartesian_prod(axis, axis) / (mass.sum(2, keepdim=True) + 0.01)).flatten(1)
+
+
 class VAE(nn.Module):
     def __init__(self, obs_shape: tuple[int, ...], args: Args) -> None:
         super().__init__()
-        self.latent_size, self.density_samples = size, _ = args.latent_size, args.density_samples
+        self.args, self.latent_size, size = args, args.latent_size, args.latent_size
         narrow, middle, wide = (args.num_filters * factor for factor in (1, 2, 4))
         if len(obs_shape) == 1:
             self.encoder, self.decoder = mlp(obs_shape[0], wide, wide, 2 * size), mlp(size, wide, wide, obs_shape[0])
             return
         side, up = obs_shape[-1] // 12 - 1, nn.ConvTranspose2d  # the side of the last feature map
-        self.encoder = nn.Sequential(
-            *with_relus(nn.Conv2d(3, narrow, 5, 3), nn.Conv2d(narrow, middle, 3, 2), nn.Conv2d(middle, wide, 3, 2)),
-            nn.Flatten(),
-            nn.Linear(wide * side**2, 2 * size),
-        )
+        if args.conv_net == "moments":
+            self.encoder = nn.Sequential(nn.Conv2d(3, middle, 6, 3, bias=False), Centroids(), nn.Linear(wide, 2 * size))
+        else:
+            convolutions = nn.Conv2d(3, narrow, 5, 3), nn.Conv2d(narrow, middle, 3, 2), nn.Conv2d(middle, wide, 3, 2)
+            self.encoder = nn.Sequential(*with_relus(*convolutions), nn.Flatten(), nn.Linear(wide * side**2, 2 * size))
         self.decoder = nn.Sequential(
             *with_relus(nn.Linear(size, wide * side**2)),
             nn.Unflatten(1, (wide, side, side)),
@@ -634,11 +656,11 @@ class VAE(nn.Module):
         return error + beta * kl, dict(reconstruction=error, kl=kl, beta=beta)
 
     def log_density(self, frames: Tensor, first: Tensor, rng: np.random.Generator) -> Tensor:
-        """The ELBO under a decoder of unit variance, up to a constant: [B]."""
+        """The ELBO, up to a constant: [B]."""
         mean, variance = self.posterior(frames)
-        draws = (mean + variance.sqrt() * noise_like(mean, rng.normal) for _ in range(self.density_samples))
+        draws = (mean + variance.sqrt() * noise_like(mean, rng.normal) for _ in range(self.args.density_samples))
         error = torch.stack([squared_error(self.decode(latents), frames) for latents in draws]).mean(0)
-        return -error / 2 - kl_from_prior(mean, variance)
+        return -error / (2 * self.args.decoder_variance) - kl_from_prior(mean, variance)
 
     def sample(self, first: Tensor, rng: np.random.Generator) -> Tensor:
         return self.decode(noise_like(first.new_empty(len(first), self.latent_size), rng.normal))
@@ -712,7 +734,7 @@ class VQVAE(nn.Module):
 
     def __init__(self, obs_shape: tuple[int, ...], args: Args) -> None:
         super().__init__()
-        self.side, width = obs_shape[-1] // 2**args.halvings, args.num_filters
+        self.args, self.side, width = args, obs_shape[-1] // 2**args.halvings, args.num_filters
         self.latent_size, sizes = self.side**2 * args.code_size, list(pairwise([3, *[width] * args.halvings]))
         self.encoder = nn.Sequential(
             *with_relus(*(nn.Conv2d(outer, inner, 4, 2, 1) for outer, inner in sizes)),
@@ -764,15 +786,16 @@ class VQVAE(nn.Module):
     def log_density(self, frames: Tensor, first: Tensor, rng: np.random.Generator) -> Tensor:
         """The same bound as the VAE's, for a posterior that is certain: [B]."""
         _, codes, latents = self.quantise(frames)
-        return self.prior.log_prob(codes, self.encode(first)) - squared_error(self.decode(latents), frames) / 2
+        error = squared_error(self.decode(latents), frames)
+        return -error / (2 * self.args.decoder_variance) + self.prior.log_prob(codes, self.encode(first))
 
     def sample(self, first: Tensor, rng: np.random.Generator) -> Tensor:
         return self.decode(self.codebook(self.prior.sample(self.side, self.encode(first), rng)).flatten(1))
 
 
-def skew_weights(log_density: Tensor, alpha: float) -> Tensor:
-    """The densities to the power of alpha, summing to 1."""
-    return (alpha * log_density).softmax(0)
+def skew_weights(log_density: Tensor, alpha: float, floor: float) -> Tensor:
+    """The densities, raised to at least their `floor` quantile, to the power of alpha. They sum to 1."""
+    return (alpha * log_density.maximum(log_density.quantile(floor))).softmax(0)
 
 
 # ---- Auxiliary losses ----
@@ -1292,11 +1315,14 @@ def random_states(env: World, start: np.ndarray, rng: np.random.Generator) -> tu
 def play(
     agent: Agent, env: World, start: np.ndarray, goal_obs: Tensor, rng: np.random.Generator | None, each_step: Hook
 ) -> Episodes:
-    """An episode for each goal, all at once."""
+    """An episode for each goal, all at once. With no generator, it does not explore."""
     states, obs, actions, memory, goal = [start], [env.observe(start)], [], None, agent.goal_latents(goal_obs)
-    for _ in range(agent.args.horizon):
-        latent, memory = agent.latents(obs[-1][:, None], memory)
-        actions.append(agent.act(latent[:, 0], goal, rng))
+    for step in range(agent.args.horizon):
+        if rng and step >= round(agent.args.horizon * (1 - agent.args.random_tail)):
+            actions.append(rng.uniform(-1, 1, (len(start), env.action_size)).astype(np.float32))
+        else:
+            latent, memory = agent.latents(obs[-1][:, None], memory)
+            actions.append(agent.act(latent[:, 0], goal, rng))
         states.append(env.step(states[-1], actions[-1]))
         obs.append(env.observe(states[-1]))
         each_step()
@@ -1508,7 +1534,7 @@ def skew_replay(learner: Learner) -> None:
         chunks = (map(agent.frames, replay.with_first(index)) for index in replay.candidates.split(CHUNK))
         log_density = torch.cat([agent.model.log_density(frames, first, rng) for frames, first in chunks])
         require_finite(density=log_density)
-    replay.weights = skew_weights(log_density, args.skew_alpha)
+    replay.weights = skew_weights(log_density, args.skew_alpha, args.density_floor)
     learner.unlogged["charts/effective_sample_size"] = 1 / replay.weights.square().sum().item()
     learner.model_owed = args.warmup_model_updates if warming_up else args.model_updates
     learner.updates_owed = args.updates_per_iteration
