@@ -236,6 +236,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 VQVAE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "fast": dict(goal_source="model", num_filters=16, model_updates=40, total_timesteps=60_000),
     "paper": dict(num_filters=128, model_batch_size=128),
 }
 MAY_BE_ZERO = {

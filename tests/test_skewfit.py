@@ -1,0 +1,473 @@
+import math
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from moviepy import VideoFileClip
+from runs import assert_same_run, checkpoint, metrics, settings
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributions import Normal, TanhTransform, TransformedDistribution, kl_divergence
+from torch.nn.utils import parameters_to_vector
+
+import skewfit
+
+CPU, FRAME = torch.device("cpu"), (3, 24, 24)
+AUXILIARY = "--lstm --contrastive-weight 1 --dynamics-weight 1"
+VARIANTS = ["", "--goal-model vqvae --residual-blocks 1", f"--conv-net flat --goal-source model {AUXILIARY}"]
+
+
+def debug(flags=""):
+    return settings(skewfit, f"--preset debug --device cpu {flags}")
+
+
+def train(flags="", steps=300):
+    return skewfit.train(debug(f"--total-timesteps {steps} {flags}"))
+
+
+def make_agent(flags="", device=CPU):
+    return skewfit.Agent(FRAME, 2, debug(flags), device)
+
+
+def collected(flags=""):
+    """A learner after its random episodes."""
+    args = debug(flags)
+    learner = skewfit.Learner(args, CPU, skewfit.make_env(args))
+    skewfit.collect(learner, lambda: None)
+    skewfit.skew_replay(learner)
+    return learner
+
+
+def fit_model(learner, updates):
+    for number in range(updates):
+        losses = learner.agent.update_model(learner.replay.sample_frames(), number)
+    return losses
+
+
+def synthetic_batches(agent):
+    """For the goal model and for SAC, with no environment."""
+    obs = torch.randint(256, (2, 12, *FRAME), dtype=torch.uint8, device=agent.device)
+    latent, next_latent, goal = torch.randn(3, 8, agent.model.latent_size, device=agent.device)
+    actions = torch.rand(2, 11, 2, device=agent.device)
+    return skewfit.ModelBatch(obs[0], obs[1], obs, actions), skewfit.Batch(latent, actions[0, :8], next_latent, goal)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+# ---- Environments ----
+
+
+@pytest.mark.parametrize(
+    ("start", "action", "end"),
+    [
+        ((-0.1, -0.9), (1, 0.5), (-0.1, -0.8)),  # slides along a wall
+        ((-0.1, -0.5), (1, 0), (0.1, -0.5)),  # through a door
+        ((0.5, 0.1), (0, -1), (0.5, -0.1)),
+        ((-0.1, -0.1), (1, 1), (-0.1, -0.1)),  # not through the crossing
+        ((0.9, -0.9), (1, -1), (1, -1)),
+    ],
+)
+def test_the_point_passes_doors_and_not_walls(start, action, end):
+    assert skewfit.Maze(debug()).step(np.array([start]), np.array([action]))[0] == pytest.approx(end)
+
+
+def test_a_frame_shows_where_the_point_is():
+    red = skewfit.Maze(debug()).observe(np.array([[0.5, 0.5], [0.52, 0.5], [-0.5, 0.5]]))[:, 0].float()
+    columns, rows = (red.sum(axis) @ torch.arange(24.0) / red.sum((1, 2)) for axis in (1, 2))
+    assert columns.tolist() == pytest.approx([16.5, 16.7, 6.5], abs=0.05)
+    assert rows.tolist() == pytest.approx([6.5] * 3, abs=0.05)
+
+
+def test_the_bar_hides_the_point_now_and_then_but_never_a_goal(rng):
+    env = skewfit.OccludedMaze(debug())
+    states, _ = skewfit.random_states(env, env.start(20, rng), rng)
+    hidden = (env.observe(states.reshape(-1, 3))[:, 0] == 0).flatten(1).all(1).view(20, -1)
+    assert 0.1 < hidden.float().mean() < 0.4
+    goals = skewfit.evaluation_goals(env, 100)
+    assert torch.equal(env.observe(goals), skewfit.Maze(debug()).observe(goals[:, :2]))
+
+
+def test_reacher_follows_dm_control_and_scores_its_fingertip(rng):
+    from dm_control import suite
+
+    env, reference = skewfit.Reacher(debug("--env-id reacher")), suite.load("reacher", "easy").physics
+    states, actions = skewfit.random_states(env, env.at(rng.uniform(-0.5, 0.5, (3, 2))), rng)
+    with reference.reset_context():
+        reference.set_state(states[1, 0])
+    for action in actions[1]:
+        reference.set_control(action)
+        reference.step(4)
+    assert states[1, -1] == pytest.approx(reference.get_state(), abs=1e-5)
+    assert env.position(states[1, -1]) == pytest.approx(reference.named.data.geom_xpos["finger"][:2], abs=1e-5)
+    frames = env.observe(states[[0, 1, 0], -1]).float()
+    assert torch.equal(frames[0], frames[2])
+    assert (frames[0] - frames[1]).abs().max() > 50
+    env.close()
+
+
+def test_coverage_is_measured_against_uniform():
+    centres = np.array(list(product(np.linspace(-0.875, 0.875, 8), repeat=2)))
+    assert list(skewfit.coverage(skewfit.count_visits(centres)).values()) == pytest.approx([math.log(64), 0, 0])
+    corners = skewfit.count_visits(np.array([[-1.0, -1.0], [1.0, 1.0]]))
+    assert list(skewfit.coverage(corners).values()) == pytest.approx([math.log(2), math.log(32), 62 / 64])
+
+
+# ---- Goal models and the skew ----
+
+
+def test_the_vae_loss_and_density_are_the_elbo(monkeypatch):
+    model, frames = make_agent("--decoder-variance 2").model, torch.rand(5, *FRAME)
+    mean, variance = model.posterior(frames)
+    noise = torch.tensor(np.random.default_rng(0).normal(size=mean.shape), dtype=torch.float32)
+    decoded = model.decode(mean + variance.sqrt() * noise)
+    kl = kl_divergence(Normal(mean, variance.sqrt()), Normal(0, 1)).sum(1)
+    monkeypatch.setattr(torch, "randn_like", lambda _: noise)
+    expected = torch.nn.functional.mse_loss(decoded, frames, reduction="sum") / 5 + 7 * kl.mean()
+    torch.testing.assert_close(model.loss(frames, frames, torch.tensor(7.0))[0], expected)
+    elbo = Normal(decoded, math.sqrt(2)).log_prob(frames).sum((1, 2, 3)) - kl
+    density = model.log_density(frames, frames, np.random.default_rng(0))
+    torch.testing.assert_close(density - density[0], elbo - elbo[0], atol=2e-3, rtol=0)
+
+
+def test_beta_follows_its_schedule():
+    assert [skewfit.beta_at("10:1,20:3,40:0", n) for n in (0, 15, 30, 99)] == [1, 2, 1.5, 0]
+    assert skewfit.beta_at("0.25", 7) == 0.25
+    train("--run-dir run --beta 0:0,100:1", steps=200)
+    assert [line["losses/beta"] for line in metrics("run")[:2]] == pytest.approx([0.09, 0.13])
+
+
+@pytest.mark.parametrize(
+    ("alpha", "floor", "expected"), [(-1, 0, (16, 4, 1)), (-0.5, 0, (4, 2, 1)), (0, 0, (1, 1, 1)), (-1, 0.5, (4, 4, 1))]
+)
+def test_weights_are_a_power_of_the_density_and_do_not_overflow(alpha, floor, expected):
+    weights = skewfit.skew_weights(torch.tensor([1.0, 4, 16]).log() - 500, alpha, floor)
+    assert weights.tolist() == pytest.approx(np.array(expected) / sum(expected), rel=1e-3)
+
+
+@pytest.mark.parametrize("flags", ["", "--goal-model vqvae"])
+def test_skewing_favours_rare_frames_and_rig_does_not(flags, rng):
+    learner = collected(f"{flags} --skew-candidates 1000 --num-filters 8 --model-lr 5e-3 --no-subtract-background")
+    replay, (common, rare) = learner.replay, learner.env.observe(np.array([[-0.5, -0.5], [0.5, 0.5]]))
+    replay.obs[:], replay.obs[0, 5:10] = common, rare
+    fit_model(learner, 60)
+    learner.iterations, shares = 2, []
+    for learner.args.skew_alpha in (0, -1):
+        skewfit.skew_replay(learner)
+        learner.args.model_batch_size = 400
+        for obs in (replay.sample_frames().obs, skewfit.propose_goals(learner, torch.zeros(400), rng)):
+            shares.append((obs == rare).flatten(1).all(1).float().mean())
+        size = learner.unlogged["charts/effective_sample_size"]
+        assert size < 50 if learner.args.skew_alpha else size == pytest.approx(5 * 21)
+    assert max(shares[:2]) < 0.1
+    assert min(shares[2:]) > 0.3
+
+
+@pytest.mark.parametrize("layers", [1, 4])
+def test_the_prior_is_causal_and_has_no_blind_spot(layers):
+    prior = skewfit.PixelCNN(3, debug(f"--prior-layers {layers}")).double()
+    codes, condition = torch.randint(63, (1, 4, 4)), torch.randn(1, 3).double()
+    changed = codes + torch.eye(16).long().view(16, 4, 4)
+    moved = (prior(changed, condition) - prior(codes, condition)).abs().amax(3).flatten(1) > 1e-12  # [input, output]
+    assert not moved.tril().any()
+    assert layers == 1 or torch.equal(moved, torch.ones(16, 16).triu(1).bool())
+
+
+def test_the_prior_sums_to_one_and_samples_by_its_probabilities_given_the_first_frame(rng):
+    prior, grids = skewfit.PixelCNN(1, debug("--num-codes 2")), torch.tensor(list(product((0, 1), repeat=4)))
+    with torch.no_grad():
+        for weight in prior.parameters():
+            weight *= 3
+        tables = [prior.log_prob(grids.view(16, 2, 2), torch.full((16, 1), first)).exp() for first in (-1.0, 1.0)]
+        drawn = prior.sample(2, torch.ones(4000, 1), rng).flatten(1) @ torch.tensor([8, 4, 2, 1])
+    assert tables[0].sum() == pytest.approx(1, abs=1e-5)
+    assert (tables[0] - tables[1]).abs().max() > 0.06
+    torch.testing.assert_close(drawn.bincount(minlength=16) / 4000, tables[1], atol=0.025, rtol=0)
+
+
+def test_the_vqvae_takes_the_nearest_code_passes_gradients_and_revives_unused_codes():
+    model, frames = make_agent("--goal-model vqvae").model, torch.randn(32, *FRAME)
+    assert len(model.quantise(frames)[1].unique()) < 20
+    model.restart_unused_codes(frames)
+    outputs, codes, latents = model.quantise(frames)
+    assert len(codes.unique()) > 55
+    assert torch.equal(codes, (outputs[..., None, :] - model.codebook.weight).norm(dim=-1).argmin(-1))
+    assert torch.equal(latents, model.codebook(codes).flatten(1))
+    assert (torch.autograd.grad(latents.sum(), outputs)[0] == 1).all()
+
+
+# ---- Auxiliary losses ----
+
+
+def test_blanking_takes_half_of_one_later_frame():
+    blanked, index = skewfit.blank_half(torch.ones(200, 4, 3, 6, 6))
+    assert torch.equal(blanked.mean((2, 3, 4)), 1 - 0.5 * torch.eye(4)[index])
+    assert index.unique().tolist() == [1, 2, 3]
+    assert len(blanked[torch.arange(200), index].unique(dim=0)) == 4
+
+
+def test_matching_counts_the_blanked_frame_and_those_after_it():
+    blanked = torch.tensor([[9.0, 1, 2], [9, 9, 4]])[..., None]
+    assert skewfit.matching_loss(blanked, torch.zeros(2, 3, 1), torch.tensor([1, 2])) == (1 + 4 + 16) / 3
+
+
+def test_the_contrastive_loss_is_the_mean_hinge_over_triplets():
+    latents = torch.randn(2, 13, 3)
+    hinges = [
+        max(0, 1 + (z[anchor] - z[near]).square().sum() - (z[anchor] - z[far]).square().sum())
+        for z, anchor, near, far in product(latents, *[range(13)] * 3)
+        if 0 < abs(anchor - near) <= 2 and abs(anchor - far) >= 10
+    ]
+    torch.testing.assert_close(skewfit.contrastive_loss(latents), sum(hinges) / len(hinges))
+
+
+@pytest.mark.parametrize("name", ["matching", "contrastive", "dynamics"])
+def test_each_auxiliary_loss_shapes_the_encoder(name):
+    losses = []
+    for weight in (1e-9, 100):
+        torch.manual_seed(0)
+        learner = collected(f"--{name}-weight {weight} --model-lr 1e-2")
+        fit_model(learner, 60)
+        learner.args.num_windows = 20
+        losses.append(learner.agent.window_losses(learner.replay.sample_frames())[name][1])
+    assert losses[1] < losses[0] / 2
+
+
+def test_acting_with_the_lstm_sees_the_latents_that_sac_trains_on(monkeypatch):
+    learner, seen, act = collected("--lstm --random-tail 0 --env-id occluded-maze"), [], skewfit.Agent.act
+    monkeypatch.setattr(skewfit.Agent, "act", lambda self, *inputs: seen.append(inputs) or act(self, *inputs))
+    skewfit.collect(learner, lambda: None)
+    skewfit.encode_replay(learner)
+    stored = learner.replay.latents[5:] * learner.agent.latent_scale + learner.agent.latent_mean
+    torch.testing.assert_close(torch.stack([latent for latent, *_ in seen], 1), stored[:, :-2])
+    torch.testing.assert_close(seen[0][1], stored[:, -1])
+    assert (learner.agent.goal_latents(learner.replay.obs[5:, 9]) - learner.replay.latents[5:, 9]).abs().max() > 0.01
+
+
+# ---- Replay and SAC ----
+
+
+@pytest.fixture
+def numbered():
+    """A replay that has wrapped. An observation, or a latent, is its episode and its step; an action is the same."""
+    flags = "--encoder-type state --horizon 4 --buffer-size 20 --batch-size 2000 --future-fraction 0.3"
+    args = debug(f"{flags} --proposed-fraction 0.5 --dynamics-weight 1 --window-length 3 --num-windows 200")
+    replay, obs = skewfit.GoalReplay((2,), 2, 2, args, CPU), torch.cartesian_prod(torch.arange(7.0), torch.arange(6.0))
+    obs = obs.view(7, 6, 2)
+    replay.add_episodes(obs[:, :5], obs[:, 5], obs[:, :4])
+    replay.latents, replay.proposed = replay.obs, -torch.ones(3, 2)
+    return replay
+
+
+def test_goals_are_relabelled_in_the_given_shares_and_never_from_the_past(numbered):
+    batch = numbered.sample()
+    assert set(batch.latent[:, 0].tolist()) == {2, 3, 4, 5, 6}
+    assert torch.equal(batch.action, batch.latent)
+    assert torch.equal(batch.next_latent, batch.latent + torch.tensor([0, 1]))
+    proposed, own = batch.goal[:, 0] == -1, batch.goal[:, 1] == 5
+    assert (proposed.sum(), own.sum()) == (1000, 400)
+    assert torch.equal(batch.goal[~proposed, 0], batch.latent[~proposed, 0])
+    pairs = torch.stack([batch.latent[:, 1], batch.goal[:, 1]], 1)[~proposed & ~own].unique(dim=0)
+    assert pairs.tolist() == [[step, later] for step in range(4) for later in range(step + 1, 5)]
+
+
+def test_the_goal_model_trains_on_seen_frames_and_whole_windows(numbered, rng):
+    numbered.candidates, numbered.weights = numbered.draw_candidates(rng), torch.ones(25)
+    assert sorted(numbered.all_obs[numbered.candidates].tolist()) == [[e, s] for e in range(2, 7) for s in range(5)]
+    batch = numbered.sample_frames()
+    assert torch.equal(batch.first_obs, batch.obs * torch.tensor([1, 0]))
+    assert batch.window_obs[..., 1].unique(dim=0).tolist() == [[0, 1, 2], [1, 2, 3], [2, 3, 4]]
+    assert torch.equal(batch.window_actions, batch.window_obs[:, :-1])
+
+
+def test_the_sac_losses_match_torch_distributions():
+    agent = make_agent("--gamma 0.8 --init-temperature 0.3")
+    batch = synthetic_batches(agent)[1]
+    with torch.no_grad():
+        agent.target_critics[-1].bias += torch.tensor([1.0, 2.0]).view(2, 1, 1)
+
+    def soft_value(critics, latent):
+        torch.manual_seed(1)
+        mean, log_std = agent.distribution(latent, batch.goal)
+        policy = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform(cache_size=1))
+        action = policy.rsample()
+        value = torch.minimum(*skewfit.q_values(critics, latent, batch.goal, action))
+        torch.manual_seed(1)
+        return value - 0.3 * policy.log_prob(action).sum(1)
+
+    target = 0.8 * soft_value(agent.target_critics, batch.next_latent)
+    target -= torch.pairwise_distance(batch.next_latent, batch.goal)
+    expected = sum(
+        (q - target).square().mean() for q in skewfit.q_values(agent.critics, batch.latent, batch.goal, batch.action)
+    )
+    assert agent.critic_loss(batch)[0].item() == pytest.approx(expected.item(), rel=1e-3)
+    expected = -soft_value(agent.critics, batch.latent).mean()
+    assert agent.actor_loss(batch)[1]["actor_loss"].item() == pytest.approx(expected.item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("flags", VARIANTS)
+def test_each_update_moves_all_of_its_own_weights_and_no_others(flags):
+    agent = make_agent(flags)
+    frames, batch = synthetic_batches(agent)
+    sac = ("policy", "critics", "target_critics", "log_alpha")
+    for update, moves_sac in ((lambda: agent.update_model(frames, 100), False), (lambda: agent.update(batch), True)):
+        before = {name: weight.clone() for name, weight in agent.named_parameters()}
+        update()
+        moved = {name for name, weight in agent.named_parameters() if not torch.equal(weight, before[name])}
+        assert moved == {name for name in before if name.startswith(sac) == moves_sac}
+
+
+@pytest.mark.parametrize("flags", VARIANTS)
+def test_the_updates_trace_as_whole_graphs_and_never_read_from_the_device(flags, monkeypatch):
+    compile_, results = torch.compile, []
+    monkeypatch.setattr(
+        torch, "compile", lambda loss, mode, fullgraph: compile_(loss, backend="eager", fullgraph=fullgraph)
+    )
+    for mode in ("", "--compile"):
+        torch.manual_seed(0)
+        agent = make_agent(f"{flags} {mode}")
+        frames, batch = synthetic_batches(agent)
+        results.append((agent.update_model(frames, 100), agent.update(batch), parameters_to_vector(agent.parameters())))
+    torch.testing.assert_close(*results)
+
+    agent = make_agent(flags, meta := torch.device("meta"))
+    replay, size = skewfit.GoalReplay(FRAME, 2, 4, agent.args, meta), agent.model.latent_size
+    replay.num_rows, replay.weights = 3, torch.ones(9, device=meta)
+    replay.candidates = replay.weights.long()
+    replay.latents, replay.proposed = torch.ones(3, 22, size, device=meta), torch.ones(5, size, device=meta)
+    losses = agent.update_model(replay.sample_frames(), 0) | agent.update(replay.sample())
+    assert all(value.is_meta for value in losses.values())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("flags", [*VARIANTS, "--compile"])
+def test_a_gpu_run_goes_on_on_the_cpu(flags):
+    train(f"--run-dir run {flags} --device cuda")
+    assert math.isfinite(train(f"--run-dir run {flags}", steps=500)["eval/final_distance"])
+
+
+# ---- Whole runs ----
+
+
+def test_it_learns_to_reach_goals_from_pixels_but_not_with_a_blind_encoder(monkeypatch):
+    monkeypatch.setattr(skewfit.Maze, "DOOR", (0, 1))
+    monkeypatch.setattr(skewfit.Maze, "start", lambda _, count, rng: rng.uniform(-1, 1, (count, 2)))
+    flags = "--initial-episodes 40 --warmup-model-updates 60 --updates-per-iteration 300 --batch-size 64 --gamma 0.5"
+    flags += " --hidden-dim 32 --num-eval-episodes 30"
+    score = train(flags, steps=800)
+    assert score["eval/final_distance"] < score["eval/random_final_distance"] / 4
+    monkeypatch.setattr(skewfit.Centroids, "forward", lambda _, maps: maps.new_zeros(len(maps), 16))
+    assert train(flags, steps=800)["eval/final_distance"] > score["eval/random_final_distance"] / 2
+
+
+def test_the_true_state_reaches_the_agent_only_through_its_frames(monkeypatch):
+    train("--run-dir honest")
+    monkeypatch.setattr(skewfit.Maze, "coordinates", lambda _, state: np.zeros_like(state))
+    assert train("--run-dir blinded")["coverage/entropy"] == 0
+    torch.testing.assert_close(checkpoint("honest")["agent"], checkpoint("blinded")["agent"], rtol=0, atol=0)
+
+
+def test_the_score_is_the_true_distance_to_goals_that_no_seed_changes(monkeypatch):
+    monkeypatch.setattr(skewfit.Agent, "act", lambda _, latent, *rest: -np.ones((len(latent), 2)))
+    expected = np.linalg.norm(skewfit.evaluation_goals(skewfit.Maze(debug()), 3) + 1, axis=1).mean()
+    for seed in (1, 2):
+        assert train(f"--seed {seed}", steps=100)["eval/final_distance"] == pytest.approx(expected)
+
+
+def test_only_the_tail_of_a_training_episode_is_random(monkeypatch):
+    learner = collected("--random-tail 0.25")
+    monkeypatch.setattr(skewfit.Agent, "act", lambda _, latent, *rest: np.zeros((len(latent), 2), np.float32))
+    skewfit.collect(learner, lambda: None)
+    assert learner.replay.actions[5:].any(2).all(0).tolist() == [False] * 15 + [True] * 5
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize(
+    "flags", [*VARIANTS, "--env-id reacher --horizon 5 --buffer-size 50", "--encoder-type state --model-updates 0"]
+)
+def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
+    flags = f"--buffer-size 200 --warmup-model-updates 2 --model-updates 2 --updates-per-iteration 2 {flags}"
+    train(f"--run-dir unbroken {flags}")
+    safe_point, kills = skewfit.Run.safe_point, set()
+
+    def save_and_die(run):
+        """Once in each state of the third iteration, and of the collection before it."""
+        place = (run.learner.iterations, run.learner.model_owed, run.learner.updates_owed)
+        calls.append(place)
+        if place[0] >= 2 and place not in kills and (place[1:] != (0, 0) or calls.count(place) == 3):
+            kills.add(place)
+            run.saved_at = -math.inf
+            safe_point(run)
+            raise Killed
+        safe_point(run)
+
+    monkeypatch.setattr(skewfit.Run, "safe_point", save_and_die)
+    for _ in range(12):
+        calls = []
+        try:
+            train(f"--run-dir run {flags}")
+            break
+        except Killed:
+            pass
+    assert {(2, 0, 0), (3, 0, 2), (3, 0, 1), (3, 0, 0)} <= kills
+    assert_same_run("run", "unbroken")
+
+
+def test_tensorboard_has_the_pictures_and_the_video_has_the_goals():
+    train("--run-dir run --capture-video", steps=100)
+    tags = EventAccumulator("run").Reload().Tags()["images"]
+    assert set(tags) == {"images/coverage", "images/reconstructions", "images/proposed_goals"}
+    with VideoFileClip("run/videos/100.mp4") as clip:
+        frames = np.stack(list(clip.iter_frames())).astype(float)
+    env = skewfit.Maze(debug())
+    goals = env.draw(skewfit.evaluation_goals(env, 3), 192).repeat(21, axis=0)
+    assert np.abs(frames[:63, :, 192:, 0] - goals[..., 0]).mean() < 4
+
+
+@pytest.mark.parametrize(("model", "size"), [("vae", 4), ("vqvae", 720)])
+def test_the_paper_preset_has_the_published_sizes(model, size):
+    agent = skewfit.Agent((3, 48, 48), 2, settings(skewfit, f"--preset paper --goal-model {model}"), CPU)
+    latents = agent.model.encode(frames := torch.rand(1, 3, 48, 48))
+    assert (latents.shape, agent.model.decode(latents).shape) == ((1, size), frames.shape)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--skew-alpha 0.5", "--skew-alpha"),
+        ("--skew-alpha nan", "--skew-alpha"),
+        ("--target-entropy 1", "--target-entropy"),
+        ("--beta high", "--beta"),
+        ("--beta 5:1,2:1", "--beta"),
+        ("--beta 0:1,2", "--beta"),
+        ("--beta nan", "--beta"),
+        ("--random-tail 2", "--random-tail"),
+        ("--future-fraction 0.8", "--proposed-fraction"),
+        ("--image-size 32", "multiple of 12"),
+        ("--goal-model vqvae --halvings 4", "--halvings"),
+        ("--goal-model vqvae --encoder-type state", "need frames"),
+        ("--env-id occluded-maze --encoder-type state", "need frames"),
+        ("--lstm --window-length 30", "--window-length"),
+        ("--contrastive-weight 1 --window-length 10", "--window-length"),
+        ("--buffer-size 50", "--buffer-size"),
+        ("--buffer-size 1e12", "--buffer-size"),
+        ("--image-size 1.2e6", "--image-size"),
+        ("--num-eval-episodes 1e12", "episodes"),
+        ("--latent-size 1e12", "memory"),
+    ],
+)
+def test_bad_settings_are_named_and_leave_nothing(flags, cause):
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
+        skewfit.main(f"--preset debug {flags}".split())
+    assert not list(Path().iterdir())
+
+
+def test_a_flag_without_effect_gets_a_note(capsys):
+    debug("--num-codes 8 --latent-size 3")
+    assert capsys.readouterr().out == "note: --num-codes: no effect with these settings\n"
