@@ -184,7 +184,7 @@ class Args:
     lstm: bool = False
     """ROLL: latents are the outputs of an LSTM over the episode's frames so far"""
     matching_weight: float = 0.0
-    """ROLL: blanking half of one frame should change no latent; with --lstm the default is 5"""
+    """ROLL: blanking half of one frame should change no latent; with --lstm the default is 10"""
     contrastive_weight: float = 0.0
     """ROLL: latents up to 2 steps apart should be closer than those 10 or more apart"""
     dynamics_weight: float = 0.0
@@ -279,7 +279,7 @@ def make_args(**flags: Any) -> Args:
     defaults = world_of(flags.get("env_id", Args.env_id)).defaults | PRESETS[preset]
     defaults |= VQVAE_DEFAULTS.get(preset, {}) if flags.get("goal_model") == "vqvae" else {}
     defaults |= dict(beta="0.02") if flags.get("encoder_type") == "state" else {}  # its errors are far smaller
-    defaults |= dict(matching_weight=5.0) if flags.get("lstm") else {}
+    defaults |= dict(matching_weight=10.0) if flags.get("lstm") else {}
     args = checked(Args(**defaults | flags))
     if unused := flags.keys() & without_effect(args):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
@@ -833,7 +833,7 @@ def blank_half(frames: Tensor) -> tuple[Tensor, Tensor]:
 def matching_loss(blanked: Tensor, clean: Tensor, index: Tensor) -> Tensor:
     """The squared distance from the clean latents, averaged over the blanked frames and all after them."""
     affected = torch.arange(clean.shape[1], device=clean.device) >= index[:, None]
-    return ((blanked - clean.detach()).square().sum(2) * affected).sum() / affected.sum()
+    return ((blanked - clean).square().sum(2) * affected).sum() / affected.sum()
 
 
 def contrastive_loss(latents: Tensor) -> Tensor:

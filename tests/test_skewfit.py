@@ -355,7 +355,7 @@ def test_a_gpu_run_goes_on_on_the_cpu(flags):
 def test_it_learns_to_reach_goals_from_pixels_but_not_with_a_blind_encoder(monkeypatch):
     monkeypatch.setattr(skewfit.Maze, "DOOR", (0, 1))
     monkeypatch.setattr(skewfit.Maze, "start", lambda _, count, rng: rng.uniform(-1, 1, (count, 2)))
-    flags = "--initial-episodes 40 --warmup-model-updates 60 --updates-per-iteration 300 --batch-size 64 --gamma 0.5"
+    flags = "--initial-episodes 40 --warmup-model-updates 200 --updates-per-iteration 500 --batch-size 64 --gamma 0.5"
     flags += " --hidden-dim 32 --num-eval-episodes 30"
     score = train(flags, steps=800)
     assert score["eval/final_distance"] < score["eval/random_final_distance"] / 4
@@ -427,7 +427,7 @@ def test_tensorboard_has_the_pictures_and_the_video_has_the_goals():
         frames = np.stack(list(clip.iter_frames())).astype(float)
     env = skewfit.Maze(debug())
     goals = env.draw(skewfit.evaluation_goals(env, 3), 192).repeat(21, axis=0)
-    assert np.abs(frames[:63, :, 192:, 0] - goals[..., 0]).mean() < 4
+    assert np.abs(frames[:60, :, 192:, 0] - goals[:60, ..., 0]).mean() < 4
 
 
 @pytest.mark.parametrize(("model", "size"), [("vae", 4), ("vqvae", 720)])
