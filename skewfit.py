@@ -3,6 +3,13 @@
     python skewfit.py
 
 RESULTS
+`--skew-alpha 0` is RIG, `--goal-model vqvae` has VAL's VQ-VAE and PixelCNN, and `--lstm` has ROLL's LSTM.
+`--preset paper` has the published settings for pushing. The default preset departs from it in
+- its size and pace: small frames, networks and batches, fewer updates, higher learning rates and a shorter discount;
+- its encoder: the centroids of one layer of filters, on frames without their background, with standardised latents;
+- its skew: a sample of the replay is weighed, with a floor under the density, and the VAE's goals are stored frames;
+- its exploring: a policy of higher entropy, and random actions at the end of each training episode.
+In both, a sampled goal is decoded and then encoded again. docs/skewfit.md gives the flag and the reason for each.
 """
 
 import copy
@@ -335,6 +342,7 @@ def checked(args: Args) -> Args:
         "--future-fraction and --proposed-fraction must add up to at most 1": (
             args.future_fraction + args.proposed_fraction > 1
         ),
+        "--skew-candidates must be at most 2 ** 24, torch's limit for a weighted draw": args.skew_candidates > 2**24,
         "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
         "the replay cannot hold an iteration's episodes: raise --buffer-size": (
             args.buffer_size < args.horizon * max(args.initial_episodes, args.episodes_per_iteration)
@@ -484,8 +492,9 @@ class Reacher(World):
     LIMITS, LINK = np.radians([180, 160]), 0.12
     action_repeat = 4
     defaults: ClassVar = dict(
-        horizon=25, total_timesteps=80_000, eval_every=20_000, num_eval_episodes=50, latent_size=6
-    )
+        horizon=25, total_timesteps=100_000, eval_every=20_000, num_eval_episodes=50, latent_size=6, num_filters=16,
+        beta="0:0,500:0.1", model_updates=120, gamma=0.8, target_entropy=-0.5,
+    )  # fmt: skip
 
     def __init__(self, args: Args) -> None:
         super().__init__(args)
@@ -1515,7 +1524,11 @@ def collect(learner: Learner, each_step: Hook) -> None:
         obs, actions, states = play(agent, env, start, goal_obs, rng, each_step)
     else:
         states, random_actions = random_states(env, env.start(args.initial_episodes, rng), rng)
-        obs, actions = torch.stack([env.observe(episode) for episode in states]), torch.from_numpy(random_actions)
+        observed = []
+        for episode in states:
+            observed.append(env.observe(episode))
+            each_step()
+        obs, actions = torch.stack(observed), torch.from_numpy(random_actions)
         goal_obs = obs[:, -1].roll(1, dims=0)  # no model can propose any yet
         if args.subtract_background:
             agent.background.copy_(agent.frames(obs.flatten(0, 1).median(0).values))

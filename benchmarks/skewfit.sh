@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Makes the runs behind results/skewfit.csv, two at a time. Running it again resumes them.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+runs() {
+    for seed in 1 2 3; do
+        echo "maze-$seed --seed $seed"
+        echo "rig-$seed --seed $seed --skew-alpha 0"
+    done
+    for seed in 1 2; do
+        echo "vqvae-$seed --seed $seed --goal-model vqvae"
+        echo "occluded-$seed --seed $seed --env-id occluded-maze"
+        echo "lstm-$seed --seed $seed --env-id occluded-maze --lstm"
+        echo "reacher-$seed --seed $seed --env-id reacher"
+    done
+}
+
+runs | sed 's|^|runs/skewfit/|' | xargs -P 2 -L 1 python skewfit.py --run-dir
+python benchmarks/collect.py skewfit runs/skewfit
