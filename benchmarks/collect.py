@@ -24,9 +24,11 @@ import tyro
 SCORE = "eval/episodic_return"
 CURVES = {  # the tags that are kept from every evaluation, and plotted; for other scripts, the score
     "bc_transformer": ("eval/normalized_distance", "eval_new_body/normalized_distance"),
+    "skewfit": ("eval/final_distance", "coverage/entropy"),
 }
 LAST_VALUE_ONLY = (  # patterns for the start of a tag
     "probes/",
+    "coverage/|eval/random_final_distance",
     "eval/(episodic_return_sem|return_episode_01|return_task_|train_return_)",
     "(eval|expert|random)(_(new|seen)_[a-z]+)?/(normalized_distance|success_rate)",
 )
