@@ -1,11 +1,15 @@
 """The plain way to write an update, for the scripts that have no packaged peer. All else is the script's own code."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
-from loops import bc_transformer_learner, pearl_parts
+from loops import bc_transformer_learner, genrl_parts, pearl_parts
 from timing import Loop
 from torch import Tensor, nn
 
 import bc_transformer
+import genrl
 import pearl
 
 
@@ -54,3 +58,26 @@ def bc_transformer_full_padding(args: bc_transformer.Args) -> Loop:
     while True:
         learner.update()
         yield 1
+
+
+def follow_step_by_step(rssm: genrl.RSSM, h: Tensor, previous_zs: Tensor, drives: Tensor) -> Tensor:
+    return torch.stack([h := rssm.step(h, z, drive) for z, drive in zip(previous_zs, drives, strict=True)])
+
+
+def genrl_step_by_step(args: genrl.Args) -> Loop:
+    """The frames are encoded at once, but each posterior, each prior and each whole GRU step waits for its turn."""
+    agent, data = genrl_parts(args)
+    model, optimizers = agent.world_model, agent.make_optimizers()
+    for head in (model.rssm.prior, agent.connector.rssm.prior):
+        vars(head)["forward"] = partial(time_by_time, head.forward)
+    for rssm in (model.rssm, agent.connector.rssm):
+        vars(rssm)["follow"] = partial(follow_step_by_step, rssm)
+    at_once = model.posterior.forward
+    vars(model.posterior)["forward"] = lambda x: torch.cat([at_once(step) for step in x.split(args.batch_size)])
+    while True:
+        agent.pretrain(data, optimizers)
+        yield 1
+
+
+def time_by_time(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return torch.stack([function(step) for step in x]) if x.ndim == 3 else function(x)

@@ -28,33 +28,30 @@ class Race(NamedTuple):
     others: dict[str, Callable[[Any], Loop]]
 
 
-CATCH = "--preset paper --env-id catch/0"
+def updates(make_update: Callable[[Any], loops.Update]) -> Callable[[Any], Loop]:
+    return partial(loops.repeated, make_update)
+
+
+# fmt: off
+PAPER, CATCH = "--preset paper", "--preset paper --env-id catch/0"
 RACES = {
-    "rad_sac-pixels": Race(
-        "rad_sac", "--preset paper --buffer-size 2000", loops.rad_sac_updates, {"SB3 SAC": peers.sb3_pixel_updates}
-    ),
+    "rad_sac-pixels": Race("rad_sac", f"{PAPER} --buffer-size 2000", updates(loops.rad_sac_update),
+                           {"SB3 SAC": peers.sb3_pixel_updates}),
     "rad_sac-state": Race("rad_sac", "--encoder-type state", loops.rad_sac_steps, {"SB3 SAC": peers.sb3_state_steps}),
     "c51_bsuite-one": Race("c51_bsuite", CATCH, loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
     "c51_bsuite-stack": Race("c51_bsuite", f"{CATCH}-19", loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
-    "dreamer": Race(
-        "dreamer",
-        "--preset paper --size 1M --buffer-size 2e4",
-        loops.dreamer_updates,
-        {"SheepRL": peers.sheeprl_updates, "TorchRL": peers.torchrl_updates},
-    ),
-    "pearl": Race(
-        "pearl",
-        "--preset paper --env-id cheetah-vel --buffer-size 5000",
-        loops.pearl_updates,
-        {"a loop over tasks": baselines.pearl_task_loop},
-    ),
-    "bc_transformer": Race(
-        "bc_transformer",
-        "--preset paper --transitions 2000",
-        loops.bc_transformer_updates,
-        {"full padding": baselines.bc_transformer_full_padding},
-    ),
+    "dreamer": Race("dreamer", f"{PAPER} --size 1M --buffer-size 2e4", updates(loops.dreamer_update),
+                    {"TorchRL": peers.torchrl_updates, "SheepRL": peers.sheeprl_updates}),
+    "pearl": Race("pearl", f"{PAPER} --env-id cheetah-vel --buffer-size 5000", updates(loops.pearl_update),
+                  {"a loop over tasks": baselines.pearl_task_loop}),
+    "bc_transformer": Race("bc_transformer", f"{PAPER} --transitions 2000", updates(loops.bc_transformer_update),
+                           {"full padding": baselines.bc_transformer_full_padding}),
+    "genrl": Race("genrl", PAPER, updates(loops.genrl_pretraining_update),
+                  {"step by step": baselines.genrl_step_by_step}),
+    "skewfit-sac": Race("skewfit", f"{PAPER} --buffer-size 1e4", updates(loops.skewfit_sac_update), {}),
+    "skewfit-model": Race("skewfit", f"{PAPER} --buffer-size 1e4", updates(loops.skewfit_model_update), {}),
 }
+# fmt: on
 MATRIX_SIDE = 1024
 
 

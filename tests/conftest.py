@@ -6,6 +6,10 @@ from common.video import choose_renderer
 choose_renderer(required=False)  # before any test imports a simulator
 
 
+def pytest_addoption(parser):
+    parser.addoption("--inductor", action="store_true", help="generate real CPU kernels in test_compile.py (slow)")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def cache(tmp_path_factory):
     """Recorded data stays out of the home folder."""

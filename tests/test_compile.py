@@ -1,0 +1,93 @@
+"""What --compile promises, and the benchmark's loops that show it."""
+
+import copy
+from functools import partial
+
+import loops
+import pytest
+import torch
+from runs import ROOT, checkpoint, finish
+from torch import nn
+
+import bc_transformer
+import c51_bsuite
+import dreamer
+import genrl
+import pearl
+import rad_sac
+import skewfit
+
+UPDATES = {
+    loops.rad_sac_update: ("rad_sac", "--no-quiet-start"),
+    loops.c51_bsuite_update: ("c51_bsuite", "--dropout 0.1"),
+    loops.dreamer_update: ("dreamer", "--batch-length 2 --imagination-horizon 1 --precision float32"),
+    loops.pearl_update: ("pearl", "--buffer-size 50"),
+    loops.bc_transformer_update: ("bc_transformer", "--transitions 5"),
+    loops.genrl_pretraining_update: ("genrl", ""),
+    loops.genrl_behaviour_update: ("genrl", "--imagination-horizon 2 --alignment initial"),
+    loops.skewfit_sac_update: ("skewfit", ""),
+    loops.skewfit_model_update: ("skewfit", ""),
+}
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request, monkeypatch):
+    """On a CPU the traced graphs run without generated kernels, unless --inductor is given."""
+    original = torch.compile
+    if request.param == "cpu" and not request.config.getoption("--inductor"):
+        monkeypatch.setattr(torch, "compile", lambda f, mode=None, **rest: original(f, backend="aot_eager", **rest))
+    torch.compiler.reset()
+    with torch._inductor.config.patch(fallback_random=True):  # the same random numbers as eager mode
+        yield request.param
+
+
+@pytest.mark.parametrize("make_update", UPDATES, ids=lambda function: function.__name__)
+def test_compiled_updates_agree_with_eager_ones_which_draw_new_noise_each_time(make_update, device):
+    (script, flags), histories = UPDATES[make_update], []
+    for mode in ("--no-compile", "--compile"):
+        update = make_update(loops.settings(script, f"--preset debug --device {device} {flags} {mode}"))
+        histories.append([{tag: value.item() for tag, value in update().items()} for _ in range(5)])
+    assert histories[0][-1] != histories[0][-2]
+    tolerance = 1e-3 if device == "cpu" else 3e-2  # TF32
+    assert histories[1] == [pytest.approx(losses, rel=tolerance, abs=tolerance / 10) for losses in histories[0]]
+
+
+@pytest.mark.parametrize(
+    ("script", "budgets"),
+    [
+        (dreamer, (440, 520, 560)),
+        (pearl, (300, 500, 700)),
+        (bc_transformer, (2, 6, 8)),
+        (genrl, (2, 6, 8)),
+        (skewfit, (200, 300, 400)),
+    ],
+)
+def test_a_run_moves_to_the_compiled_mode_and_back(script, budgets, device):
+    """rad_sac.py and c51_bsuite.py do this with real kernels, in their own tests."""
+    weights = []
+    for budget, mode in zip(budgets, ("cpu", f"{device} --compile", "cpu"), strict=True):
+        script.main(f"--preset debug --run-dir run --total-timesteps {budget} --device {mode}".split())
+        weights.append(torch.cat([tensor.flatten().float() for tensor in checkpoint("run")["agent"].values()]))
+    assert not weights[0].equal(weights[1])
+    assert not weights[1].equal(weights[2])
+
+
+@pytest.mark.parametrize("script", [rad_sac, c51_bsuite, pearl])
+def test_the_direct_adam_is_torchs_even_with_transposed_gradients(script):
+    theirs = copy.deepcopy(ours := nn.Linear(3, 4))
+    optimizer = script.Adam(ours.parameters(), 0.1, beta=0.5, eps=0.01)
+    reference = torch.optim.Adam(theirs.parameters(), 0.1, betas=(0.5, 0.999), eps=0.01)
+    for _ in range(3):
+        theirs.weight.grad, theirs.bias.grad = gradients = torch.randn(3, 4).T, torch.randn(4)
+        optimizer.step(gradients)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_benchmark_races_a_baseline_and_names_an_unknown_race():
+    race = partial(finish, ROOT / "benchmarks/speed.py", "--rounds", 1, "--seconds", 0, "--flags=--preset debug")
+    status, output = race("bc_transformer")
+    assert status == 0, output
+    assert "| bc_transformer | full padding |" in output
+    assert "no race nothing" in race("nothing")[1]
