@@ -159,7 +159,7 @@ class Args:
     """rows in an update, over all of torchrun's processes"""
     learning_rate: float = 3e-3
     """Adam's learning rate"""
-    warmup_steps: Count = 200
+    warmup: Count = 200
     """updates over which it rises from zero"""
     grad_clip: float = 0.1
     """the bound on each element of the gradient"""
@@ -173,17 +173,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(
         threads=0, transitions=11_748, eval_every=10_000, num_eval_episodes=128, policy_average=1, normalize=False,
         width=256, feedforward_width=512, position_table=True, mlp_width=1024, total_timesteps=100_000,
-        batch_size=256, learning_rate=3e-4, warmup_steps=0,
+        batch_size=256, learning_rate=3e-4, warmup=0,
     ),
     "debug": dict(
         env_id="arm2/reach,arm4/twister", test_pairs="arm3/reach", transitions=200, eval_every=100, num_eval_episodes=2,
         policy_average=10, width=16, num_layers=1, feedforward_width=16, mlp_width=16, total_timesteps=200,
-        batch_size=16, warmup_steps=10, log_every=25,
+        batch_size=16, warmup=10, log_every=25,
     ),
 }
 MAY_BE_ZERO = {
     "seed", "threads", "keep_every", "checkpoint_seconds", "expert_noise", "min_expert_success", "eval_every",
-    "clock_hz", "learning_rate", "warmup_steps",
+    "clock_hz", "learning_rate", "warmup",
 }
 TRANSFORMER_DESIGN = ("width", "num_layers", "num_heads", "feedforward_width", "position_table")
 DESIGN = ("network", "goals", "clock_hz", "normalize", "mlp_width", "max_tokens", *TRANSFORMER_DESIGN)
@@ -1454,7 +1454,7 @@ class Learner:
             torch.compiler.cudagraph_mark_step_begin()
         (loss := self.loss(self.dataset.sample(self.team.rank, self.team.size))).backward()
         nn.utils.clip_grad_value_(self.weights, args.grad_clip, foreach=self.team.device.type != "meta")
-        self.optimizer.param_groups[0]["lr"] = args.learning_rate * min(1, self.step / max(1, args.warmup_steps))
+        self.optimizer.param_groups[0]["lr"] = args.learning_rate * min(1, self.step / max(1, args.warmup))
         self.optimizer.step()
         self.optimizer.zero_grad()
         with torch.no_grad():

@@ -188,7 +188,7 @@ class Args:
     """the weight in the critics' loss of a task whose context holds no reward, and so says little about it"""
 
     # SAC
-    hidden_width: Count = 64
+    hidden_dim: Count = 64
     """the width of the policy's and the critics' hidden layers"""
     num_layers: Count = 3
     """hidden layers in every network"""
@@ -218,7 +218,7 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
-        threads=0, encoder_width=200, hidden_width=300, num_layers=3, batch_size=256, learning_rate=3e-4, tau=0.005,
+        threads=0, encoder_width=200, hidden_dim=300, num_layers=3, batch_size=256, learning_rate=3e-4, tau=0.005,
         gamma=0.99, alpha=1.0, reward_scale=5.0, kl_weight=0.1, initial_steps=2_000, tasks_per_iteration=5,
         prior_steps=400, posterior_steps=0, extra_steps=600, updates_per_iteration=4_000, meta_batch=16,
         context_size=256, num_eval_trials=1, eval_every=25_000, log_variance=False, latent_size=5,
@@ -227,7 +227,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "debug": dict(
         total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=10, initial_steps=20,
         tasks_per_iteration=5, prior_steps=20, posterior_steps=0, extra_steps=20, num_eval_trials=2, trial_steps=30,
-        prior_episodes=1, encoder_width=16, hidden_width=16, context_size=8, meta_batch=4, batch_size=8,
+        prior_episodes=1, encoder_width=16, hidden_dim=16, context_size=8, meta_batch=4, batch_size=8,
         updates_per_iteration=40, policy_average=10,
     ),
 }
@@ -451,7 +451,7 @@ class Body(Family):
         num_train_tasks=100, num_test_tasks=30, horizon=200, total_timesteps=500_000, eval_every=50_000,
         initial_steps=1_000, tasks_per_iteration=5, prior_steps=200, extra_steps=400, num_eval_trials=1,
         trial_steps=600, prior_episodes=2, posterior_steps=0, updates_per_iteration=1_000, gamma=0.97, tau=0.02,
-        reward_scale=1.0, alpha=0.1, kl_weight=0.01, latent_size=5, hidden_width=128, num_layers=2, context_size=64,
+        reward_scale=1.0, alpha=0.1, kl_weight=0.01, latent_size=5, hidden_dim=128, num_layers=2, context_size=64,
         meta_batch=16, batch_size=16, learning_rate=1e-3,
     )  # fmt: skip
 
@@ -788,7 +788,7 @@ class Agent(nn.Module):
     def __init__(self, obs_size: int, action_size: int, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.widths = args, device, Transitions.widths(obs_size, action_size)
-        inputs, shape = obs_size + args.latent_size, (args.hidden_width, args.num_layers)
+        inputs, shape = obs_size + args.latent_size, (args.hidden_dim, args.num_layers)
         self.encoder = ContextEncoder(self.widths, args)
         self.critics = nn.ModuleList(mlp(inputs + action_size, *shape, 1) for _ in range(2))
         self.value = mlp(inputs, *shape, 1)
@@ -1209,13 +1209,11 @@ class Learner:
             env.draw()  # a family that cannot should say so before training
 
     def check_sizes(self, width: int, device: torch.device) -> None:
-        args, depth, widest = self.args, self.args.num_layers, max(self.args.hidden_width, self.args.encoder_width)
+        args, depth, widest = self.args, self.args.num_layers, max(self.args.hidden_dim, self.args.encoder_width)
         activations = 2 * width + 2 * args.latent_size + 4 * depth * widest
         episodes = max(args.tasks_per_iteration, len(self.train_tasks)) * args.horizon
         trials = args.num_eval_trials * len(self.test_tasks) * (args.trial_steps + args.horizon)
-        require_memory(
-            8 * widest, activations, "--hidden-width, --encoder-width, --num-layers or --latent-size", device
-        )
+        require_memory(8 * widest, activations, "--hidden-dim, --encoder-width, --num-layers or --latent-size", device)
         require_memory(args.meta_batch * args.batch_size, 2 * activations, "--batch-size or --meta-batch", device)
         require_memory(args.meta_batch * args.context_size, activations, "--context-size", device)
         require_memory(episodes, 4 * width, "--tasks-per-iteration or --horizon", device)

@@ -102,7 +102,7 @@ def test_the_normaliser_comes_from_real_tokens_and_has_a_floor():
 
 
 def test_an_update_warms_up_clips_and_moves_the_average():
-    student = learner("--warmup-steps 4 --learning-rate 0.1 --grad-clip 1e-3 --policy-average 1")
+    student = learner("--warmup 4 --learning-rate 0.1 --grad-clip 1e-3 --policy-average 1")
     before = parameters_to_vector(student.weights).clone()
     student.update()
     assert (parameters_to_vector(student.weights) - before).abs().max().item() == pytest.approx(0.025, rel=1e-3)

@@ -297,7 +297,7 @@ def test_it_infers_a_hidden_side_from_rewards_and_cannot_without_them(monkeypatc
         forward = pearl.ContextEncoder.forward
         monkeypatch.setattr(pearl.ContextEncoder, "forward", lambda self, rows, *rest: forward(self, 0 * rows, *rest))
     flags = "--env-id side --horizon 5 --trial-steps 15 --prior-episodes 2 --num-eval-trials 50 --gamma 0 --alpha 1"
-    flags += " --learning-rate 5e-3 --num-layers 2 --hidden-width 32 --encoder-width 32"
+    flags += " --learning-rate 5e-3 --num-layers 2 --hidden-dim 32 --encoder-width 32"
     score = pearl.train(debug(f"{flags} --total-timesteps 1500 --updates-per-iteration 50 --eval-every 0"))
     assert (min(score["eval/return_task_0"], score["eval/return_task_1"]) > 2) == sees_rewards
     assert score["eval/return_episode_01"] < 1
@@ -377,7 +377,7 @@ def test_the_paper_preset_has_the_published_steps():
         ("--target-return nan", "--target-return"),
         ("--env-id side --capture-video", "draws no frames"),
         ("--num-train-tasks 1e12", "--num-train-tasks"),
-        ("--hidden-width 1e7", "--hidden-width"),
+        ("--hidden-dim 1e7", "--hidden-dim"),
         ("--context-size 1e12", "--context-size"),
         ("--num-eval-trials 1e12", "--num-eval-trials"),
         ("--total-timesteps 1e13 --buffer-size 1e12", "--buffer-size"),
