@@ -32,7 +32,11 @@ def exorl_walker(folder):
 # What the pages expect the reader to have.
 BROUGHT = {"exorl/walker": exorl_walker}
 # What takes minutes even at debug size, and what stands in for it.
-SMALLER = {"--env-id bsuite ": "--env-id bandit/0,catch/0 ", "--env-id catch,": "--env-id catch/0,"}
+SMALLER = {
+    "--env-id bsuite ": "--env-id bandit/0,catch/0 ",
+    "--env-id catch,": "--env-id catch/0,",
+    "--env-id arms+ants ": "--env-id arm2/reach,ant4/reach ",
+}
 
 
 def commands(page):
