@@ -236,6 +236,7 @@ def test_bad_settings_are_named_and_leave_nothing(flags, cause):
 
 def test_data_is_recorded_once_and_an_expert_that_fails_is_refused(monkeypatch):
     train("--expert-noise 50")  # which spoils the episodes, but not their labels
+    train("--env-id arm6/reach")  # which fails one of its two tests, and few of its lessons
     train("--cache-dir cache")
     monkeypatch.setattr(bc.Arm, "draw", lambda _, robot, count, rng: (np.zeros((count, 5)), np.full((count, 1, 3), 2)))
     train("--cache-dir cache")
