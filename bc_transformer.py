@@ -778,7 +778,7 @@ def record(name: str, transitions: int, args: Args) -> bytes:
     episodes = pair.play(*family.draw(robot, args.num_eval_episodes, rng), expert)
     rng = np.random.default_rng([seed, TRAIN_STREAM])
     while transitions > 0:
-        noisy = pair.play(*family.draw(robot, 16, rng), expert, partial(rng.normal, scale=args.expert_noise))
+        noisy = pair.play(*family.draw(robot, 16, rng), expert, lambda actions: rng.normal(actions, args.expert_noise))
         episodes, transitions = episodes + noisy, transitions - sum(len(episode.states) for episode in noisy)
     rows = Episode.joined(episodes)
     clock, qpos, qvel, _ = np.split(rows.states, robot.state_sizes, axis=1)
@@ -788,15 +788,16 @@ def record(name: str, transitions: int, args: Args) -> bytes:
 
 
 @cache
-def recipe_of(family: type[Family]) -> str:
+def recipe_of(family: Any) -> str:
     """All the code that a recording depends on, so that a copy of this script with other experts gets its own."""
-    code = map(inspect.getsource, (family, Family, Robot, Pair.play, record, shrink, cross, at_rest))
-    return str([*code, WORLD, Args.clock_hz, importlib.metadata.version("mujoco")])
+    parts: list[Any] = [family, Family, Robot, Pair.play, record, shrink, cross, at_rest]
+    return str([*map(inspect.getsource, parts), WORLD, Args.clock_hz, importlib.metadata.version("mujoco")])
 
 
 def recording(name: str, transitions: int, args: Args) -> Path:
     """The cached file."""
-    recipe = [recipe_of(type(family_of(name))), args.num_eval_episodes, args.expert_noise]
+    family: Any = type(family_of(name))
+    recipe = [recipe_of(family), args.num_eval_episodes, args.expert_noise]
     folder = Path(args.cache_dir or os.environ.get("SOLORL_CACHE") or "~/.cache/solorl", "experts").expanduser()
     path = folder / f"{name}-{transitions}-{zlib.crc32(str(recipe).encode()):08x}.npz"
     try:
@@ -846,7 +847,7 @@ def parse_pair(name: str, arrays: Arrays) -> tuple[Pair, list[Episode]]:
         model = mujoco.MjModel.from_xml_string(xml, assets)
     except ValueError as error:
         raise UserError(f"its xml does not compile ({' '.join(str(error).split())}): mend it") from error
-    if len(grid := np.shape(arrays.get("time"))) == 2:  # stacked episodes, [E, T, ...]
+    if len(grid := np.shape(arrays.get("time", ()))) == 2:  # stacked episodes, [E, T, ...]
         arrays = {
             key: array.reshape(math.prod(grid), *array.shape[2:]) if key in ROWS and array.shape[:2] == grid else array
             for key, array in arrays.items()

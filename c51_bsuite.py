@@ -926,8 +926,8 @@ class Adam:
     @torch.no_grad()
     def step(self, gradients: Iterable[Tensor]) -> None:
         laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
-        tensors = self.weights, laid_out, self.means, self.squares, [], [self.count.add_(1)] * len(laid_out)
-        torch._fused_adam_(*tensors, **self.options, amsgrad=False, maximize=False)
+        counts, options = [self.count.add_(1)] * len(laid_out), self.options | dict(amsgrad=False, maximize=False)
+        torch._fused_adam_(self.weights, laid_out, self.means, self.squares, [], counts, **options)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(tensors=[self.count, *self.means, *self.squares])
@@ -1080,8 +1080,9 @@ class Agent(nn.Module):
             replay.prioritise(agents, batch.rows, self.priorities(batch, errors, outputs))
         self.descend(loss)
         if number % max(1, args.target_network_frequency // args.train_frequency) == 0:
+            target, online = self.target_and_online
             with torch.no_grad():
-                torch._foreach_copy_(*self.target_and_online)
+                torch._foreach_copy_(target, online)
         return {"losses/loss": loss.detach() / (len(self.rngs) * args.ensemble_size)}
 
     def probe(self, obs: Tensor) -> dict[str, Tensor]:

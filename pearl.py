@@ -771,8 +771,8 @@ class Adam:
     @torch.no_grad()
     def step(self, gradients: Iterable[Tensor]) -> None:
         laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
-        tensors = self.weights, laid_out, self.means, self.squares, [], [self.count.add_(1)] * len(laid_out)
-        torch._fused_adam_(*tensors, **self.options, amsgrad=False, maximize=False)
+        counts, options = [self.count.add_(1)] * len(laid_out), self.options | dict(amsgrad=False, maximize=False)
+        torch._fused_adam_(self.weights, laid_out, self.means, self.squares, [], counts, **options)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(tensors=[self.count, *self.means, *self.squares])
