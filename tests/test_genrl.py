@@ -153,7 +153,7 @@ def divergence(p, q):
 def test_the_pretraining_loss_matches_its_definition_and_leaves_out_zero_embeddings(monkeypatch):
     monkeypatch.setattr(genrl, "sample", genrl.mode)
     monkeypatch.setattr(genrl, "random_directions", lambda like: torch.eye(6)[0].expand_as(like))
-    agent = debug_agent("--free-nats 2 --reconstruction-weight 3")
+    agent = debug_agent("--free-nats 2 --reconstruction-weight 3 --aligner-noise 0.5")
     model, batch = agent.world_model, random_batch(agent)
     batch.embeddings[0, 1] = 0
     total, terms = agent.pretraining_loss(batch)
@@ -335,7 +335,7 @@ class OneBatch:
 def test_updates_never_read_the_device(flags, discrete):
     agent = debug_agent(flags, discrete, "meta")
     data, optimizers = OneBatch(agent), agent.make_optimizers()
-    losses = agent.pretrain(data, optimizers)
+    losses = agent.pretrain(data, optimizers, rate=1e-3)
     agent.begin_behaviour()
     assert {loss.is_meta for loss in (losses | agent.learn_behaviour(data, optimizers)).values()} == {True}
 
