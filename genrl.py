@@ -226,7 +226,7 @@ class Args:
 
 
 class Task(NamedTuple):
-    prompt: str | None = None
+    prompt: str = ""
     random_return: float | None = None
     expert_return: float | None = None
 
@@ -251,7 +251,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "debug": dict(
         image_size=16, collect_episodes=4, encoder=THUMBNAIL, total_timesteps=30, pretrain_updates=10, eval_every=15,
         log_every=2, num_eval_episodes=1, deter_dim=16, hidden_dim=16, mlp_layers=1, latents=4, classes=4, batch_size=2,
-        batch_length=8, num_starts=4, imagination_horizon=8,
+        batch_length=8, num_starts=4, imagination_horizon=10,
     ),
 }
 DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
@@ -265,7 +265,7 @@ DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
 )
 # The tests measure the returns of morph and cartpole. The other rows are those of GenRL's repository.
 TASKS = {env_id: Task(f"a {colour} {shape}", 2.3, 47.0) for env_id, (colour, shape) in MORPH_GOALS.items()} | {
-    "dm_control/cartpole-balance_sparse-v0": Task(None, 30, 1000),
+    "dm_control/cartpole-balance_sparse-v0": Task("", 30, 1000),
     "dm_control/cheetah-run-v0": Task("running like a quadruped", 9, 890),
     "dm_control/quadruped-run-v0": Task("spider running fast", 10, 930),
     "dm_control/quadruped-walk-v0": Task("spider walking fast", 10, 960),
@@ -318,7 +318,7 @@ def make_args(**flags: Any) -> Args:
     inherits = stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"})
     defaults = stored if inherits else preset_defaults(flags, stored)
     if eval_only:
-        defaults |= dict(device="auto", compile=False, track=False, capture_video=False)
+        defaults |= dict(device="auto", compile=False, track=False, capture_video=False) | foreign_repeat(stored, flags)
     args = checked(Args(**defaults | flags))
     for name in sorted(flags.keys() & idle_settings(args)):
         print(f"note: {flag(name)} has no effect with these settings")
@@ -328,43 +328,57 @@ def make_args(**flags: Any) -> Args:
 
 
 def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    preset = flags.get("preset", Args.preset)
     implied: dict[str, Any] = dict(encoder=NO_ENCODER) if flags.get("task_reward") else {}
     inherited = source_settings(flags, stored) if flags.get("init_from") else {}
     if data_dir := flags.get("data_dir"):
         with data_errors():
             implied = data_settings(Dataset(Path(data_dir), max(0, flags.get("data_limit", 0))), flags) | implied
-    env_id = (implied | inherited | flags).get("env_id", Args.env_id)
+    chosen = vars(Args()) | implied | inherited | flags
+    preset, env_id = chosen["preset"], chosen["env_id"]
     defaults = vars(Args()) | PRESETS[preset] | (DM_CONTROL_DEFAULTS[preset] if dm_domain(env_id) else {})
     behaviour_updates = defaults["total_timesteps"] - defaults["pretrain_updates"]
     defaults |= implied | inherited
     return defaults | dict(total_timesteps=(defaults | flags)["pretrain_updates"] + behaviour_updates)
 
 
-def source_settings(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """What a run takes from --init-from, beside the weights. One that has started no longer needs its source."""
-    source = Path(flags["init_from"])
+def run_folder(source: Path) -> str | None:
     folders = [source, *source.parents][:3]  # as far up as from snapshots/STEP.pt
-    folder = next((folder for folder in folders if (folder / "args.json").exists()), None)
-    settings = stored or stored_settings(folder and str(folder))
-    inherited = {name: settings[name] for name in WEIGHT_SETTINGS if name in settings}
+    return next((str(folder) for folder in folders if (folder / "args.json").exists()), None)
+
+
+def source_settings(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """What a run takes from --init-from, beside the weights. One that has started needs only the source's data."""
+    folder = run_folder(Path(flags["init_from"]))
+    settings = stored or stored_settings(folder)
+    inherited = {name: settings[name] for name in ("preset", *WEIGHT_SETTINGS) if name in settings}
     if not parts(flags.get("reset", "")) & set(MODEL_PARTS):
         inherited["pretrain_updates"] = 0
-    needs_data = (inherited | flags).get("pretrain_updates") != 0 or flags.get("starts", "data") == "data"
-    if needs_data and "data_dir" not in flags:
+    old_id = settings.get("env_id", NO_ENV)
+    new_id, pretrains = flags.get("env_id", old_id), (inherited | flags).get("pretrain_updates") != 0
+    if flags.get("task_reward") and not pretrains and old_id not in (NO_ENV, new_id):
+        print(f"note: the reward head learned the rewards of {old_id}, and not those of {new_id}")
+    if NO_ENV not in (old_id, new_id) and dynamics(old_id) != dynamics(new_id):
+        return {name: value for name, value in inherited.items() if name not in ("action_repeat", "render_size")}
+    if (pretrains or flags.get("starts", "data") == "data") and "data_dir" not in flags:
         inherited |= {name: settings[name] for name in ("data_dir", "data_limit", "cache_dir") if name in settings}
         if folder and not stored and (folder / OWN_EPISODES).is_dir():
             inherited["data_dir"] = str(folder / OWN_EPISODES)
-    return inherited
+    return inherited | foreign_repeat(settings, flags)
+
+
+def foreign_repeat(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, int]:
+    """Other tools repeat dm_control's actions twice, which counts once an environment is named for their data."""
+    is_unstated = settings.get("env_id") == NO_ENV and settings["action_repeat"] == 1
+    return dict(action_repeat=2) if is_unstated and dm_domain(flags.get("env_id", "")) else {}
 
 
 def data_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
-    """Those that our own files store. Other tools render in full, and repeat dm_control's actions twice."""
+    """Those that our own files store. Other tools render in full."""
     if not data.has_frames:
         raise UserError(f"{data.folder} holds no frames: give pixel episodes, as from dreamer.py --encoder-type pixel")
     side = data.obs_shape(data.obs_keys(pixels=True), pixels=True)[0]
-    repeat = 2 if dm_domain(flags.get("env_id", "")) else 1
-    settings: dict[str, Any] = dict(env_id=NO_ENV, action_repeat=repeat, render_size=side, cheap_render=False)
+    settings: dict[str, Any] = dict(env_id=NO_ENV, action_repeat=1, render_size=side, cheap_render=False)
+    settings |= foreign_repeat(settings, flags)
     settings |= {name: value for name, value in data.about.items() if name in EPISODE_SETTINGS and name != "image_size"}
     env_id = settings["env_id"]  # Gymnasium imports a module that an id names, which a file must not cause
     if ":" in env_id or not (dm_domain(env_id) or env_id in {NO_ENV, *MORPH_GOALS, *gym.registry}):
@@ -392,6 +406,10 @@ def parts(names: str) -> set[str]:
 def learning_parts(args: Args, stage: tuple[str, ...]) -> list[str]:
     idle = parts(args.freeze) | ({"connector", "aligner"} if args.encoder == NO_ENCODER else set())
     return [part for part in stage if part not in idle]
+
+
+def has_prompt(args: Args) -> bool:
+    return not args.task_reward and bool(args.prompt or args.prompt_file or TASKS.get(args.env_id, Task()).prompt)
 
 
 def needs_data(args: Args) -> bool:
@@ -438,10 +456,11 @@ def checked(args: Args) -> Args:
         if getattr(args, name) > 1:
             raise UserError(f"{flag(name)} must be at most 1")
     collects, ends = needs_data(args) and not args.data_dir, anchors(args)
-    prompts = (args.prompt is not None) + (args.prompt_file is not None) + args.task_reward
+    prompts = [prompt for prompt in (args.prompt, args.prompt_file) if prompt is not None]
+    shortest = CHUNK + 1 if args.alignment == "sequence" and not args.task_reward else 2  # for two offsets to compare
     problems = {
-        "give only one of --prompt, --prompt-file and --task-reward": prompts > 1,
-        "--prompt is empty: describe the behaviour": args.prompt is not None and not args.prompt.strip(),
+        "give only one of --prompt, --prompt-file and --task-reward": len(prompts) + args.task_reward > 1,
+        "the prompt is empty: give words or a file": not all(prompt.strip() for prompt in prompts),
         "--encoder none trains no connector: name an encoder, or use --task-reward with --starts data or uniform": (
             args.encoder == NO_ENCODER and (not args.task_reward or args.starts in ("connector", "mix"))
         ),
@@ -451,8 +470,7 @@ def checked(args: Args) -> Args:
         "--classes must be at least 2, and --hidden-dim at least 4": args.classes < 2 or args.hidden_dim < 4,
         f"--batch-length must be a multiple of {CHUNK}": args.batch_length % CHUNK,
         f"--embed-every must be at most {CHUNK}": args.embed_every > CHUNK,
-        f"--imagination-horizon must be at least 2, and {CHUNK} for --alignment sequence": args.imagination_horizon
-        < (CHUNK if args.alignment == "sequence" and not args.task_reward else 2),
+        f"--imagination-horizon must be at least {shortest} with these settings": args.imagination_horizon < shortest,
         "convolutions need --image-size 64; --conv-depth 0 takes any size": args.conv_depth and args.image_size != 64,
         "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
         "--reset, --freeze and --pretrain-updates 0 go with --init-from": not args.init_from
@@ -522,6 +540,11 @@ class Morph(gym.Env):
 def dm_domain(env_id: str) -> str:
     """Empty for environments outside dm_control."""
     return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+
+
+def dynamics(env_id: str) -> str:
+    """The same for tasks that differ only in their reward."""
+    return dm_domain(env_id) or ("morph" if env_id in MORPH_GOALS else env_id)
 
 
 def uses_mujoco(env_id: str) -> bool:
@@ -781,6 +804,11 @@ def load_encoder(args: Args, device: torch.device) -> Encoder:
     return Encoder() if args.encoder == THUMBNAIL else PretrainedEncoder(args.encoder, args.encoder_size, device)
 
 
+def on_white(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
 def read_clip(path: Path, size: int) -> Tensor:
     """A video's first 8 frames, at a stride if it is long, or an image: [N, 3, size, size]."""
 
@@ -789,8 +817,7 @@ def read_clip(path: Path, size: int) -> Tensor:
         return torch.stack([as_frame(image, size) for image in islice(images, 0, CHUNK * stride, stride)])
 
     with suppress(UnidentifiedImageError), Image.open(path) as file:
-        images = (ImageOps.exif_transpose(image).convert("RGB") for image in ImageSequence.Iterator(file))
-        return first_chunk(images, getattr(file, "n_frames", 1))
+        return first_chunk(map(on_white, ImageSequence.Iterator(file)), getattr(file, "n_frames", 1))
     from moviepy import VideoFileClip  # slow to import
 
     with VideoFileClip(path, audio=False) as clip:
@@ -808,7 +835,7 @@ def read_prompt(path: Path, encoder: Callable[[], Encoder]) -> tuple[int, Tensor
             content = json.loads(path.read_bytes())
             return int(content["encoder_id"]), torch.tensor(content["embedding"], dtype=torch.float32)
         frames = read_clip(path, encoder().size)
-    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
+    except (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"cannot read {path}: give a video, an image, a .npy vector or a run's prompt.json") from error
     return encoder().space.encoder_id, encoder().embed_frames(frames).sum(0)
 
@@ -817,12 +844,8 @@ def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Ten
     """The prompt as a unit vector, [E]. With none typed, the task's words, or a morph task's picture."""
     own_text, goal = TASKS.get(args.env_id, Task()).prompt, MORPH_GOALS.get(args.env_id)
     text = args.prompt or own_text
-    if args.prompt_file is not None:
+    if args.prompt_file:
         shown, (encoder_id, vector) = args.prompt_file, read_prompt(Path(args.prompt_file), encoder)
-    elif not text:
-        raise UserError(
-            f"--env-id {args.env_id} has no prompt of its own: give --prompt, --prompt-file or --task-reward"
-        )
     elif goal and not args.prompt and not encoder().reads_text:
         shown, encoder_id = f"a picture of {text}", encoder().space.encoder_id
         vector = encoder().embed_frames(as_frame(Morph(*goal).render(), encoder().size)[None])[0]
@@ -851,7 +874,9 @@ def embed_file(
         rows.copy_(encoder.embed_frames(torch.stack(list(islice(wanted, len(rows))))))
         each_step()
     np.save(buffer := io.BytesIO(), embeddings[::every].numpy())
-    write_atomically(path, buffer.getvalue())
+    # Under a name of its own first, since another run may be embedding the same file.
+    write_atomically(own := path.with_suffix(f".{secrets.token_hex(4)}.new"), buffer.getvalue())
+    own.replace(path)
     return embeddings
 
 
@@ -891,8 +916,20 @@ class Data:
         print(f"data: {len(dataset.files):,} files, {dataset.rows:,} frames, {self.replay.nbytes / 1e9:.2f} GB")
         if self.replay.columns["terminated"].any():
             print("note: the data has terminal steps, but GenRL's world model imagines no end to an episode")
-        if args.task_reward and args.pretrain_updates and not self.replay.columns["reward"].any():
+        self.note_mismatches()
+
+    def note_mismatches(self) -> None:
+        args, about = self.args, self.dataset.about
+        learns_rewards, env_id = args.task_reward and args.pretrain_updates, about.get("env_id", args.env_id)
+        if learns_rewards and not self.replay.columns["reward"].any():
             print("note: every reward in the data is zero, so --task-reward has nothing to follow")
+        if args.env_id == NO_ENV:
+            return
+        if dynamics(env_id) != dynamics(args.env_id) or (learns_rewards and env_id != args.env_id):
+            print(f"note: the data is from {env_id}, but the evaluation is in {args.env_id}")
+        for name in ("action_repeat", *(("render_size", "cheap_render") if dm_domain(env_id) else ())):
+            if about.get(name, value := getattr(args, name)) != value:
+                print(f"note: the data has {flag(name)} {about[name]}, but the evaluation has {value}")
 
     def stored_space(self) -> Space:
         if missing := [file.path for file in self.dataset.files if STORED_KEY not in file.headers]:
@@ -1752,15 +1789,22 @@ def check_memory(args: Args, device: torch.device) -> None:
             raise UserError(f"{flag(name)} needs over {needed / 1e9:.1f} GB, more than is free: lower it")
 
 
-def read_weights(source: Path) -> dict[str, Tensor]:
+def read_checkpoint(source: Path) -> dict[str, Any]:
     paths = [source / name for name in CHECKPOINTS] if source.is_dir() else [source]
     if not (paths := [path for path in paths if path.exists()]):
         raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
-    saved: dict[str, Tensor] = {}
-    load_first_whole(paths, lambda state: saved.update(state["agent"]))
-    if "connector.space" not in saved:
+    state: dict[str, Any] = {}
+    load_first_whole(paths, state.update)
+    if "connector.space" not in state.get("agent", ()):
         raise UserError(f"{source} is from another script: give a run of this one")
-    return saved
+    return state
+
+
+def source_weights(args: Args, source: Path) -> dict[str, Tensor]:
+    state, planned = read_checkpoint(source), stored_settings(run_folder(source)).get("pretrain_updates", 0)
+    if state["step"] < planned and not args.pretrain_updates:
+        print(f"note: {source} has had {state['step']} of {planned} pretraining updates; --pretrain-updates adds more")
+    return state["agent"]
 
 
 def saved_spaces(saved: dict[str, Tensor]) -> tuple[Actions, Space]:
@@ -1792,15 +1836,15 @@ def new_agent(
 ) -> Agent:
     """An agent that holds the prompt, and the weights of --init-from."""
     source, reset, spaces = Path(args.init_from or ""), parts(args.reset), {}
-    saved = read_weights(source) if args.init_from else {}
-    if not args.task_reward:
+    saved = source_weights(args, source) if args.init_from else {}
+    if has_prompt(args):
         spaces["the prompt"], prompt = embed_prompt(args, encoder)
     if needs_embeddings(args):
         spaces["the data's embeddings"] = data.stored_space() if data and args.encoder == STORED else encoder().space
     if saved and not reset >= {"connector", "aligner"}:
         spaces[f"the embeddings that {source} learned from"] = saved_spaces(saved)[1]
     agent = make_agent(args, actions or (data.actions if data else saved_spaces(saved)[0]), same_space(spaces), device)
-    if not args.task_reward:
+    if has_prompt(args):
         agent.prompt.copy_(prompt)
     if saved:
         load_weights(agent, saved, source, reset | {"prompt", "action_space"})
@@ -1931,7 +1975,7 @@ def stages(
     yield "embed"
 
     train_until(args.pretrain_updates, learner, data, env, run)
-    if not learner.pretraining and not args.task_reward:
+    if not learner.pretraining and has_prompt(args):
         show_prompt(agent, run)
     yield "pretrain"
 
@@ -1944,11 +1988,18 @@ def train(args: Args, stop_after: Stage | None = None) -> dict[str, float]:
     """Train, or resume, and return the last evaluation."""
     device = set_up_torch(args)
     check_memory(args, device)
+    has_goal = has_prompt(args) or args.task_reward  # the stages before the behaviour need none
     encoder = cache(partial(load_encoder, args, device))  # slow to load, and not every run needs it
     with nullcontext() if args.env_id == NO_ENV else make_env(args) as env:
         data = load_data(Path(args.data_dir), env, args, device) if args.data_dir else None
-        if args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS):
-            agent = make_agent(args, *saved_spaces(read_weights(Path(args.run_dir))), device)
+        resumes = args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS)
+        if not (has_goal or stop_after):
+            fix = "start a new run with --init-from this one, and give " if resumes else "give "
+            raise UserError(
+                f"--env-id {args.env_id} has no prompt of its own: {fix}--prompt, --prompt-file or --task-reward"
+            )
+        if args.run_dir and resumes:
+            agent = make_agent(args, *saved_spaces(read_checkpoint(Path(args.run_dir))["agent"]), device)
         else:
             with data_errors():
                 agent = new_agent(args, Actions.of(env) if env else None, data, encoder, device)
@@ -1960,7 +2011,8 @@ def train(args: Args, stop_after: Stage | None = None) -> dict[str, float]:
             if not learner.finished and stop_after in stages(learner, data, env, encoder, run):
                 run.saved_at = -math.inf  # so that it saves now
                 run.safe_point()
-                print(f"stopped after the {stop_after} stage: go on with --run-dir {run.dir}")
+                way = "--run-dir" if has_goal or learner.pretraining else "a prompt and --init-from"
+                print(f"stopped after the {stop_after} stage: go on with {way} {run.dir}")
                 return learner.score
     print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
     return learner.score

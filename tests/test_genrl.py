@@ -12,6 +12,7 @@ from runs import checkpoint, metrics, settings
 from torch.distributions import Categorical, kl_divergence
 
 import genrl
+from benchmarks.genrl_cartpole import ENV_ID, GAINS
 from genrl import Actions, Agent, Batch, Episode, Latents, Space
 
 CONV = "--conv-depth 2 --image-size 64"
@@ -71,8 +72,17 @@ def test_the_anchors_of_the_normalised_score_are_the_measured_returns(monkeypatc
     _, random, expert = genrl.TASKS[env_id := "morph/blue-circle-v0"]
     assert mean_return(env_id, random_policy, 300) == pytest.approx(random, abs=0.8)
     assert mean_return(env_id, morph_expert, 100) == pytest.approx(expert, abs=0.5)
-    random = genrl.TASKS[env_id := "dm_control/cartpole-balance-v0"].random_return
-    assert mean_return(env_id, random_policy, 8) == pytest.approx(random, abs=40)
+
+
+def test_cartpoles_anchors_are_measured_and_doing_nothing_falls_well_short(monkeypatch):
+    def controller(env):
+        return torch.tensor([GAINS @ env.get_wrapper_attr("physics").get_state()]).clamp(-1, 1).float()
+
+    monkeypatch.setattr(genrl.DmControlPixels, "frame", lambda *_: np.zeros((4, 4, 3), np.uint8))
+    _, random, expert = genrl.TASKS[ENV_ID]
+    assert mean_return(ENV_ID, random_policy, 10) == pytest.approx(random, abs=15)
+    assert mean_return(ENV_ID, controller, 2) == expert
+    assert mean_return(ENV_ID, lambda _: torch.zeros(1), 5) == pytest.approx(350, abs=60)
 
 
 @pytest.mark.parametrize(("state", "paid"), [((2.9, 0.9), 1), ((0.3, 0.7), 1), ((0.4, 1), 0), ((0, 0.6), 0)])
@@ -255,6 +265,14 @@ def test_the_actors_gradient_comes_through_the_frozen_model(flags, discrete):
     assert all(weight.grad.any() for weight in agent.actor.parameters())
 
 
+@pytest.mark.parametrize(("flags", "responds"), [("", False), ("--no-detach-actor-input", True)])
+def test_the_gradient_of_an_action_reaches_its_state_only_if_asked(flags, responds):
+    agent = debug_agent(flags)
+    states = random_starts(agent).requires_grad_()
+    agent.actor(states).sum().backward()
+    assert (states.grad is not None) == responds
+
+
 @pytest.mark.parametrize(("starts", "share"), [("uniform", 0), ("mix", 0.5), ("connector", 1)])
 def test_data_free_starts_take_whole_latents_from_the_named_source(monkeypatch, starts, share):
     agent = debug_agent(f"--starts {starts} --warmup-steps 0 --num-starts 1000")
@@ -279,7 +297,7 @@ def test_the_warm_up_splits_the_starts_between_the_policy_and_random_actions(mon
 
 PROBE = "--encoder thumbnail --image-size 8 --deter-dim 32 --hidden-dim 48 --latents 8 --classes 6 --mlp-layers 1"
 PROBE += " --bins 63 --batch-length 8 --embed-every 1 --reconstruction-weight 30 --learning-rate 5e-3"
-BEHAVIOUR = "--total-timesteps 80 --batch-length 8 --num-starts 48 --imagination-horizon 8 --num-eval-episodes 4"
+BEHAVIOUR = "--total-timesteps 80 --batch-length 8 --num-starts 48 --imagination-horizon 10 --num-eval-episodes 4"
 BEHAVIOUR += " --behaviour-learning-rate 3e-3"
 
 

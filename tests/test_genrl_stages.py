@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import get_args, get_type_hints
 
@@ -86,6 +87,7 @@ def embedded_frames(monkeypatch):
         ("--prompt up", "reads no text"),
         ("--prompt-file absent.mp4", "no file absent.mp4"),
         *[(f"--prompt-file junk.{suffix}", f"cannot read junk.{suffix}") for suffix in ("mp4", "npy", "json")],
+        ("--prompt-file archive.npy", "cannot read archive.npy"),
         ("--prompt-file zero.npy", "not zero"),
         ("--prompt-file other.npy", "different encoders"),
         ("--encoder ./empty", "cannot embed .*empty"),
@@ -101,7 +103,7 @@ def embedded_frames(monkeypatch):
         ("--collect-length 6", "--collect-length"),
         ("--collect-episodes 1e12", "--collect-episodes"),
         ("--embed-every 9", "--embed-every"),
-        ("--imagination-horizon 7", "--imagination-horizon"),
+        ("--imagination-horizon 8", "--imagination-horizon must be at least 9"),
         ("--conv-depth 2", "--image-size 64"),
         ("--gamma 1.5", "--gamma"),
         ("--pretrain-updates 0", "--init-from"),
@@ -129,6 +131,7 @@ def test_bad_input_is_named_before_a_run_exists(flags, cause, source, tiny_model
     Path("empty").mkdir()
     for suffix in ("mp4", "npy", "json"):
         Path(f"junk.{suffix}").write_text("junk")
+    shutil.copy("states/0.npz", "archive.npy")
     np.save("zero.npy", np.zeros(48))
     np.save("other.npy", np.ones(48))
     with pytest.raises(SystemExit, match=f"^error: .*{cause}") as error:
@@ -154,11 +157,14 @@ def test_a_flag_with_nothing_to_do_is_pointed_out(capsys):
     [
         ("--total-timesteps 10", "learns no behaviour"),
         ("--task-reward --data-dir data", "every reward in the data is zero"),
+        ("--task-reward --data-dir {source} --env-id morph/blue-circle-v0", "data is from morph/red-triangle-v0"),
+        ("--task-reward --init-from {source} --env-id morph/blue-circle-v0", "rewards of morph/red-triangle-v0"),
+        ("--data-dir {source} --action-repeat 3", "data has --action-repeat 1, but the evaluation has 3"),
     ],
 )
-def test_a_run_that_cannot_learn_says_so(flags, note, capsys):
+def test_a_run_that_would_learn_the_wrong_thing_says_so(flags, note, source, capsys):
     write_episode(Path("data/0.npz"), trajectory(9)._replace(reward=torch.zeros(9)), {})
-    run(f"{flags} --stop-after data")
+    run(f"{flags.format(source=source)} --stop-after data")
     assert note in capsys.readouterr().out
 
 
@@ -217,6 +223,13 @@ def test_other_environments_are_collected_and_evaluated(flags):
     assert settings(genrl, "--data-dir run/episodes").env_id == flags.split()[1]
 
 
+def test_foreign_data_has_the_same_action_repeat_whenever_its_environment_is_named():
+    LAYOUTS["GenRL"][0](Path("data"), [trajectory(9)])
+    run("--data-dir data --stop-after data")
+    for flags in ("--data-dir data", "--init-from run", "--eval-only --run-dir run"):
+        assert settings(genrl, f"{flags} --env-id dm_control/reacher-easy-v0").action_repeat == 2
+
+
 def test_data_cannot_name_a_module_to_import():
     write_episode(Path("data/0.npz"), trajectory(9), dict(env_id="some_module:Env-v0"))
     assert settings(genrl, "--data-dir data").env_id == "none"
@@ -253,6 +266,20 @@ def test_embedding_again_changes_nothing_and_mends_only_what_is_missing(source, 
         assert_same_run(run_dir, source)
 
 
+def test_two_runs_may_embed_the_same_file_at_once(monkeypatch):
+    write_episode(Path("data/0.npz"), trajectory(9), {})
+    embed = partial(genrl.embed_file, load().dataset.first, "observation", genrl.Encoder(), 1, Path("cache"), list)
+    others = []
+
+    def other_run_overtakes(_):
+        monkeypatch.setattr(os, "fsync", lambda _: None)
+        others.append(embed())
+
+    monkeypatch.setattr(os, "fsync", other_run_overtakes)
+    assert embed().equal(others[0])
+    assert len(list(Path("cache").iterdir())) == 1
+
+
 def test_a_model_in_a_folder_serves_a_picture_and_is_known_by_its_weights(tiny_model):
     run(f"--encoder {tiny_model} --encoder-size 48 {BRIEF}", "first")
     run(f"--init-from first --encoder {shutil.copytree(tiny_model, 'moved')} --total-timesteps 2")
@@ -287,6 +314,11 @@ def test_videos_pictures_and_a_runs_own_embedding_give_the_same_prompt(source):
         assert prompt @ expected > 0.999
 
 
+def test_a_transparent_background_is_white():
+    Image.new("RGBA", (4, 4)).save("clear.png")
+    assert genrl.read_clip(Path("clear.png"), 4).min() == 255
+
+
 def test_a_long_clip_is_read_at_a_stride():
     first, *others = (Image.new("L", (4, 4), level) for level in range(256))
     first.save("ramp.gif", save_all=True, append_images=others)
@@ -298,7 +330,7 @@ def test_every_score_alignment_and_start_trains_the_policy_in_its_own_way(source
     variants = [f"--{name} {value}" for name in ("score", "alignment", "starts") for value in get_args(hints[name])[1:]]
     losses = set()
     for number, flags in enumerate(["", "--no-aligner", "--task-reward", *variants]):
-        run(f"--init-from {source} --total-timesteps 2 --imagination-horizon 10 --num-starts 16 {flags}", number)
+        run(f"--init-from {source} --total-timesteps 2 --num-starts 16 {flags}", number)
         assert changed_parts(str(number), source) - {"prompt"} == {"actor", "critic"}
         losses.add(metrics(str(number))[0]["losses/actor"])
     assert len(losses) == 3 + len(variants)
@@ -308,7 +340,7 @@ def test_the_three_returns_are_logged_side_by_side(source):
     run(f"--init-from {source} --total-timesteps 1 --random-return -10 --expert-return 30")
     last = metrics("run")[-1]
     assert last["eval/normalized_return"] == (last["eval/episodic_return"] + 10) / 40
-    assert 0 < last["eval/imagined_return"] <= 8  # a horizon of scores that are at most 1
+    assert 0 < last["eval/imagined_return"] <= 10  # a horizon of scores that are at most 1
 
 
 def test_the_task_reward_needs_no_encoder(monkeypatch):
@@ -328,7 +360,7 @@ def test_stage_by_stage_is_one_run_and_shows_videos_of_the_prompt_before_trainin
     assert checkpoint("run")["step"] == 10
     with VideoFileClip("run/prompt.mp4") as clip:
         frames = np.stack(list(clip.iter_frames()))
-    assert len(frames) == 9
+    assert len(frames) == 11
     assert frames[:, :8, :8].min() > 200 > frames[:, 140, 128].min()  # a figure on white
     genrl.main(["--run-dir", "run"])
     assert_same_run("run", source)
@@ -372,3 +404,41 @@ def test_a_data_free_run_reads_no_episodes_and_outlives_its_source(source, capsy
     run(f"{flags}0")
     assert checkpoint("run")["step"] == 20
     assert not list(Path().rglob("*.npz"))
+
+
+def test_a_model_is_pretrained_without_a_prompt_and_given_one_later(source, capsys):
+    write_episode(Path("data/0.npz"), trajectory(9), {})
+    run("--data-dir data --stop-after pretrain", "model")
+    assert "a prompt and --init-from model" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="--init-from this one"):
+        genrl.main(["--run-dir", "model"])
+    run(f"--init-from model --prompt-file {source}/prompt.json --total-timesteps 2")
+    assert changed_parts("run", "model") == {"actor", "critic", "prompt"}
+
+
+def test_a_source_that_has_not_finished_pretraining_is_pointed_out(source, capsys):
+    run(f"--init-from {source} --stop-after data", "whole")
+    run("--stop-after data", "raw")
+    assert "note" not in capsys.readouterr().out
+    run("--init-from raw --stop-after data")
+    assert "0 of 10 pretraining updates" in capsys.readouterr().out
+
+
+def test_a_source_passes_on_its_preset_but_its_data_only_to_the_same_dynamics(source):
+    same = settings(genrl, f"--init-from {source} --env-id morph/blue-circle-v0")
+    assert (same.preset, same.num_starts, same.data_dir) == ("debug", 4, str(source / "episodes/train"))
+    other = settings(genrl, f"--init-from {source} --env-id dm_control/reacher-easy-v0")
+    assert (other.data_dir, other.action_repeat) == (None, 8)
+
+
+@pytest.mark.parametrize(("flags", "shares"), [("", [1, 1, 1, 2 / 3, 1 / 3]), ("--no-anneal-lr", [1] * 5)])
+def test_the_learning_rate_falls_over_the_second_half_of_pretraining(monkeypatch, flags, shares):
+    rates, original = [], genrl.Agent.descend
+
+    def recording(agent, loss, inputs, optimizers, max_norm):
+        rates.append({group["lr"] for optimizer in optimizers for group in optimizer.param_groups})
+        return original(agent, loss, inputs, optimizers, max_norm)
+
+    monkeypatch.setattr(genrl.Agent, "descend", recording)
+    run(f"--pretrain-updates 6 --learning-rate 0.01 --stop-after pretrain {flags}")
+    assert [rate for (rate,) in rates[1:]] == pytest.approx([0.01 * share for share in shares])
