@@ -159,7 +159,7 @@ class Args:
     """rows in an update, over all of torchrun's processes"""
     learning_rate: float = 3e-3
     """Adam's learning rate"""
-    warmup_steps: Count = 200
+    warmup: Count = 200
     """updates over which it rises from zero"""
     grad_clip: float = 0.1
     """the bound on each element of the gradient"""
@@ -173,17 +173,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(
         threads=0, transitions=11_748, eval_every=10_000, num_eval_episodes=128, policy_average=1, normalize=False,
         width=256, feedforward_width=512, position_table=True, mlp_width=1024, total_timesteps=100_000,
-        batch_size=256, learning_rate=3e-4, warmup_steps=0,
+        batch_size=256, learning_rate=3e-4, warmup=0,
     ),
     "debug": dict(
         env_id="arm2/reach,arm4/twister", test_pairs="arm3/reach", transitions=200, eval_every=100, num_eval_episodes=2,
         policy_average=10, width=16, num_layers=1, feedforward_width=16, mlp_width=16, total_timesteps=200,
-        batch_size=16, warmup_steps=10, log_every=25,
+        batch_size=16, warmup=10, log_every=25,
     ),
 }
 MAY_BE_ZERO = {
     "seed", "threads", "keep_every", "checkpoint_seconds", "expert_noise", "min_expert_success", "eval_every",
-    "clock_hz", "learning_rate", "warmup_steps",
+    "clock_hz", "learning_rate", "warmup",
 }
 TRANSFORMER_DESIGN = ("width", "num_layers", "num_heads", "feedforward_width", "position_table")
 DESIGN = ("network", "goals", "clock_hz", "normalize", "mlp_width", "max_tokens", *TRANSFORMER_DESIGN)
@@ -908,10 +908,9 @@ def read_pair(name: str, path: Path, trains: bool, args: Args) -> Pair:
     # The boundary in a user's file depends on no flag, so that no later evaluation can cross it.
     reserved = math.ceil(len(episodes) / 5) if args.data_dir else args.num_eval_episodes
     pair.tests, pair.lessons = episodes[:reserved][: args.num_eval_episodes], episodes[reserved:] if trains else []
-    # Built-in lessons are played with noise, which is no fault of the expert.
-    success = (
-        pair.outcomes(episodes if args.data_dir else pair.tests)["success_rate"].mean() if len(pair.radii) else None
-    )
+    # A built-in expert may pass on its tests alone, since its lessons are played with noise.
+    samples = [episodes] if args.data_dir else [episodes, pair.tests]
+    success = max(pair.outcomes(sample)["success_rate"].mean() for sample in samples) if len(pair.radii) else None
     period, verdict = pair.substeps * pair.robot.model.opt.timestep, f"expert success {success or 0:.0%}"
     print(f"{name}: {len(episodes)} episodes, steps of {period:g} s, {'no goals' if success is None else verdict}")
     if trains and success is not None and success < args.min_expert_success:
@@ -1188,8 +1187,9 @@ def set_up_torch(args: Args) -> torch.device:
     if args.track and not importlib.util.find_spec("wandb"):
         raise UserError("--track needs Weights & Biases: pip install wandb")
     if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, size)
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     torch.manual_seed(args.seed)
     return torch.device(name)
@@ -1453,7 +1453,7 @@ class Learner:
             torch.compiler.cudagraph_mark_step_begin()
         (loss := self.loss(self.dataset.sample(self.team.rank, self.team.size))).backward()
         nn.utils.clip_grad_value_(self.weights, args.grad_clip, foreach=self.team.device.type != "meta")
-        self.optimizer.param_groups[0]["lr"] = args.learning_rate * min(1, self.step / max(1, args.warmup_steps))
+        self.optimizer.param_groups[0]["lr"] = args.learning_rate * min(1, self.step / max(1, args.warmup))
         self.optimizer.step()
         self.optimizer.zero_grad()
         with torch.no_grad():

@@ -31,7 +31,7 @@ import subprocess
 import sys
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -188,7 +188,7 @@ class Args:
     """the weight in the critics' loss of a task whose context holds no reward, and so says little about it"""
 
     # SAC
-    hidden_width: Count = 64
+    hidden_dim: Count = 64
     """the width of the policy's and the critics' hidden layers"""
     num_layers: Count = 3
     """hidden layers in every network"""
@@ -218,7 +218,7 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
-        threads=0, encoder_width=200, hidden_width=300, num_layers=3, batch_size=256, learning_rate=3e-4, tau=0.005,
+        threads=0, encoder_width=200, hidden_dim=300, num_layers=3, batch_size=256, learning_rate=3e-4, tau=0.005,
         gamma=0.99, alpha=1.0, reward_scale=5.0, kl_weight=0.1, initial_steps=2_000, tasks_per_iteration=5,
         prior_steps=400, posterior_steps=0, extra_steps=600, updates_per_iteration=4_000, meta_batch=16,
         context_size=256, num_eval_trials=1, eval_every=25_000, log_variance=False, latent_size=5,
@@ -227,7 +227,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "debug": dict(
         total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=10, initial_steps=20,
         tasks_per_iteration=5, prior_steps=20, posterior_steps=0, extra_steps=20, num_eval_trials=2, trial_steps=30,
-        prior_episodes=1, encoder_width=16, hidden_width=16, context_size=8, meta_batch=4, batch_size=8,
+        prior_episodes=1, encoder_width=16, hidden_dim=16, context_size=8, meta_batch=4, batch_size=8,
         updates_per_iteration=40, policy_average=10,
     ),
 }
@@ -451,7 +451,7 @@ class Body(Family):
         num_train_tasks=100, num_test_tasks=30, horizon=200, total_timesteps=500_000, eval_every=50_000,
         initial_steps=1_000, tasks_per_iteration=5, prior_steps=200, extra_steps=400, num_eval_trials=1,
         trial_steps=600, prior_episodes=2, posterior_steps=0, updates_per_iteration=1_000, gamma=0.97, tau=0.02,
-        reward_scale=1.0, alpha=0.1, kl_weight=0.01, latent_size=5, hidden_width=128, num_layers=2, context_size=64,
+        reward_scale=1.0, alpha=0.1, kl_weight=0.01, latent_size=5, hidden_dim=128, num_layers=2, context_size=64,
         meta_batch=16, batch_size=16, learning_rate=1e-3,
     )  # fmt: skip
 
@@ -759,13 +759,36 @@ def with_z(obs: Tensor, z: Tensor) -> Tensor:
 # ---- PEARL ----
 
 
+class Adam:
+    """torch's fused kernel, called directly: on small networks, torch.optim's bookkeeping outlasts the step itself."""
+
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self.count = self.weights[0].new_zeros(())
+        self.options: dict[str, Any] = dict(lr=learning_rate, beta1=beta, beta2=0.999, eps=eps, weight_decay=0.0)
+
+    @torch.no_grad()
+    def step(self, gradients: Iterable[Tensor]) -> None:
+        laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
+        tensors = self.weights, laid_out, self.means, self.squares, [], [self.count.add_(1)] * len(laid_out)
+        torch._fused_adam_(*tensors, **self.options, amsgrad=False, maximize=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(tensors=[self.count, *self.means, *self.squares])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for tensor, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
+            tensor.copy_(saved)
+
+
 class Agent(nn.Module):
     """SAC with a value network, in which every network also sees z, a guess at the task."""
 
     def __init__(self, obs_size: int, action_size: int, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.widths = args, device, Transitions.widths(obs_size, action_size)
-        inputs, shape = obs_size + args.latent_size, (args.hidden_width, args.num_layers)
+        inputs, shape = obs_size + args.latent_size, (args.hidden_dim, args.num_layers)
         self.encoder = ContextEncoder(self.widths, args)
         self.critics = nn.ModuleList(mlp(inputs + action_size, *shape, 1) for _ in range(2))
         self.value = mlp(inputs, *shape, 1)
@@ -778,7 +801,11 @@ class Agent(nn.Module):
             [*self.encoder.parameters(), *self.critics.parameters()],
             [*self.value.parameters(), *self.policy.parameters(), *([self.log_alpha] if args.autotune else [])],
         )
-        self.optimizers = [torch.optim.Adam(group, args.learning_rate, fused=device.type != "meta") for group in groups]
+        self.optimizers = [Adam(group, args.learning_rate) for group in groups]
+        self.followers = [  # slow weights, those that they follow, and the rate
+            (weights_of(self.target_value), weights_of(self.value), args.tau),
+            (weights_of(self.averages), weights_of(self.encoder, self.policy), 1 / args.policy_average),
+        ]
         compiled: Any = partial(torch.compile, mode="reduce-overhead", fullgraph=True)
         self.losses: list[Any] = [
             compiled(loss) if args.compile else loss for loss in (self.critic_loss, self.actor_loss)
@@ -872,8 +899,9 @@ class Agent(nn.Module):
         descend(self.optimizers[0], loss)
         loss, actor_metrics = self.losses[1](z, batch)
         descend(self.optimizers[1], loss)
-        follow(self.target_value, [self.value], self.args.tau)
-        follow(self.averages, [self.encoder, self.policy], 1 / self.args.policy_average)
+        with torch.no_grad():
+            for slow, online, rate in self.followers:
+                torch._foreach_lerp_(slow, online, rate)
         return {f"losses/{name}": value for name, value in (critic_metrics | actor_metrics).items()}
 
     def averaged(self) -> "Agent":
@@ -883,16 +911,12 @@ class Agent(nn.Module):
         return other
 
 
-@torch.no_grad()
-def follow(follower: nn.Module, leaders: list[nn.Module], rate: float) -> None:
-    weights: list[Tensor] = [weight for leader in leaders for weight in leader.parameters()]
-    torch._foreach_lerp_(list(follower.parameters()), weights, rate)
+def weights_of(*networks: nn.Module) -> list[Tensor]:
+    return [weight for network in networks for weight in network.parameters()]
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    loss.backward(inputs=optimizer.param_groups[0]["params"])  # the policy's loss must leave the critics alone
-    optimizer.step()
-    optimizer.zero_grad()
+def descend(optimizer: Adam, loss: Tensor) -> None:
+    optimizer.step(torch.autograd.grad(loss, optimizer.weights))  # the policy's loss must leave the critics alone
 
 
 # ---- Run bookkeeping: the same text in every script ----
@@ -915,8 +939,9 @@ def set_up_torch(args: Args) -> torch.device:
     if args.track and not importlib.util.find_spec("wandb"):
         raise UserError("--track needs Weights & Biases: pip install wandb")
     if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, size in ((-3, 2**25), (-1, 2**28)):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, size)
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     torch.manual_seed(args.seed)
     return torch.device(name)
@@ -1184,13 +1209,11 @@ class Learner:
             env.draw()  # a family that cannot should say so before training
 
     def check_sizes(self, width: int, device: torch.device) -> None:
-        args, depth, widest = self.args, self.args.num_layers, max(self.args.hidden_width, self.args.encoder_width)
+        args, depth, widest = self.args, self.args.num_layers, max(self.args.hidden_dim, self.args.encoder_width)
         activations = 2 * width + 2 * args.latent_size + 4 * depth * widest
         episodes = max(args.tasks_per_iteration, len(self.train_tasks)) * args.horizon
         trials = args.num_eval_trials * len(self.test_tasks) * (args.trial_steps + args.horizon)
-        require_memory(
-            8 * widest, activations, "--hidden-width, --encoder-width, --num-layers or --latent-size", device
-        )
+        require_memory(8 * widest, activations, "--hidden-dim, --encoder-width, --num-layers or --latent-size", device)
         require_memory(args.meta_batch * args.batch_size, 2 * activations, "--batch-size or --meta-batch", device)
         require_memory(args.meta_batch * args.context_size, activations, "--context-size", device)
         require_memory(episodes, 4 * width, "--tasks-per-iteration or --horizon", device)
@@ -1444,7 +1467,7 @@ def export_buffers(learner: Learner, run_dir: Path) -> None:
 
 def announce(learner: Learner) -> None:
     args, agent, count = learner.args, learner.agent, len(learner.train_tasks)
-    parameters = sum(weight.numel() for optimizer in agent.optimizers for weight in optimizer.param_groups[0]["params"])
+    parameters = sum(weight.numel() for optimizer in agent.optimizers for weight in optimizer.weights)
     rows = int(learner.replay.sizes.sum()) if args.data_dir else learner.expected_rows()
     tests = f"{len(learner.test_tasks)} held out" if learner.env.held_out else "no held-out set: tests use the same"
     print(f"pearl on {args.env_id}, preset {args.preset}, seed {args.seed}, device {agent.device}")

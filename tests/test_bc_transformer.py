@@ -102,7 +102,7 @@ def test_the_normaliser_comes_from_real_tokens_and_has_a_floor():
 
 
 def test_an_update_warms_up_clips_and_moves_the_average():
-    student = learner("--warmup-steps 4 --learning-rate 0.1 --grad-clip 1e-3 --policy-average 1")
+    student = learner("--warmup 4 --learning-rate 0.1 --grad-clip 1e-3 --policy-average 1")
     before = parameters_to_vector(student.weights).clone()
     student.update()
     assert (parameters_to_vector(student.weights) - before).abs().max().item() == pytest.approx(0.025, rel=1e-3)
@@ -236,6 +236,7 @@ def test_bad_settings_are_named_and_leave_nothing(flags, cause):
 
 def test_data_is_recorded_once_and_an_expert_that_fails_is_refused(monkeypatch):
     train("--expert-noise 50")  # which spoils the episodes, but not their labels
+    train("--env-id arm6/reach")  # which fails one of its two tests, and few of its lessons
     train("--cache-dir cache")
     monkeypatch.setattr(bc.Arm, "draw", lambda _, robot, count, rng: (np.zeros((count, 5)), np.full((count, 1, 3), 2)))
     train("--cache-dir cache")

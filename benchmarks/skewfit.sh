@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Makes the runs behind results/skewfit.csv. docs/sweeps.md has the options.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+runs() {
+    for seed in 1 2 3; do
+        echo "maze-$seed --seed $seed"
+        echo "rig-$seed --seed $seed --skew-alpha 0"
+    done
+    for seed in 1 2; do
+        echo "vqvae-$seed --seed $seed --goal-model vqvae"
+        echo "occluded-$seed --seed $seed --env-id occluded-maze"
+        echo "lstm-$seed --seed $seed --env-id occluded-maze --lstm"
+        echo "reacher-$seed --seed $seed --env-id reacher"
+    done
+}
+
+runs | python benchmarks/sweep.py skewfit.py --then "python benchmarks/collect.py skewfit {} --out {}" "$@"
