@@ -10,6 +10,7 @@ environment for its sixteen. The default preset departs from it in
 - its updates: fewer, on short sequences, at a far higher learning rate and with more weight on the decoder;
 - its policy: a shorter horizon, a lower discount, a slower actor and a larger entropy bonus.
 docs/dreamer.md gives the flag and the reason for each, and explains training from stored episodes.
+To learn from a text or video prompt instead of a reward, see genrl.py.
 """
 
 import copy

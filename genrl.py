@@ -2,7 +2,16 @@
 
     python genrl.py
 
-DOCSTRING
+That collects data, embeds it with SigLIP and learns "a red triangle" in about four minutes on one CPU core. Two seeds
+scored 0.82 and 1.00, where random actions score 0 and an expert 1. "A blue circle" then scored 1.01 and 0.19 in the
+same models. It needs the `genrl` extra. `--preset paper` has the published settings, whose scale has not been run.
+The default preset departs from it in
+- what it sees: small frames less their mean, through MLPs, and fewer and smaller ones for the encoder;
+- its size: narrow networks, small batches and far fewer updates, at higher learning rates;
+- its policy: a lower discount and a quicker target critic;
+- on dm_control: a longer action repeat, far more weight on the decoder, and an actor whose input is not detached.
+Both pool an image model over frames in place of InternVideo2, and collect with random actions.
+docs/genrl.md gives the flag and the reason for each, and the smaller differences.
 """
 
 import copy
@@ -137,7 +146,7 @@ class Args:
     """learn from every .npz episode below this folder, instead of collecting"""
     data_limit: Count = 0
     """read only the last files, with at most this many rows in all; 0 reads everything"""
-    collect_episodes: Count = 160
+    collect_episodes: Count = 128
     """episodes of random actions to collect, without --data-dir"""
     collect_length: Count = 23
     """agent steps after which each is cut off"""
@@ -159,9 +168,9 @@ class Args:
     """parts that do not learn, named in the same way"""
 
     # Schedule. No stage that learns steps the environment, so a step is an update.
-    total_timesteps: Count = 2600
+    total_timesteps: Count = 1700
     """updates in all: those after pretraining learn the behaviour. The default moves with --pretrain-updates"""
-    pretrain_updates: Count = 2400
+    pretrain_updates: Count = 1500
     """of the world model, connector and aligner; with --init-from the default is 0, unless one of them is reset"""
     eval_every: Count = 50
     """updates between evaluations, after pretraining; the last step always has one"""
@@ -193,13 +202,13 @@ class Args:
     """agent steps per sequence, a multiple of 8"""
     learning_rate: float = 2e-3
     """of the world model, the connector and the aligner"""
-    anneal_lr: bool = True
+    anneal_lr: bool = False
     """lower that rate to zero over the second half of pretraining"""
-    reconstruction_weight: float = 3.0
+    reconstruction_weight: float = 1.0
     """the weight of the decoder's loss"""
     free_nats: float = 1.0
     """the KL divergence that costs the world model nothing"""
-    aligner_noise: float = 0.7
+    aligner_noise: float = 0.5
     """the share of a random direction in the embeddings that the aligner learns to restore"""
 
     # Behaviour
@@ -244,9 +253,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         threads=0, checkpoint_seconds=600.0, image_size=64, cheap_render=False, collect_episodes=5000,
         collect_length=500, encoder_size=224, embed_every=1, total_timesteps=550_000, pretrain_updates=500_000,
         eval_every=5000, log_every=1000, deter_dim=1024, hidden_dim=1024, mlp_layers=4, latents=32, classes=32,
-        conv_depth=48, bins=255, batch_size=48, batch_length=48, learning_rate=1e-4, anneal_lr=False,
-        reconstruction_weight=1.0, aligner_noise=0.5, num_starts=1024, behaviour_learning_rate=3e-5, gamma=0.99,
-        slow_critic_every=100,
+        conv_depth=48, bins=255, batch_size=48, batch_length=48, learning_rate=1e-4, num_starts=1024,
+        behaviour_learning_rate=3e-5, gamma=0.99, slow_critic_every=100,
     ),
     "debug": dict(
         image_size=16, collect_episodes=4, encoder=THUMBNAIL, total_timesteps=30, pretrain_updates=10, eval_every=15,
@@ -256,9 +264,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
     fast=dict(
-        action_repeat=8, total_timesteps=3400, pretrain_updates=3000, eval_every=100, latents=32, anneal_lr=False,
-        reconstruction_weight=300.0, aligner_noise=0.5, detach_actor_input=False, behaviour_learning_rate=5e-4,
-        gamma=0.95,
+        action_repeat=8, total_timesteps=3400, pretrain_updates=3000, eval_every=100, latents=32,
+        reconstruction_weight=300.0, detach_actor_input=False, behaviour_learning_rate=5e-4, gamma=0.95,
     ),
     paper=dict(action_repeat=2),
     debug=dict(action_repeat=8),
@@ -1377,10 +1384,8 @@ class Agent(nn.Module):
         total = torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
         return total, {name: term.detach() for name, term in terms.items()}
 
-    def pretrain(self, data: Data, optimizers: dict[str, torch.optim.Optimizer], rate: float) -> dict[str, Tensor]:
+    def pretrain(self, data: Data, optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
         chosen = [optimizers[part] for part in self.pretrained_parts]
-        for group in (group for optimizer in chosen for group in optimizer.param_groups):
-            group["lr"] = rate
         return self.descend(self.compiled_pretraining, data.sample(self.args.batch_size), chosen, max_norm=1000)
 
     # Behaviour
@@ -1927,7 +1932,9 @@ def train_step(learner: Learner, data: Data | None, run: Run) -> None:
     with run.timing("update"):
         if data and learner.pretraining:
             share = min(1, 2 * (1 - learner.step / args.pretrain_updates)) if args.anneal_lr else 1
-            terms = agent.pretrain(data, learner.optimizers, share * args.learning_rate)
+            for group in (group for part in agent.pretrained_parts for group in learner.optimizers[part].param_groups):
+                group["lr"] = share * args.learning_rate
+            terms = agent.pretrain(data, learner.optimizers)
         else:
             if (learner.step - args.pretrain_updates) % args.slow_critic_every == 0 and "critic" in learner.optimizers:
                 agent.critic.slow.load_state_dict(agent.critic.live.state_dict())

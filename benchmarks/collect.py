@@ -23,15 +23,17 @@ from run_files import SCORE, find_runs, has_finished, read_records
 
 CURVES = {  # the tags that are kept from every evaluation, and plotted; for other scripts, the score
     "bc_transformer": ("eval/normalized_distance", "eval_new_body/normalized_distance"),
+    "genrl": ("eval/normalized_return",),
     "skewfit": ("eval/final_distance", "coverage/entropy"),
 }
 LAST_VALUE_ONLY = (  # patterns for the start of a tag
     "probes/",
+    "eval/imagined_return",
     "coverage/|eval/random_final_distance",
     "eval/(episodic_return_sem|return_episode_01|return_task_|train_return_)",
     "(eval|expert|random)(_(new|seen)_[a-z]+)?/(normalized_distance|success_rate)",
 )
-STEPS_ARE_UPDATES = {"bc_transformer"}
+STEPS_ARE_UPDATES = {"bc_transformer", "genrl"}
 NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every", "save_episodes"}
 
 

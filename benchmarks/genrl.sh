@@ -4,15 +4,23 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
+    blue="--env-id morph/blue-circle-v0" new_policy="--reset actor,critic"
+    longer="--collect-episodes 160 --pretrain-updates 2400 --anneal-lr --reconstruction-weight 3 --aligner-noise 0.7"
     for seed in 1 2; do
+        same_model="--seed $seed --init-from @red-$seed $new_policy"
         echo "red-$seed --seed $seed"
-        # Each of these learns a new policy in that run's frozen model.
-        same_model="--seed $seed --init-from @red-$seed --reset actor,critic"
-        echo "blue-$seed $same_model --env-id morph/blue-circle-v0"
+        echo "blue-$seed $same_model $blue"
         echo "red-data-free-$seed $same_model --starts mix"
-        echo "blue-data-free-$seed $same_model --env-id morph/blue-circle-v0 --starts mix"
+        echo "blue-data-free-$seed $same_model $blue --starts mix"
         echo "red-no-aligner-$seed $same_model --no-aligner"
+        echo "red-longer-$seed --seed $seed $longer"
+        echo "blue-longer-$seed --seed $seed --init-from @red-longer-$seed $new_policy $blue"
     done
+    encoder="--encoder facebook/dinov2-small --encoder-size 56 --embed-every 8"
+    echo "cartpole --data-dir runs/cartpole/episodes $encoder --prompt-file runs/cartpole/centre.mp4"
+    echo "cartpole-aside --init-from @cartpole $new_policy --prompt-file runs/cartpole/aside.mp4"
 }
 
+# The last file that it writes shows that it finished.
+[ -e runs/cartpole/aside.mp4 ] || python benchmarks/genrl_cartpole.py runs/cartpole
 runs | python benchmarks/sweep.py genrl.py --then "python benchmarks/collect.py genrl {} --out {}" "$@"

@@ -32,6 +32,7 @@ SCRIPTS = {
     "c51_bsuite": ["--env-id", "CartPole-v1"],
     "pearl": [],
     "bc_transformer": [],
+    "genrl": [],
     "skewfit": [],
 }
 # Faults hit the bookkeeping block, which is the same in every script, so one script takes them all.

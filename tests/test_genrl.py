@@ -12,8 +12,8 @@ from runs import checkpoint, metrics, settings
 from torch.distributions import Categorical, kl_divergence
 
 import genrl
-from benchmarks.genrl_cartpole import ENV_ID, GAINS
 from genrl import Actions, Agent, Batch, Episode, Latents, Space
+from genrl_cartpole import ENV_ID, GAINS
 
 CONV = "--conv-depth 2 --image-size 64"
 LN2, LN3 = math.log(2), math.log(3)
@@ -163,7 +163,7 @@ def divergence(p, q):
 def test_the_pretraining_loss_matches_its_definition_and_leaves_out_zero_embeddings(monkeypatch):
     monkeypatch.setattr(genrl, "sample", genrl.mode)
     monkeypatch.setattr(genrl, "random_directions", lambda like: torch.eye(6)[0].expand_as(like))
-    agent = debug_agent("--free-nats 2 --reconstruction-weight 3 --aligner-noise 0.5")
+    agent = debug_agent("--free-nats 2 --reconstruction-weight 3")
     model, batch = agent.world_model, random_batch(agent)
     batch.embeddings[0, 1] = 0
     total, terms = agent.pretraining_loss(batch)
@@ -353,7 +353,7 @@ class OneBatch:
 def test_updates_never_read_the_device(flags, discrete):
     agent = debug_agent(flags, discrete, "meta")
     data, optimizers = OneBatch(agent), agent.make_optimizers()
-    losses = agent.pretrain(data, optimizers, rate=1e-3)
+    losses = agent.pretrain(data, optimizers)
     agent.begin_behaviour()
     assert {loss.is_meta for loss in (losses | agent.learn_behaviour(data, optimizers)).values()} == {True}
 

@@ -431,7 +431,7 @@ def test_a_source_passes_on_its_preset_but_its_data_only_to_the_same_dynamics(so
     assert (other.data_dir, other.action_repeat) == (None, 8)
 
 
-@pytest.mark.parametrize(("flags", "shares"), [("", [1, 1, 1, 2 / 3, 1 / 3]), ("--no-anneal-lr", [1] * 5)])
+@pytest.mark.parametrize(("flags", "shares"), [("--anneal-lr", [1, 1, 1, 2 / 3, 1 / 3]), ("", [1] * 5)])
 def test_the_learning_rate_falls_over_the_second_half_of_pretraining(monkeypatch, flags, shares):
     rates, original = [], genrl.Agent.descend
 
