@@ -16,11 +16,13 @@ runs() {
         echo "red-longer-$seed --seed $seed $longer"
         echo "blue-longer-$seed --seed $seed --init-from @red-longer-$seed $new_policy $blue"
     done
+    if [ ! -e runs/cartpole/aside.mp4 ]; then
+        echo "the cartpole runs are left out until you run: python benchmarks/genrl_cartpole.py runs/cartpole" >&2
+        return
+    fi
     encoder="--encoder facebook/dinov2-small --encoder-size 56 --embed-every 8"
     echo "cartpole --data-dir runs/cartpole/episodes $encoder --prompt-file runs/cartpole/centre.mp4"
     echo "cartpole-aside --init-from @cartpole $new_policy --prompt-file runs/cartpole/aside.mp4"
 }
 
-# The last file that it writes shows that it finished.
-[ -e runs/cartpole/aside.mp4 ] || python benchmarks/genrl_cartpole.py runs/cartpole
 runs | python benchmarks/sweep.py genrl.py --then "python benchmarks/collect.py genrl {} --out {}" "$@"
