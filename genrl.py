@@ -271,7 +271,7 @@ DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
     debug=dict(action_repeat=8),
 )
 # The tests measure the returns of morph and cartpole. The other rows are those of GenRL's repository.
-TASKS = {env_id: Task(f"a {colour} {shape}", 2.3, 47.0) for env_id, (colour, shape) in MORPH_GOALS.items()} | {
+TASKS = {env_id: Task(f"a {colour} {shape}", 3.8, 47.8) for env_id, (colour, shape) in MORPH_GOALS.items()} | {
     "dm_control/cartpole-balance_sparse-v0": Task("", 30, 1000),
     "dm_control/cheetah-run-v0": Task("running like a quadruped", 9, 890),
     "dm_control/quadruped-run-v0": Task("spider running fast", 10, 930),
@@ -855,7 +855,8 @@ def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Ten
         shown, (encoder_id, vector) = args.prompt_file, read_prompt(Path(args.prompt_file), encoder)
     elif goal and not args.prompt and not encoder().reads_text:
         shown, encoder_id = f"a picture of {text}", encoder().space.encoder_id
-        vector = encoder().embed_frames(as_frame(Morph(*goal).render(), encoder().size)[None])[0]
+        frame = as_frame(Morph(*goal).render(), args.image_size)  # as blurred as the data
+        vector = encoder().embed_frames(resized(frame[None], encoder().size))[0]
     else:
         shown, encoder_id, vector = repr(text), encoder().space.encoder_id, encoder().embed_text(text)
     if vector.dim() != 1 or not 0 < vector.norm() < math.inf:

@@ -23,6 +23,7 @@ runs() {
     encoder="--encoder facebook/dinov2-small --encoder-size 56 --embed-every 8"
     echo "cartpole --data-dir runs/cartpole/episodes $encoder --prompt-file runs/cartpole/centre.mp4"
     echo "cartpole-aside --init-from @cartpole $new_policy --prompt-file runs/cartpole/aside.mp4"
+    echo "cartpole-detached --init-from @cartpole $new_policy --prompt-file runs/cartpole/centre.mp4 --detach-actor-input"
 }
 
 runs | python benchmarks/sweep.py genrl.py --then "python benchmarks/collect.py genrl {} --out {}" "$@"

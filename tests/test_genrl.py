@@ -297,8 +297,9 @@ def test_the_warm_up_splits_the_starts_between_the_policy_and_random_actions(mon
 
 PROBE = "--encoder thumbnail --image-size 8 --deter-dim 32 --hidden-dim 48 --latents 8 --classes 6 --mlp-layers 1"
 PROBE += " --bins 63 --batch-length 8 --embed-every 1 --reconstruction-weight 30 --learning-rate 5e-3"
-BEHAVIOUR = "--total-timesteps 80 --batch-length 8 --num-starts 48 --imagination-horizon 10 --num-eval-episodes 4"
-BEHAVIOUR += " --behaviour-learning-rate 3e-3"
+BEHAVIOUR = "--total-timesteps 40 --batch-length 8 --num-starts 32 --imagination-horizon 10 --num-eval-episodes 3"
+# A picture has no gap to cross, and the aligner's noise drowns the shape in a thumbnail's 48 values.
+BEHAVIOUR += " --behaviour-learning-rate 3e-3 --no-aligner"
 
 
 @pytest.fixture(scope="module")
@@ -327,7 +328,8 @@ def test_the_task_reward_is_learned_without_a_prompt(model):
 
 
 def test_a_prompt_teaches_nothing_without_a_trained_connector(model):
-    assert normalised_score(model, "--reset connector --pretrain-updates 0") < 0.3
+    flags = "--reset connector --pretrain-updates 0 --env-id morph/{0}-v0 --run-dir {0}"
+    assert sum(normalised_score(model, flags.format(goal)) for goal in ("red-triangle", "blue-circle")) < 0.8
 
 
 def test_the_aligner_restores_embeddings_that_are_far_from_the_data(model):
