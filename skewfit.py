@@ -245,6 +245,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 VQVAE_DEFAULTS: dict[str, dict[str, Any]] = {
     "fast": dict(goal_source="model", num_filters=16, model_updates=40, total_timesteps=60_000),
     "paper": dict(num_filters=128, model_batch_size=128),
+    "debug": dict(goal_source="model"),
 }
 MAY_BE_ZERO = {
     "seed", "threads", "keep_every", "checkpoint_seconds", "eval_every", "warmup_iterations", "model_updates",
@@ -255,7 +256,7 @@ MAY_BE_ZERO = {
 NEAR_STEPS, FAR_STEPS = 2, 10  # of the time-contrastive loss
 
 
-# ---- Command line: a flag beats the preset, whose values may differ by task and goal model ----
+# ---- Command line: a flag beats the task's defaults, which beat the goal model's and the preset ----
 
 
 def flag(name: str) -> str:
@@ -283,10 +284,12 @@ def make_args(**flags: Any) -> Args:
             stored.update(device="auto", compile=False, track=False, capture_video=False)
         return checked(Args(**stored | flags))
     preset = flags.get("preset", Args.preset)
-    defaults = world_of(flags.get("env_id", Args.env_id)).defaults | PRESETS[preset]
-    defaults |= VQVAE_DEFAULTS.get(preset, {}) if flags.get("goal_model") == "vqvae" else {}
-    defaults |= dict(beta="0.02") if flags.get("encoder_type") == "state" else {}  # its errors are far smaller
-    defaults |= dict(matching_weight=10.0) if flags.get("lstm") else {}
+    defaults = PRESETS[preset] | (VQVAE_DEFAULTS[preset] if flags.get("goal_model") == "vqvae" else {})
+    defaults |= world_of(flags.get("env_id", Args.env_id)).defaults.get(preset, {})
+    if flags.get("encoder_type") == "state":
+        defaults["beta"] = "0.02"  # a state's squared error is far smaller than a frame's
+    elif flags.get("lstm"):
+        defaults["matching_weight"] = 50.0 if preset == "paper" else 10.0
     args = checked(Args(**defaults | flags))
     if unused := flags.keys() & without_effect(args):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
@@ -379,7 +382,7 @@ class World:
     action_size = 2  # actions lie between -1 and 1
     action_repeat = 1
     occluded = False
-    defaults: ClassVar[dict[str, Any]] = {}  # of `Args`
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of `Args`, by preset
 
     def __init__(self, args: Args) -> None:
         self.args = args
@@ -465,7 +468,7 @@ class Maze(World):
 class OccludedMaze(Maze):
     """A bar sweeps over the maze and hides the point. Like ROLL's arm after segmentation, it shows only by that.
 
-    The third number of a state is where the bar is. Goals are shown without it.
+    The third number of a state is where the bar is. Evaluation goals are shown without it.
     """
 
     BAR_WIDTH, BAR_SPEED, BAR_TURN = 1.2, 0.4, 1.8
@@ -492,8 +495,11 @@ class Reacher(World):
     LIMITS, LINK = np.radians([180, 160]), 0.12
     action_repeat = 4
     defaults: ClassVar = dict(
-        horizon=25, total_timesteps=100_000, eval_every=20_000, num_eval_episodes=50, latent_size=6, num_filters=16,
-        beta="0:0,500:0.1", model_updates=120, gamma=0.8, target_entropy=-0.5,
+        fast=dict(
+            horizon=25, total_timesteps=100_000, eval_every=20_000, num_eval_episodes=50, latent_size=6, num_filters=16,
+            beta="0:0,500:0.1", model_updates=120, gamma=0.8, target_entropy=-0.5,
+        ),
+        paper=dict(total_timesteps=1_240_000, eval_every=40_000),  # as many iterations as on the mazes
     )  # fmt: skip
 
     def __init__(self, args: Args) -> None:
@@ -845,6 +851,15 @@ def matching_loss(blanked: Tensor, clean: Tensor, index: Tensor) -> Tensor:
     return ((blanked - clean).square().sum(2) * affected).sum() / affected.sum()
 
 
+def tie_loss(outputs: Tensor, by_frame: Tensor, frames: Tensor) -> Tensor:
+    """Keeps the LSTM's outputs near each frame's own latent, so that they cannot collapse.
+
+    A frame counts by how much of the foreground it shows, or an empty one would teach the LSTM to forget.
+    """
+    shown = frames.flatten(2).square().sum(2)  # [N, L]
+    return ((outputs - by_frame.detach()).square().sum(2) * shown).sum() / (shown.sum() + 1e-6)
+
+
 def contrastive_loss(latents: Tensor) -> Tensor:
     """A hinge of margin 1 on squared distances, over every triplet of an anchor, a near frame and a far one."""
     steps = torch.arange(latents.shape[1], device=latents.device)
@@ -1006,11 +1021,14 @@ class Agent(nn.Module):
         return self.model.encode(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
 
     @torch.no_grad()
-    def latents(self, obs: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
-        """What SAC sees of consecutive observations, [N, L, ...], and the LSTM's state after them."""
+    def raw_latents(self, obs: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
+        """The latents of consecutive observations, [N, L, ...], and the LSTM's state after them."""
         latents = self.encode(self.frames(obs))
-        if self.lstm:
-            latents, memory = self.lstm(latents, memory)
+        return self.lstm(latents, memory) if self.lstm else (latents, None)
+
+    def latents(self, obs: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
+        """The same, as SAC sees them."""
+        latents, memory = self.raw_latents(obs, memory)
         return (latents - self.latent_mean) / self.latent_scale, memory
 
     def goal_latents(self, obs: Tensor) -> Tensor:
@@ -1038,8 +1056,8 @@ class Agent(nn.Module):
         by_frame = self.encode(frames)
         both = self.lstm(by_frame)[0] if self.lstm else by_frame
         latents, blanked = both.tensor_split([len(batch.window_obs)])
-        if self.lstm:  # this ties it to the goal model's latents, so that it cannot collapse
-            losses["lstm"] = 0.5, (latents - by_frame[: len(latents)].detach()).square().sum(2).mean()
+        if self.lstm:
+            losses["lstm"] = 0.5, tie_loss(latents, by_frame[: len(latents)], frames[: len(latents)])
         if args.matching_weight:
             losses["matching"] = args.matching_weight, matching_loss(blanked, latents, index)
         if args.contrastive_weight:
@@ -1343,10 +1361,11 @@ class Learner:
     """All that changes during training, and so all that a checkpoint holds."""
 
     COUNTERS = ("step", "iteration_start", "iterations", "updates", "updates_owed", "model_updates", "model_owed")
-    RECORDS = ("eval_due", "visits", "unlogged", "score", "best_return")
+    RECORDS = ("skew_due", "eval_due", "visits", "unlogged", "score", "best_return")
 
     def __init__(self, args: Args, device: torch.device, env: World) -> None:
-        self.args, self.env, self.eval_due, self.visits = args, env, False, count_visits(np.zeros((0, 2)))
+        self.args, self.env, self.visits = args, env, count_visits(np.zeros((0, 2)))
+        self.skew_due = self.eval_due = False
         self.step = self.iteration_start = self.iterations = 0
         self.updates = self.updates_owed = self.model_updates = self.model_owed = 0
         self.unlogged, self.score, self.best_return = dict[str, float](), dict[str, float](), -math.inf
@@ -1359,7 +1378,7 @@ class Learner:
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.args.total_timesteps and not (self.updates_owed or self.eval_due)
+        return self.step >= self.args.total_timesteps and not (self.skew_due or self.updates_owed or self.eval_due)
 
     def rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng([self.args.seed, stream, self.iterations])
@@ -1426,7 +1445,7 @@ def propose_goals(learner: Learner, first_obs: Tensor, rng: np.random.Generator)
         weights = replay.weights.numpy(force=True).astype(float)
         picks = rng.choice(replay.candidates.numpy(force=True), len(first_obs), p=weights / weights.sum())
         return replay.all_obs[torch.from_numpy(picks)]
-    return torch.cat([agent.observations(agent.model.sample(agent.frames(obs), rng)) for obs in first_obs.split(CHUNK)])
+    return agent.observations(agent.model.sample(agent.frames(first_obs), rng))
 
 
 def evaluation_goals(env: World, count: int) -> np.ndarray:
@@ -1535,45 +1554,48 @@ def collect(learner: Learner, each_step: Hook) -> None:
     learner.replay.add_episodes(obs, goal_obs, actions)
     learner.visits += count_visits(env.coordinates(states[:, 1:]))
     learner.iteration_start, learner.step = learner.step, learner.step + len(obs) * args.horizon * env.action_repeat
-    learner.iterations += 1
+    learner.iterations, learner.skew_due = learner.iterations + 1, True
 
 
 @torch.no_grad()
-def skew_replay(learner: Learner) -> None:
+def skew_replay(learner: Learner, each_chunk: Hook = lambda: None) -> None:
     """Weigh stored frames by how unlikely the goal model finds them, before it trains on the newest."""
     args, agent, replay, rng = learner.args, learner.agent, learner.replay, learner.rng(SKEW_STREAM)
-    replay.candidates, warming_up = replay.draw_candidates(rng), learner.iterations <= args.warmup_iterations
-    log_density = torch.zeros(len(replay.candidates), device=agent.device)
+    candidates, warming_up = replay.draw_candidates(rng), learner.iterations <= args.warmup_iterations
+    log_density = torch.zeros(len(candidates), device=agent.device)
     if args.skew_alpha and not warming_up:
-        chunks = (map(agent.frames, replay.with_first(index)) for index in replay.candidates.split(CHUNK))
-        log_density = torch.cat([agent.model.log_density(frames, first, rng) for frames, first in chunks])
+        for index, densities in zip(candidates.split(CHUNK), log_density.split(CHUNK), strict=True):
+            frames, first = map(agent.frames, replay.with_first(index))
+            densities.copy_(agent.model.log_density(frames, first, rng))
+            each_chunk()
         require_finite(density=log_density)
-    replay.weights = skew_weights(log_density, args.skew_alpha, args.density_floor)
+    replay.candidates, replay.weights = candidates, skew_weights(log_density, args.skew_alpha, args.density_floor)
     learner.unlogged["charts/effective_sample_size"] = 1 / replay.weights.square().sum().item()
     learner.model_owed = args.warmup_model_updates if warming_up else args.model_updates
-    learner.updates_owed = args.updates_per_iteration
+    learner.updates_owed, learner.skew_due = args.updates_per_iteration, False
     if learner.model_owed and isinstance(agent.model, VQVAE):
         agent.model.restart_unused_codes(agent.frames(replay.all_obs[replay.candidates[:CHUNK]]))
 
 
-def encode_replay(learner: Learner) -> None:
+def encode_replay(learner: Learner, each_chunk: Hook = lambda: None) -> None:
     """Latents go stale as the goal model learns. The same weights give the same ones, so no checkpoint holds them."""
     args, agent, replay, rng = learner.args, learner.agent, learner.replay, learner.rng(POOL_STREAM)
-    agent.latent_mean.zero_()
-    agent.latent_scale.fill_(1)
-    chunks = replay.obs.split(math.ceil(CHUNK / args.horizon))
-    replay.latents = torch.cat(
-        [torch.cat([agent.latents(obs[:, :-1])[0], agent.goal_latents(obs[:, -1])[:, None]], dim=1) for obs in chunks]
-    )
+    chunks = []
+    for obs in replay.obs.split(math.ceil(CHUNK / args.horizon)):  # a goal starts from a blank memory
+        chunks.append(torch.cat([agent.raw_latents(part)[0] for part in (obs[:, :-1], obs[:, -1:])], dim=1))
+        each_chunk()
+    replay.latents = torch.cat(chunks)
     if args.standardise:
         variance, mean = torch.var_mean(replay.latents, dim=(0, 1))
         agent.latent_mean.copy_(mean)
         agent.latent_scale.copy_(variance.sum().sqrt() + 1e-6)
         replay.latents.sub_(agent.latent_mean).div_(agent.latent_scale)
     first_obs = replay.obs[torch.from_numpy(rng.integers(len(replay.obs), size=args.goal_pool)), 0]
-    replay.proposed = torch.cat(
-        [agent.goal_latents(obs) for obs in propose_goals(learner, first_obs, rng).split(CHUNK)]
-    )
+    chunks = []
+    for obs in first_obs.split(CHUNK):
+        chunks.append(agent.goal_latents(propose_goals(learner, obs, rng)))
+        each_chunk()
+    replay.proposed = torch.cat(chunks)
 
 
 def note(learner: Learner, losses: Metrics) -> None:
@@ -1594,30 +1616,30 @@ def end_iteration(learner: Learner, run: Run) -> None:
 
 
 def train_step(learner: Learner, run: Run) -> None:
-    """What the iteration owes next: its episodes, one update of the goal model, or one of SAC."""
-    agent, replay = learner.agent, learner.replay
-    if not learner.updates_owed:
-        with run.timing("collect"):
-            collect(learner, run.safe_point)
+    """What the iteration owes next: the skew, an update of the goal model, or one of SAC. Else, the next's episodes."""
+    agent, replay, model_phase = learner.agent, learner.replay, learner.skew_due or learner.model_owed
+    if learner.skew_due:
         with run.timing("skew"):
-            skew_replay(learner)
+            skew_replay(learner, run.safe_point)
     elif learner.model_owed:
         with run.timing("model"):
             losses = agent.update_model(replay.sample_frames(), learner.model_updates)
         learner.model_updates, learner.model_owed = learner.model_updates + 1, learner.model_owed - 1
         if not learner.model_owed:
             note(learner, losses)
-    else:
+    elif learner.updates_owed:
         with run.timing("update"):
             losses = agent.update(replay.sample())
         learner.updates, learner.updates_owed = learner.updates + 1, learner.updates_owed - 1
         if not learner.updates_owed:
             note(learner, losses)
             end_iteration(learner, run)
-        return
-    if not learner.model_owed:
+    else:
+        with run.timing("collect"):
+            collect(learner, run.safe_point)
+    if model_phase and not learner.model_owed:
         with run.timing("encode"):
-            encode_replay(learner)
+            encode_replay(learner, run.safe_point)
 
 
 def announce(learner: Learner) -> None:

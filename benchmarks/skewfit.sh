@@ -13,6 +13,8 @@ runs() {
         echo "occluded-$seed --seed $seed --env-id occluded-maze"
         echo "lstm-$seed --seed $seed --env-id occluded-maze --lstm"
         echo "reacher-$seed --seed $seed --env-id reacher"
+        echo "model-$seed --seed $seed --goal-source model"
+        echo "state-$seed --seed $seed --encoder-type state"
     done
 }
 

@@ -1,4 +1,6 @@
+import inspect
 import math
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
@@ -6,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from moviepy import VideoFileClip
-from runs import assert_same_run, checkpoint, metrics, settings
+from runs import assert_same_run, assert_same_weights, checkpoint, metrics, settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributions import Normal, TanhTransform, TransformedDistribution, kl_divergence
 from torch.nn.utils import parameters_to_vector
@@ -199,7 +201,41 @@ def test_the_vqvae_takes_the_nearest_code_passes_gradients_and_revives_unused_co
     assert (torch.autograd.grad(latents.sum(), outputs)[0] == 1).all()
 
 
+def test_the_vqvae_loss_density_and_samples_are_made_of_their_parts(rng):
+    model, (frames, first) = make_agent("--goal-model vqvae --decoder-variance 2").model, torch.randn(2, 8, *FRAME)
+    model.restart_unused_codes(first)
+    outputs, codes, latents = model.quantise(frames)
+    errors, gap = (model.decode(latents) - frames).square(), outputs - model.codebook(codes)
+    logits = model.prior(codes, model.encode(first)).permute(0, 3, 1, 2)
+    surprise = torch.nn.functional.cross_entropy(logits, codes, reduction="none")
+    loss, parts = model.loss(frames, first, torch.tensor(1.0))
+    torch.testing.assert_close(loss, errors.mean() + 1.25 * gap.square().mean() + surprise.mean())
+    pull = torch.autograd.grad(parts["quantisation"], model.encoder[-1].bias)[0]
+    torch.testing.assert_close(pull, 0.25 * 2 * gap.mean((0, 1, 2)) / 3)
+    torch.testing.assert_close(model.log_density(frames, first, rng), -errors.sum((1, 2, 3)) / 4 - surprise.sum((1, 2)))
+
+    model.prior.layers[-1].condition.weight.data *= 1000
+    same, again, other = (model.sample(given, np.random.default_rng(0)) for given in (first, first, frames))
+    assert torch.equal(same, again)
+    assert not torch.equal(same, other)
+
+
 # ---- Auxiliary losses ----
+
+
+def test_an_empty_frame_does_not_tie_the_lstm():
+    outputs, frames = torch.tensor([[[1.0], [9.0], [2.0]]]), torch.tensor([[[1.0], [0.0], [-1.0]]])
+    assert skewfit.tie_loss(outputs, torch.zeros(1, 3, 1), frames).item() == pytest.approx(2.5)
+
+
+def test_the_dynamics_loss_vanishes_for_the_true_linear_map(numbered, monkeypatch):
+    agent = skewfit.Agent((2,), 2, debug("--encoder-type state --latent-size 2 --dynamics-weight 1"), CPU)
+    monkeypatch.setattr(agent, "encode", lambda frames: frames)
+    numbered.candidates, numbered.weights = torch.zeros(1).long(), torch.ones(1)
+    agent.dynamics.weight.data = torch.eye(2).repeat(1, 2) / 2
+    for bias, expected in ((1.0, 0), (3.0, 4)):
+        agent.dynamics.bias.data = torch.tensor([0, bias])
+        assert agent.window_losses(numbered.sample_frames())["dynamics"][1] == expected
 
 
 def test_blanking_takes_half_of_one_later_frame():
@@ -308,6 +344,14 @@ def test_the_sac_losses_match_torch_distributions():
     assert agent.actor_loss(batch)[1]["actor_loss"].item() == pytest.approx(expected.item(), abs=1e-3)
 
 
+@pytest.mark.parametrize(("target", "rises"), [(0.69, True), (-3, False)])
+def test_the_temperature_moves_the_entropy_toward_its_target(target, rises):
+    agent = make_agent(f"--target-entropy {target} --init-temperature 1")
+    agent.policy[-1].bias.data[2:] = -1.5
+    agent.update(synthetic_batches(agent)[1])
+    assert (agent.log_alpha > 0) == rises
+
+
 @pytest.mark.parametrize("flags", VARIANTS)
 def test_each_update_moves_all_of_its_own_weights_and_no_others(flags):
     agent = make_agent(flags)
@@ -365,9 +409,36 @@ def test_it_learns_to_reach_goals_from_pixels_but_not_with_a_blind_encoder(monke
 
 def test_the_true_state_reaches_the_agent_only_through_its_frames(monkeypatch):
     train("--run-dir honest")
-    monkeypatch.setattr(skewfit.Maze, "coordinates", lambda _, state: np.zeros_like(state))
-    assert train("--run-dir blinded")["coverage/entropy"] == 0
-    torch.testing.assert_close(checkpoint("honest")["agent"], checkpoint("blinded")["agent"], rtol=0, atol=0)
+
+    class Mirrored(skewfit.Maze):
+        """The same frames, from states of the other sign."""
+
+        def start(self, count, rng):
+            return -super().start(count, rng)
+
+        def step(self, state, action):
+            return -super().step(-state, action)
+
+        def draw(self, state, size):
+            return super().draw(-state, size)
+
+    monkeypatch.setitem(skewfit.WORLDS, "maze", Mirrored)
+    train("--run-dir mirrored")
+    assert not torch.equal(checkpoint("honest")["visits"], checkpoint("mirrored")["visits"])
+    assert_same_weights("honest", "mirrored")
+
+
+def test_skewed_goals_spread_the_visits_further_than_rig(monkeypatch):
+    """From states, in an open room. A perfect controller stands in for SAC, so only the goals differ."""
+    monkeypatch.setattr(skewfit.Maze, "DOOR", (0, 1))
+    monkeypatch.setattr(skewfit.Agent, "raw_latents", lambda _, obs, memory=None: (obs.clone(), None))
+    monkeypatch.setattr(skewfit.Agent, "act", lambda _, latent, goal, rng: (5 * (goal - latent)).clamp(-1, 1).numpy())
+    flags = "--encoder-type state --latent-size 2 --no-standardise --updates-per-iteration 1 --random-tail 0.1"
+    flags += " --episodes-per-iteration 20 --buffer-size 1e4 --skew-candidates 1000 --model-batch-size 32"
+    flags += " --warmup-model-updates 100 --model-updates 10 --decoder-variance 0.1 --eval-every 0"
+    skewed, rig = (train(f"{flags} --skew-alpha {alpha}", steps=6000)["coverage/entropy"] for alpha in (-1, 0))
+    print(skewed, rig)
+    assert skewed > rig + 0.4
 
 
 def test_the_score_is_the_true_distance_to_goals_that_no_seed_changes(monkeypatch):
@@ -397,10 +468,10 @@ def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
     safe_point, kills = skewfit.Run.safe_point, set()
 
     def save_and_die(run):
-        """Once in each state of the third iteration, and of the collection before it."""
-        place = (run.learner.iterations, run.learner.model_owed, run.learner.updates_owed)
-        calls.append(place)
-        if place[0] >= 2 and place not in kills and (place[1:] != (0, 0) or calls.count(place) == 3):
+        """Once in each state of the third iteration, and once inside each of its loops."""
+        learner, caller = run.learner, inspect.currentframe().f_back.f_code.co_name
+        place = (caller, learner.iterations, learner.model_owed, learner.updates_owed)
+        if learner.iterations == (2 if caller == "play" else 3) and caller != "open" and place not in kills:
             kills.add(place)
             run.saved_at = -math.inf
             safe_point(run)
@@ -409,13 +480,10 @@ def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
 
     monkeypatch.setattr(skewfit.Run, "safe_point", save_and_die)
     for _ in range(12):
-        calls = []
-        try:
+        with suppress(Killed):
             train(f"--run-dir run {flags}")
             break
-        except Killed:
-            pass
-    assert {(2, 0, 0), (3, 0, 2), (3, 0, 1), (3, 0, 0)} <= kills
+    assert {caller for caller, *_ in kills} == {"play", "skew_replay", "encode_replay", "train"}
     assert_same_run("run", "unbroken")
 
 
@@ -466,6 +534,13 @@ def test_bad_settings_are_named_and_leave_nothing(flags, cause):
     with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
         skewfit.main(f"--preset debug {flags}".split())
     assert not list(Path().iterdir())
+
+
+def test_a_flag_beats_the_task_which_beats_the_goal_model():
+    args = settings(skewfit, "--env-id reacher --goal-model vqvae --gamma 0.5")
+    assert (args.gamma, args.model_updates, args.goal_source) == (0.5, 120, "model")
+    assert settings(skewfit, "--env-id reacher --preset paper").total_timesteps == 4 * 310_000
+    assert [debug(f"--lstm --encoder-type {kind}").matching_weight for kind in ("pixel", "state")] == [10, 0]
 
 
 def test_a_flag_without_effect_gets_a_note(capsys):
