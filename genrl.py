@@ -202,13 +202,11 @@ class Args:
     """agent steps per sequence, a multiple of 8"""
     learning_rate: float = 2e-3
     """of the world model, the connector and the aligner"""
-    anneal_lr: bool = False
-    """lower that rate to zero over the second half of pretraining"""
     reconstruction_weight: float = 1.0
     """the weight of the decoder's loss"""
     free_nats: float = 1.0
     """the KL divergence that costs the world model nothing"""
-    aligner_noise: float = 0.5
+    aligner_noise: float = 0.7
     """the share of a random direction in the embeddings that the aligner learns to restore"""
 
     # Behaviour
@@ -254,7 +252,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         collect_length=500, encoder_size=224, embed_every=1, total_timesteps=550_000, pretrain_updates=500_000,
         eval_every=5000, log_every=1000, deter_dim=1024, hidden_dim=1024, mlp_layers=4, latents=32, classes=32,
         conv_depth=48, bins=255, batch_size=48, batch_length=48, learning_rate=1e-4, num_starts=1024,
-        behaviour_learning_rate=3e-5, gamma=0.99, slow_critic_every=100,
+        behaviour_learning_rate=3e-5, gamma=0.99, slow_critic_every=100, aligner_noise=0.5,
     ),
     "debug": dict(
         image_size=16, collect_episodes=4, encoder=THUMBNAIL, total_timesteps=30, pretrain_updates=10, eval_every=15,
@@ -266,6 +264,7 @@ DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
     fast=dict(
         action_repeat=8, total_timesteps=3400, pretrain_updates=3000, eval_every=100, latents=32,
         reconstruction_weight=300.0, detach_actor_input=False, behaviour_learning_rate=5e-4, gamma=0.95,
+        aligner_noise=0.5,
     ),
     paper=dict(action_repeat=2),
     debug=dict(action_repeat=8),
@@ -429,7 +428,7 @@ def needs_embeddings(args: Args) -> bool:
 
 def idle_settings(args: Args) -> set[str]:
     """Those that other settings leave with nothing to do."""
-    pretraining = ("batch_size", "learning_rate", "anneal_lr", "reconstruction_weight", "free_nats", "aligner_noise")
+    pretraining = ("batch_size", "learning_rate", "reconstruction_weight", "free_nats", "aligner_noise")
     groups = {
         pretraining: not args.pretrain_updates,
         ("collect_episodes", "collect_length"): args.data_dir or not needs_data(args),
@@ -1881,12 +1880,17 @@ def evaluate_saved(args: Args) -> dict[str, float]:
 
 
 def collect(env: gym.Env, args: Args, folder: Path, each_step: Callable[[], None]) -> None:
-    """Save episodes of random actions, but for those that are there already."""
+    """Save episodes of random actions, but for those that are there already.
+
+    Each has a strength of its own. If no clip held still, the connector would turn every prompt into a random walk.
+    """
+    actions = Actions.of(env)
     for number in tqdm(range(args.collect_episodes), "collecting", leave=False, unit="episode", disable=None):
         if not (path := folder / f"{number:06d}.npz").exists():
             episode = Episode(env, reseed(args, COLLECT_STREAM, number))
+            strength = 1 if actions.discrete else torch.rand(())
             while not episode.done and len(episode.frames) <= args.collect_length:
-                episode.step(Actions.of(env).random(1)[0])
+                episode.step(strength * actions.random(1)[0])
                 each_step()
             episode.save(path, args)
 
@@ -1932,9 +1936,6 @@ def train_step(learner: Learner, data: Data | None, run: Run) -> None:
     reseed(args, UPDATE_STREAM, learner.step)
     with run.timing("update"):
         if data and learner.pretraining:
-            share = min(1, 2 * (1 - learner.step / args.pretrain_updates)) if args.anneal_lr else 1
-            for group in (group for part in agent.pretrained_parts for group in learner.optimizers[part].param_groups):
-                group["lr"] = share * args.learning_rate
             terms = agent.pretrain(data, learner.optimizers)
         else:
             if (learner.step - args.pretrain_updates) % args.slow_critic_every == 0 and "critic" in learner.optimizers:

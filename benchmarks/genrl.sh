@@ -5,16 +5,13 @@ cd "$(dirname "$0")/.."
 
 runs() {
     blue="--env-id morph/blue-circle-v0" new_policy="--reset actor,critic"
-    longer="--collect-episodes 160 --pretrain-updates 2400 --anneal-lr --reconstruction-weight 3 --aligner-noise 0.7"
-    for seed in 1 2; do
+    for seed in 1 2 3; do
         same_model="--seed $seed --init-from @red-$seed $new_policy"
         echo "red-$seed --seed $seed"
         echo "blue-$seed $same_model $blue"
         echo "red-data-free-$seed $same_model --starts mix"
         echo "blue-data-free-$seed $same_model $blue --starts mix"
         echo "red-no-aligner-$seed $same_model --no-aligner"
-        echo "red-longer-$seed --seed $seed $longer"
-        echo "blue-longer-$seed --seed $seed --init-from @red-longer-$seed $new_policy $blue"
     done
     if [ ! -e runs/cartpole/aside.mp4 ]; then
         echo "the cartpole runs are left out until you run: python benchmarks/genrl_cartpole.py runs/cartpole" >&2
