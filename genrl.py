@@ -2018,7 +2018,7 @@ def train(args: Args, stop_after: Stage | None = None) -> dict[str, float]:
                 data.prepare_embeddings(agent.space)
         learner = Learner(args, agent, agent.make_optimizers())
         with Run(args, learner).open() as run:
-            if not learner.finished and stop_after in stages(learner, data, env, encoder, run):
+            if not learner.finished and any(done == stop_after for done in stages(learner, data, env, encoder, run)):
                 run.saved_at = -math.inf  # so that it saves now
                 run.safe_point()
                 way = "--run-dir" if has_goal or learner.pretraining else "a prompt and --init-from"

@@ -864,12 +864,13 @@ class Adam:
         self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
         self.count = self.weights[0].new_zeros(())
         self.options: dict[str, Any] = dict(lr=learning_rate, beta1=beta, beta2=0.999, eps=eps, weight_decay=0.0)
+        self.options.update(amsgrad=False, maximize=False)
 
     @torch.no_grad()
     def step(self, gradients: Iterable[Tensor]) -> None:
         laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
-        counts, options = [self.count.add_(1)] * len(laid_out), self.options | dict(amsgrad=False, maximize=False)
-        torch._fused_adam_(self.weights, laid_out, self.means, self.squares, [], counts, **options)
+        counts = [self.count.add_(1)] * len(laid_out)
+        torch._fused_adam_(self.weights, laid_out, self.means, self.squares, [], counts, **self.options)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(tensors=[self.count, *self.means, *self.squares])

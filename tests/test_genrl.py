@@ -163,7 +163,7 @@ def divergence(p, q):
 def test_the_pretraining_loss_matches_its_definition_and_leaves_out_zero_embeddings(monkeypatch):
     monkeypatch.setattr(genrl, "sample", genrl.mode)
     monkeypatch.setattr(genrl, "random_directions", lambda like: torch.eye(6)[0].expand_as(like))
-    agent = debug_agent("--free-nats 2 --reconstruction-weight 3")
+    agent = debug_agent("--free-nats 2 --reconstruction-weight 3 --aligner-noise 0.5")
     model, batch = agent.world_model, random_batch(agent)
     batch.embeddings[0, 1] = 0
     total, terms = agent.pretraining_loss(batch)

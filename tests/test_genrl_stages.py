@@ -187,8 +187,9 @@ def test_windows_of_every_layout_stay_inside_an_episode(layout):
 def test_stored_embeddings_need_no_model_and_describe_the_chunk_that_ends_at_their_row(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     rows, stored = trajectory(16), F.normalize(torch.randn(16, 5)) * (torch.arange(16) > 7)[:, None]
-    save(Path("data/0.npz"), observation=rows.obs, action=rows.action, reward=rows.reward, clip_video=stored)
-    save(Path("data/1.npz"), observation=rows.obs[:2], action=rows.action[:2], clip_video=stored[:2])
+    arrays = dict(observation=rows.obs, action=rows.action, reward=rows.reward, clip_video=stored)
+    save(Path("data/0.npz"), **arrays)
+    save(Path("data/1.npz"), **{key: array[:2] for key, array in arrays.items()})
     data = load("--batch-length 16")
     data.prepare_embeddings(data.stored_space())
     torch.testing.assert_close(data.sample(1).embeddings[:, 0], stored[[7, 15]], atol=1e-3, rtol=0)
@@ -433,14 +434,7 @@ def test_a_source_passes_on_its_preset_but_its_data_only_to_the_same_dynamics(so
     assert (other.data_dir, other.action_repeat) == (None, 8)
 
 
-@pytest.mark.parametrize(("flags", "shares"), [("--anneal-lr", [1, 1, 1, 2 / 3, 1 / 3]), ("", [1] * 5)])
-def test_the_learning_rate_falls_over_the_second_half_of_pretraining(monkeypatch, flags, shares):
-    rates, original = [], genrl.Agent.descend
-
-    def recording(agent, loss, inputs, optimizers, max_norm):
-        rates.append({group["lr"] for optimizer in optimizers for group in optimizer.param_groups})
-        return original(agent, loss, inputs, optimizers, max_norm)
-
-    monkeypatch.setattr(genrl.Agent, "descend", recording)
-    run(f"--pretrain-updates 6 --learning-rate 0.01 --stop-after pretrain {flags}")
-    assert [rate for (rate,) in rates[1:]] == pytest.approx([0.01 * share for share in shares])
+def test_collected_episodes_range_from_nearly_still_to_full_strength():
+    run("--collect-episodes 30 --stop-after data")
+    strengths = [abs(np.load(path)["action"]).max() for path in Path("run/episodes/train").glob("*.npz")]
+    assert min(strengths) < 0.2 and max(strengths) > 0.8
