@@ -742,7 +742,7 @@ class RSSM(nn.Module):
         inputs = torch.cat([self.from_h(h), self.from_z(z), action_features], -1)
         hidden = self.hidden_norm(torch.addmm(self.own_block(h).flatten(1), inputs, self.all_blocks))
         reset, candidate, update = self.gates(hidden).float().chunk(3, -1)  # [B, BLOCKS, D / BLOCKS] each
-        return h.view_as(update).lerp((reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
+        return h.view_as(update).lerp((reset.sigmoid() * candidate).tanh_(), (update - 1).sigmoid_()).flatten(1)
 
     def prior(self, h: Tensor) -> Tensor:
         return self.latent(self.prior_net(h))
@@ -862,10 +862,13 @@ class TwoHot(nn.Module):
     def mean(self, log_probs: Tensor) -> Tensor:
         # Opposite bins are subtracted first, or rounding in the huge outer ones would swamp the result.
         half, probs = len(self.bins) // 2, log_probs.detach().exp()
-        return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
+        return (probs[..., -half:] - probs[..., :half].flip(-1)).mul_(self.bins[-half:]).sum(-1)
 
     def loss(self, log_probs: Tensor, *targets: Tensor) -> Tensor:
-        """The cross-entropy to each target's two nearest bins, summed over the targets."""
+        """The cross-entropy to each target's two nearest bins, summed over the targets.
+
+        Targets may have fewer steps than the predictions, which spares a slice of those and its gradient.
+        """
         target = torch.stack(targets, -1)
         above = torch.bucketize(target, self.bins).clamp(1, len(self.bins) - 1)
         low, high = self.bins[above - 1], self.bins[above]
@@ -1083,7 +1086,7 @@ class Agent(nn.Module):
         log_prob, entropy = self.actor.log_prob_and_entropy(states[:-1], actions)
         return dict(
             actor=-(weight * (log_prob * advantage + args.entropy_weight * entropy)).mean(),
-            critic=(weight * critic.loss(log_probs[:-1], returns, slow_value)).mean(),
+            critic=(weight * critic.loss(log_probs, returns, slow_value)).mean(),
             replay_critic=(goes_on[:-1] * critic.loss(critic(real_states[:-1]), real_returns, slow_real[:-1])).mean(),
             entropy=entropy.detach().mean(),
             value=value.mean(),
