@@ -130,6 +130,8 @@ class Args:
     """SAC's gradient steps in an iteration"""
     buffer_size: Count = 100_000
     """agent steps in replay, rounded down to whole episodes"""
+    encode_limit: Count = 100_000
+    """agent steps that become latents for SAC in an iteration; a larger replay gives a new draw of episodes"""
     eval_every: Count = 10_000
     """steps between evaluations, or 0; the last step always has one"""
     num_eval_episodes: Count = 100
@@ -899,7 +901,8 @@ class GoalReplay(Ring):
         )  # fmt: skip
         # The goal model's batches come from the candidates, [C], which index `all_obs`, by their weights.
         self.candidates, self.weights = torch.zeros(0, dtype=torch.int64, device=device), torch.zeros(0, device=device)
-        # SAC sees only these: the latents of `obs`, [E, T + 2, Z], and those of proposed goals, [P, Z].
+        # SAC sees only the encoded episodes, [E], by their latents, [E, T + 2, Z], and proposed goals, [P, Z].
+        self.encoded = torch.arange(self.capacity, device=device)
         self.latents, self.proposed = (torch.zeros(0, device=device) for _ in range(2))
 
     @property
@@ -948,7 +951,8 @@ class GoalReplay(Ring):
         goal_step[future:] = -1
         goal = self.latents[episode, goal_step]
         goal[future:relabelled] = self.proposed[integers(len(self.proposed), (relabelled - future,))]
-        return Batch(self.latents[episode, step], self.actions[episode, step], self.latents[episode, step + 1], goal)
+        action = self.actions[self.encoded[episode], step]
+        return Batch(self.latents[episode, step], action, self.latents[episode, step + 1], goal)
 
 
 # ---- Skew-Fit ----
@@ -1582,8 +1586,12 @@ def skew_replay(learner: Learner, each_chunk: Hook = lambda: None) -> None:
 def encode_replay(learner: Learner, each_chunk: Hook = lambda: None) -> None:
     """Latents go stale as the goal model learns. The same weights give the same ones, so no checkpoint holds them."""
     args, agent, replay, rng = learner.args, learner.agent, learner.replay, learner.rng(POOL_STREAM)
-    chunks = []
-    for obs in replay.obs.split(math.ceil(CHUNK / args.horizon)):  # a goal starts from a blank memory
+    stored, limit, chunks = len(replay.obs), math.ceil(args.encode_limit / args.horizon), []
+    episodes = rng.choice(stored, limit, replace=False) if stored > limit else np.arange(stored)
+    replay.encoded = torch.from_numpy(episodes).to(agent.device)
+    for index in replay.encoded.split(math.ceil(CHUNK / args.horizon)):
+        obs = replay.obs.index_select(0, index)
+        # A goal starts from a blank memory.
         chunks.append(torch.cat([agent.raw_latents(part)[0] for part in (obs[:, :-1], obs[:, -1:])], dim=1))
         each_chunk()
     replay.latents = torch.cat(chunks)

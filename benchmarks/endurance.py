@@ -27,7 +27,10 @@ RUNS = {
     "c51_bsuite": (100_000, 10_000, "--env-id CartPole-v1 --eval-every 0 --train-frequency 256 --log-every 1e3"),
     "pearl": (480_000, 1_000_000, "--eval-every 0 --updates-per-iteration 1"),
     "bc_transformer": (3_000, 4_000, "--preset debug --eval-every 0"),
+    "genrl": (1_700, 128, "--preset debug --pretrain-updates 1e6"),
+    "skewfit": (80_000, 100_000, "--eval-every 0 --encoder-type state --model-updates 4 --updates-per-iteration 16"),
 }
+REPLAY_FLAGS = {"bc_transformer": "--transitions", "genrl": "--collect-episodes"}
 
 
 class Run:
@@ -62,7 +65,7 @@ class Run:
 @contextmanager
 def suspended_run(script: str, scale: int) -> Iterator[Run]:
     steps, replay, flags = RUNS[script]
-    flags += f" {'--transitions' if script == 'bc_transformer' else '--buffer-size'} {scale * replay}"
+    flags += f" {REPLAY_FLAGS.get(script, '--buffer-size')} {scale * replay}"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(__file__).parent.parent / f"{script}.py"
         words = [*flags.split(), "--total-timesteps", str(20 * steps), "--device", "cpu", "--run-dir", folder]

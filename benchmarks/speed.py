@@ -40,6 +40,8 @@ RACES = {
                            {"SB3 SAC": peers.sb3_pixel_updates}),
     "rad_sac-state": Race("rad_sac", "--encoder-type state", loops.rad_sac_steps, {"SB3 SAC": peers.sb3_state_steps}),
     "c51_bsuite-one": Race("c51_bsuite", CATCH, loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
+    "c51_bsuite-dqn": Race("c51_bsuite", f"{CATCH} --agent dqn", loops.c51_bsuite_steps,
+                           {"SB3 DQN": peers.sb3_dqn_steps}),
     "c51_bsuite-stack": Race("c51_bsuite", f"{CATCH}-19", loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
     "dreamer": Race("dreamer", f"{PAPER} --size 1M --buffer-size 2e4", updates(loops.dreamer_update),
                     {"TorchRL": peers.torchrl_updates, "SheepRL": peers.sheeprl_updates}),

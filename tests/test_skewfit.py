@@ -310,6 +310,20 @@ def test_goals_are_relabelled_in_the_given_shares_and_never_from_the_past(number
     assert pairs.tolist() == [[step, later] for step in range(4) for later in range(step + 1, 5)]
 
 
+def test_a_large_replay_is_encoded_in_part_and_anew_each_iteration():
+    learner, draws = collected("--initial-episodes 40 --encode-limit 60 --no-standardise"), set()
+    agent, replay = learner.agent, learner.replay
+    replay.columns["action"][:40] = torch.arange(40.0)[:, None]
+    for learner.iterations in range(3):
+        skewfit.encode_replay(learner)
+        draws.add(tuple(replay.encoded.tolist()))
+        batch = replay.sample()
+        own_episodes = agent.raw_latents(replay.obs[batch.action[:, 0].long()])[0]  # [B, T + 2, Z]
+        assert len(replay.latents) == 3
+        assert (own_episodes - batch.latent[:, None]).norm(dim=2).amin(1).max() < 1e-5
+    assert len(draws) == 3
+
+
 def test_the_goal_model_trains_on_seen_frames_and_whole_windows(numbered, rng):
     numbered.candidates, numbered.weights = numbered.draw_candidates(rng), torch.ones(25)
     assert sorted(numbered.all_obs[numbered.candidates].tolist()) == [[e, s] for e in range(2, 7) for s in range(5)]
@@ -459,7 +473,12 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize(
-    "flags", [*VARIANTS, "--env-id reacher --horizon 5 --buffer-size 50", "--encoder-type state --model-updates 0"]
+    "flags",
+    [
+        *VARIANTS,
+        "--env-id reacher --horizon 5 --buffer-size 50",
+        "--encoder-type state --model-updates 0 --encode-limit 60",
+    ],
 )
 def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
     flags = f"--buffer-size 200 --warmup-model-updates 2 --model-updates 2 --updates-per-iteration 2 {flags}"
