@@ -2,13 +2,14 @@
 
     python genrl.py
 
-That collects data, embeds it with SigLIP and learns "a red triangle" in about four minutes on one CPU core. Two seeds
-scored 0.82 and 1.00, where random actions score 0 and an expert 1. "A blue circle" then scored 1.01 and 0.19 in the
-same models. It needs the `genrl` extra. `--preset paper` has the published settings, whose scale has not been run.
+That collects data, embeds it with SigLIP and learns "a red triangle" in about four minutes on one CPU core. Three seeds
+scored 0.96, 0.96 and 1.00, where random actions score 0 and an expert 1. "A blue circle" then scored 0.99 or more in
+each model. It needs the `genrl` extra. `--preset paper` has the published settings, whose scale has not been run.
 The default preset departs from it in
 - what it sees: small frames less their mean, through MLPs, and fewer and smaller ones for the encoder;
 - its size: narrow networks, small batches and far fewer updates, at higher learning rates;
 - its policy: a lower discount and a quicker target critic;
+- off dm_control: more noise for the aligner;
 - on dm_control: a longer action repeat, far more weight on the decoder, and an actor whose input is not detached.
 Both pool an image model over frames in place of InternVideo2, and collect with random actions.
 docs/genrl.md gives the flag and the reason for each, and the smaller differences.
