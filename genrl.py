@@ -1079,6 +1079,14 @@ def conv_stack(kind: Callable[..., nn.Module], channels: list[int], kernels: lis
     return layers
 
 
+class FromVector(nn.ConvTranspose2d):
+    """A transposed convolution of one cell, [N, C], as the matrix product that it is, which is several times faster."""
+
+    def forward(self, input: Tensor, output_size: Any = None) -> Tensor:
+        assert self.bias is not None
+        return (input @ self.weight.flatten(1)).unflatten(1, self.weight.shape[1:]) + self.bias[:, None, None]
+
+
 class TwoHot(nn.Module):
     """Predicts a number of any scale, as a distribution over bins that are evenly spaced in symlog space."""
 
@@ -1110,8 +1118,9 @@ class WorldModel(nn.Module):
         if depth:
             channels = [3, depth, 2 * depth, 4 * depth, 8 * depth]
             self.encoder = nn.Sequential(*conv_stack(nn.Conv2d, channels, [4, 4, 4, 4]), nn.Flatten())
-            stages = conv_stack(nn.ConvTranspose2d, [features, *channels[3::-1]], [5, 5, 6, 6])
-            self.decoder = nn.Sequential(nn.Unflatten(1, (features, 1, 1)), *stages[:-2])
+            self.encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            first = conv_stack(FromVector, [features, channels[3]], [5])
+            self.decoder = nn.Sequential(*first, *conv_stack(nn.ConvTranspose2d, channels[3::-1], [5, 6, 6])[:-2])
         else:
             self.encoder = nn.Sequential(nn.Flatten(), *mlp(math.prod(shape), width))
             self.decoder = starting_at_zero(mlp(features, width, 1, math.prod(shape))).append(nn.Unflatten(1, shape))

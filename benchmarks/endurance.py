@@ -40,7 +40,7 @@ class Run:
     def step(self) -> int:
         """That of the last whole line of the log."""
         if self.process.poll() is not None:
-            sys.exit(f"error: {' '.join(self.process.args)} has stopped: see its message above")
+            sys.exit(f"error: {' '.join(self.process.args)} ended early, with status {self.process.returncode}")
         if not self.log.exists():
             return 0
         with self.log.open("rb") as file:

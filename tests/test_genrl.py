@@ -102,7 +102,7 @@ def test_the_paper_preset_has_the_published_shapes():
     assert model.encoder(frames).shape == (5, 1536)
     assert model.project.weight.shape == (1536, 1024)
     assert model.decode(torch.zeros(5, 1024, device="meta")).shape == frames.shape
-    assert [layer.out_channels for layer in model.decoder[1::3]] == [192, 96, 48, 3]
+    assert [layer.out_channels for layer in model.decoder[::3]] == [192, 96, 48, 3]
     blocks = [*agent.aligner.down, *agent.aligner.middle, *agent.aligner.up]
     widths = [tuple(next(block.parameters()).shape[::-1]) for block in blocks]
     assert widths == [(512, 512), (512, 256), (256, 256), (256, 256), (512, 512), (1024, 512)]
@@ -154,6 +154,11 @@ def test_two_hot_splits_a_target_between_its_neighbours_in_symlog_space():
 
 
 # ---- Losses ----
+
+
+def test_the_decoders_first_product_is_a_transposed_convolution():
+    layer, x = genrl.FromVector(6, 4, 5, stride=2), torch.randn(3, 6)
+    torch.testing.assert_close(layer(x), F.conv_transpose2d(x[..., None, None], layer.weight, layer.bias, stride=2))
 
 
 def divergence(p, q):
