@@ -304,7 +304,9 @@ def test_a_hidden_cue_is_used_only_with_recurrence(env_id, recurrent, monkeypatc
     if not recurrent:
         advance = dreamer.RSSM.advance
         monkeypatch.setattr(dreamer.RSSM, "advance", lambda rssm, h, z, action: advance(rssm, 0 * h, 0 * z, action))
-    score = debug(f"--env-id {env_id} {PROBE} --total-timesteps 1100 --num-eval-episodes 60")["eval/episodic_return"]
+    # At the probes' usual rate, a run in four never finds the cue, and rounding decides which.
+    flags = "--learning-rate 5e-3 --actor-rate 0.3 --total-timesteps 1400 --num-eval-episodes 60"
+    score = debug(f"--env-id {env_id} {PROBE} {flags}")["eval/episodic_return"]
     assert score > 0.7 if recurrent else score < 0.4
 
 
