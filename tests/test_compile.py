@@ -43,7 +43,8 @@ def device(request, monkeypatch):
 
 
 @pytest.mark.parametrize("make_update", UPDATES, ids=lambda function: function.__name__)
-def test_compiled_updates_agree_with_eager_ones_which_draw_new_noise_each_time(make_update, device):
+def test_compiled_updates_agree_with_eager_ones_call_after_call(make_update, device):
+    """A graph that kept its first noise, or its first weights, would part from eager mode at the second call."""
     (script, flags), histories = UPDATES[make_update], []
     for mode in ("--no-compile", "--compile"):
         update = make_update(loops.settings(script, f"--preset debug --device {device} {flags} {mode}"))
