@@ -225,6 +225,8 @@ class Args:
     """leave out of the actor's gradient how later actions respond to earlier ones; an unstable task needs that in"""
     behaviour_learning_rate: float = 1e-3
     """of the actor and the critic"""
+    behaviour_grad_clip: float = 100.0
+    """the largest norm of each one's gradient. Through unstable dynamics, the actor's has spikes that undo a policy"""
     gamma: float = 0.9
     """the discount per agent step"""
     return_lambda: float = 0.95
@@ -263,9 +265,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 DM_CONTROL_DEFAULTS: dict[str, dict[str, Any]] = dict(
     fast=dict(
-        action_repeat=8, total_timesteps=3400, pretrain_updates=3000, eval_every=100, latents=32,
-        reconstruction_weight=300.0, detach_actor_input=False, behaviour_learning_rate=5e-4, gamma=0.95,
-        aligner_noise=0.5,
+        action_repeat=8, total_timesteps=3800, pretrain_updates=3000, eval_every=100, latents=32,
+        reconstruction_weight=300.0, detach_actor_input=False, behaviour_learning_rate=5e-4, behaviour_grad_clip=1.0,
+        gamma=0.95, aligner_noise=0.5,
     ),
     paper=dict(action_repeat=2),
     debug=dict(action_repeat=8),
@@ -1465,7 +1467,7 @@ class Agent(nn.Module):
     def learn_behaviour(self, data: Data | None, optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
         start = self.starts_from_data(data) if data and self.args.starts == "data" else self.data_free_starts()
         chosen = [optimizers[part] for part in self.behaviour_parts]
-        return self.descend(self.compiled_behaviour, start, chosen, max_norm=100)
+        return self.descend(self.compiled_behaviour, start, chosen, self.args.behaviour_grad_clip)
 
     def descend(
         self, loss: Callable[..., Any], inputs: Any, optimizers: list[torch.optim.Optimizer], max_norm: float

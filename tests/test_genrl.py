@@ -215,6 +215,16 @@ def test_rewards_do_not_reach_the_world_model_through_gradient_clipping():
     assert gradients[0].equal(gradients[1])
 
 
+@pytest.mark.parametrize("part", genrl.BEHAVIOUR_PARTS)
+def test_each_behaviour_part_steps_with_a_gradient_no_longer_than_the_clip(part):
+    agent = debug_agent("--behaviour-grad-clip 1e-3")
+    agent.begin_behaviour()
+    optimizers = agent.make_optimizers()
+    agent.learn_behaviour(None, optimizers)
+    moments = torch.cat([state["exp_avg"].flatten() for state in optimizers[part].state.values()])
+    assert moments.norm().item() == pytest.approx(1e-4, rel=1e-2)  # Adam's first moment is a tenth of it
+
+
 @pytest.mark.parametrize(
     ("score", "expected"),
     [
