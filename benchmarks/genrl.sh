@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 runs() {
     blue="--env-id morph/blue-circle-v0" new_policy="--reset actor,critic"
-    for seed in 1 2 3; do
+    for seed in 1 2 3 4 5; do
         same_model="--seed $seed --init-from @red-$seed $new_policy"
         echo "red-$seed --seed $seed"
         echo "blue-$seed $same_model $blue"
@@ -18,9 +18,12 @@ runs() {
         return
     fi
     encoder="--encoder facebook/dinov2-small --encoder-size 56 --embed-every 8"
-    echo "cartpole --data-dir runs/cartpole/episodes $encoder --prompt-file runs/cartpole/centre.mp4"
-    echo "cartpole-aside --init-from @cartpole $new_policy --prompt-file runs/cartpole/aside.mp4"
-    echo "cartpole-detached --init-from @cartpole $new_policy --prompt-file runs/cartpole/centre.mp4 --detach-actor-input"
+    centre="--prompt-file runs/cartpole/centre.mp4"
+    for seed in 1 2 3 4 5; do
+        echo "cartpole-$seed --seed $seed --data-dir runs/cartpole/episodes $encoder $centre"
+    done
+    echo "cartpole-aside --init-from @cartpole-1 $new_policy --prompt-file runs/cartpole/aside.mp4"
+    echo "cartpole-detached --init-from @cartpole-1 $new_policy $centre --detach-actor-input"
 }
 
 runs | python benchmarks/sweep.py genrl.py --then "python benchmarks/collect.py genrl {} --out {}" "$@"
