@@ -226,7 +226,7 @@ class Args:
     behaviour_learning_rate: float = 1e-3
     """of the actor and the critic"""
     behaviour_grad_clip: float = 100.0
-    """the largest norm of each one's gradient. Through unstable dynamics, the actor's has spikes that undo a policy"""
+    """the largest gradient norm of the actor, and of the critic; unstable dynamics give spikes that undo a policy"""
     gamma: float = 0.9
     """the discount per agent step"""
     return_lambda: float = 0.95
