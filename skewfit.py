@@ -2,8 +2,8 @@
 
     python skewfit.py
 
-That learns a four-room maze from pixels in about a minute on one CPU core: three seeds end 0.09, 0.08 and 0.10 from
-their goals, where random actions end 1.2 away, and the same agent without the skew 0.4.
+That learns a four-room maze from pixels in under two minutes on one CPU core: three seeds end 0.09, 0.10 and 0.12
+from their goals, where random actions end 1.2 away, and the same agent without the skew 0.4.
 `--skew-alpha 0` is RIG, `--goal-model vqvae` has VAL's VQ-VAE and PixelCNN, and `--lstm` has ROLL's LSTM.
 `--preset paper` has the published settings for pushing. The default preset departs from it in
 - its size and pace: small frames, networks and batches, fewer updates, higher learning rates and a shorter discount;
