@@ -17,7 +17,7 @@ from subprocess import DEVNULL
 import psutil
 import tyro
 
-from timing import ratios, spread
+from races.timing import ratios, spread
 
 PENDULUM = "--env-id Pendulum-v1 --encoder-type state --action-repeat 8 --eval-every 1e9"
 # The default preset's steps and replay, then flags that make the run cheap: quick environments, and few updates.

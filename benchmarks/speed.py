@@ -15,11 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import tyro
 
-import baselines
-import loops
-import peers
-import timing
-from timing import Loop, ratios, spread
+from races import baselines, loops, peers, timing
+from races.timing import Loop, ratios, spread
 
 
 class Race(NamedTuple):

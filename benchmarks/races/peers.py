@@ -14,8 +14,8 @@ from torch import Tensor, nn
 import c51_bsuite
 import dreamer
 import rad_sac
-from loops import ACTION_SIZE, STATE_SIZE
-from timing import Loop
+from races.loops import ACTION_SIZE, STATE_SIZE
+from races.timing import Loop
 
 
 class Noise(gym.Env):

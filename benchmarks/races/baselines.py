@@ -9,8 +9,8 @@ from torch import Tensor, nn
 import bc_transformer
 import genrl
 import pearl
-from loops import bc_transformer_learner, genrl_parts, pearl_parts
-from timing import Loop
+from races.loops import bc_transformer_learner, genrl_parts, pearl_parts
+from races.timing import Loop
 
 
 class TaskByTask(nn.Module):

@@ -25,7 +25,7 @@ import rad_sac
 import skewfit
 from common.replay import Replay, Ring
 from common.task_replay import TaskBuffers
-from timing import Loop
+from races.timing import Loop
 
 Update = Callable[[], dict[str, torch.Tensor]]
 STATE_SIZE, ACTION_SIZE, EPISODE_LENGTH = 24, 6, 250  # as dm_control's walker

@@ -1,0 +1,1 @@
+"""The contenders and the stopwatch of speed.py and endurance.py."""
