@@ -19,4 +19,4 @@ runs() {
     done
 }
 
-runs | python benchmarks/sweep.py bc_transformer.py --then "python benchmarks/collect.py bc_transformer {} --out {}" "$@"
+runs | python -m solorl_tools.sweep bc_transformer.py --then "python benchmarks/collect.py bc_transformer {} --out {}" "$@"

@@ -19,5 +19,5 @@ runs() {
     done
 }
 
-runs | python benchmarks/sweep.py c51_bsuite.py --then "python benchmarks/collect.py c51_bsuite {} --out {}" \
+runs | python -m solorl_tools.sweep c51_bsuite.py --then "python benchmarks/collect.py c51_bsuite {} --out {}" \
     --then "test ! -d {}/sweep || python benchmarks/bsuite_report.py {}/sweep --plot {}/bsuite_radar.png" "$@"

@@ -18,14 +18,10 @@ from typing import Any, NamedTuple
 
 import tyro
 
-from curve_plot import Line, draw
-from run_files import SCORE, find_runs, has_finished, read_records
+from solorl_tools.curve_plot import Line, draw
+from solorl_tools.run_files import find_runs, has_finished, read_records
+from solorl_tools.scripts import CURVES, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
 
-CURVES = {  # the tags that are kept from every evaluation, and plotted; for other scripts, the score
-    "bc_transformer": ("eval/normalized_distance", "eval_new_body/normalized_distance"),
-    "genrl": ("eval/normalized_return",),
-    "skewfit": ("eval/final_distance", "coverage/entropy"),
-}
 LAST_VALUE_ONLY = (  # patterns for the start of a tag
     "probes/",
     "eval/imagined_return",
@@ -33,8 +29,6 @@ LAST_VALUE_ONLY = (  # patterns for the start of a tag
     "eval/(episodic_return_sem|return_episode_01|return_task_|train_return_)",
     "(eval|expert|random)(_(new|seen)_[a-z]+)?/(normalized_distance|success_rate)",
 )
-STEPS_ARE_UPDATES = {"bc_transformer", "genrl"}
-NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every", "save_episodes"}
 
 
 class Row(NamedTuple):

@@ -14,4 +14,4 @@ runs() {
     echo "offline-3 --seed 3 --data-dir @swingup-3/episodes/train"
 }
 
-runs | python benchmarks/sweep.py dreamer.py --then "python benchmarks/collect.py dreamer {} --out {}" "$@"
+runs | python -m solorl_tools.sweep dreamer.py --then "python benchmarks/collect.py dreamer {} --out {}" "$@"

@@ -26,4 +26,4 @@ runs() {
     echo "cartpole-detached --init-from @cartpole-1 $new_policy $centre --detach-actor-input"
 }
 
-runs | python benchmarks/sweep.py genrl.py --then "python benchmarks/collect.py genrl {} --out {}" "$@"
+runs | python -m solorl_tools.sweep genrl.py --then "python benchmarks/collect.py genrl {} --out {}" "$@"

@@ -23,4 +23,4 @@ runs() {
     echo "offline-scattered $offline --no-consecutive-context"
 }
 
-runs | python benchmarks/sweep.py pearl.py --then "python benchmarks/collect.py pearl {} --out {}" "$@"
+runs | python -m solorl_tools.sweep pearl.py --then "python benchmarks/collect.py pearl {} --out {}" "$@"

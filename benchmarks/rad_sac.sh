@@ -17,4 +17,4 @@ runs() {
     done
 }
 
-runs | python benchmarks/sweep.py rad_sac.py --then "python benchmarks/collect.py rad_sac {} --out {}" "$@"
+runs | python -m solorl_tools.sweep rad_sac.py --then "python benchmarks/collect.py rad_sac {} --out {}" "$@"

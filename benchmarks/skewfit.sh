@@ -18,4 +18,4 @@ runs() {
     done
 }
 
-runs | python benchmarks/sweep.py skewfit.py --then "python benchmarks/collect.py skewfit {} --out {}" "$@"
+runs | python -m solorl_tools.sweep skewfit.py --then "python benchmarks/collect.py skewfit {} --out {}" "$@"

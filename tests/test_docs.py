@@ -1,4 +1,4 @@
-"""Runs the bash blocks of the README and of every page in docs/, in order, at debug size.
+"""Runs the bash blocks of the READMEs and of every page in docs/, in order, at debug size.
 
 `<!-- not run in tests: REASON -->` on the line before a block exempts it.
 """
@@ -16,8 +16,11 @@ import numpy as np
 import pytest
 from runs import ROOT, fake_commands
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SCRIPTS = {path.name for path in ROOT.glob("*.py")}
+from solorl_tools import scripts
+
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = {f"{name}.py" for name in scripts.SCRIPTS}
+SCRIPT_COMMAND = r"(python \S+\.py|solorl-(?!sweep|report)\S+)"
 # These change the machine, serve for ever, or would start the tests again.
 NOT_RUN = ("apt ", "pip ", "pytest", "tensorboard ", ".ci/")
 
@@ -69,8 +72,10 @@ def shrunk(command):
     if (sweep := re.match(r"benchmarks/\w+\.sh", command)) and "--only" not in command:
         listing = subprocess.run([sweep[0], "--status"], capture_output=True, text=True).stdout
         command = command.replace(sweep[0], f"{sweep[0]} --only {listing.partition(':')[0]}")
-    if sweep or "sweep.py" in command:
+    if sweep or re.search(r"solorl-sweep|sweep\.py", command):
         return f"{command} {'' if ' -- ' in command else '--'} --preset debug --no-compile"
+    if command.startswith("for "):
+        return re.sub(rf"(?m)^\s*{SCRIPT_COMMAND} .*", r"\g<0> --preset debug", command)
     return f"{command} --preset debug" if command.startswith("torchrun ") else command
 
 
@@ -79,8 +84,8 @@ def run(command):
         command = command.replace(large, small)
     for folder in (Path(name) for name in BROUGHT if name in command and not Path(name).exists()):
         BROUGHT[str(folder)](folder)
-    # .ci/check-install tries the installed commands themselves.
-    command = re.sub(r"^solorl-(\S+)", lambda match: f"python {match[1].replace('-', '_')}.py", command)
+    # .ci/check-install tries the scripts' installed commands themselves.
+    command = re.sub(r"^solorl-(?!sweep|report)(\S+)", lambda match: f"python {match[1].replace('-', '_')}.py", command)
     program, name, *words = shlex.split(command) if " " in command else [command, ""]
     if program == "python" and name in SCRIPTS:  # in this process, which saves importing torch every time
         script = importlib.import_module(Path(name).stem)
@@ -89,7 +94,7 @@ def run(command):
         subprocess.run(["bash", "-euo", "pipefail", "-c", shrunk(command)], check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_commands_run(page, monkeypatch):
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     for name in SCRIPTS:
@@ -103,7 +108,7 @@ def test_the_commands_run(page, monkeypatch):
         run(command)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_extras_and_linked_files_exist(page):
     text, project = page.read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = {name for names in re.findall(r'"\.\[([\w,]+)\]"', text) for name in names.split(",")}

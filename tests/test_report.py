@@ -1,15 +1,16 @@
 import csv
+import importlib
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tyro
+from runs import ROOT, finish
 
-import report
-from intervals import estimate
-from reference_csv import read_reference
-from run_files import SCORE
+from solorl_tools import report
+from solorl_tools.intervals import estimate
+from solorl_tools.reference_csv import read_reference
+from solorl_tools.scripts import MAY_CHANGE, SCORE, SCRIPTS
 
 
 def fake_run(folder, scores, tail="", metric=SCORE, **settings):
@@ -30,13 +31,24 @@ def drawn(monkeypatch):
 
 
 def run_report(flags=""):
-    tyro.cli(report.main, args=["runs", "--out", "out", *flags.split()])
+    report.main(["runs", "--out", "out", *flags.split()])
     return Path("out/report.md").read_text()
 
 
 def table(*columns, name="scores"):
     rows = csv.DictReader(Path(f"out/{name}.csv").read_text().splitlines())
     return [tuple(row[column] for column in columns) for row in rows]
+
+
+def test_the_bookkeeping_settings_are_those_of_the_scripts():
+    assert set().union(*(importlib.import_module(name).MAY_CHANGE for name in SCRIPTS)) == MAY_CHANGE
+
+
+def test_the_report_also_runs_from_benchmarks():
+    fake_run("a", {10: 7})
+    status, output = finish(ROOT / "benchmarks/report.py", "runs", "--out", "out")
+    assert status == 0, output
+    assert table("iqm") == [("7",)]
 
 
 def test_the_interval_resamples_runs_within_each_task():

@@ -1,4 +1,4 @@
-"""benchmarks/sweep.py, its Slurm job, and the lists of runs in benchmarks/*.sh."""
+"""solorl-sweep, its Slurm job, and the lists of runs in benchmarks/*.sh."""
 
 import importlib
 import os
@@ -11,7 +11,10 @@ import time
 from pathlib import Path
 
 import pytest
-from runs import ROOT, fake_commands
+from runs import ROOT, fake_commands, finish
+
+from solorl_tools.scripts import SCRIPTS
+from solorl_tools.sweep import SLURM_JOB
 
 BENCHMARKS = ROOT / "benchmarks"
 # Stands in for an agent: it fails while a file named broken-NAME exists, and saves on a signal.
@@ -42,15 +45,15 @@ def agent():
     Path("agent.py").write_text(AGENT)
 
 
-def start(runs, *options):
+def start(runs, *options, script="agent.py"):
     Path("list").write_text(runs, "utf-8-sig", newline="\r\n")
     with Path("list").open() as stdin:
-        command = [sys.executable, BENCHMARKS / "sweep.py", "agent.py", *options]
+        command = [sys.executable, BENCHMARKS / "sweep.py", script, *options]
         return subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-def sweep(runs, *options):
-    process = start(runs, *options)
+def sweep(runs, *options, **keywords):
+    process = start(runs, *options, **keywords)
     output = process.communicate(timeout=60)[0]
     return process.returncode, output
 
@@ -91,6 +94,20 @@ def test_only_takes_what_the_chosen_runs_need_and_a_line_may_name_its_script():
     Path("other.py").write_text(AGENT.replace("print(run_dir.name", "print('other'"))
     assert sweep(f"{STAGES}\nf other.py --data @c/out", "--only", "f*")[0] == 0
     assert started() == ["a", "c", "other"]
+
+
+def test_an_installed_script_is_found_from_any_folder_unless_a_file_there_has_its_name(monkeypatch):
+    calls = fake_commands(monkeypatch, squeue="", sbatch="echo 1")
+    Path("dreamer.py").touch()
+    assert sweep("a\nb pearl.py\nc dreamer.py", "--slurm", script="rad_sac.py")[0] == 0
+    scripts = [shlex.split(word)[2] for word in calls()[-1] if " --run-dir " in word]
+    assert scripts == [str(ROOT / "rad_sac.py"), str(ROOT / "pearl.py"), "dreamer.py"]
+
+
+def test_the_tools_import_neither_torch_nor_a_script():
+    status, output = finish("-c", "import sys, solorl_tools.report, solorl_tools.sweep; print(*sys.modules)")
+    assert status == 0, output
+    assert not {"torch", *SCRIPTS}.intersection(output.split())
 
 
 def test_a_signal_lets_every_worker_save_and_starts_no_other_run():
@@ -137,7 +154,7 @@ def test_slurm_gets_an_array_for_each_stage_of_what_is_left(monkeypatch):
     ]
     assert all("--gpus=1" in call for call in submitted)
     for call, task in zip([submitted[0], *submitted], "0100", strict=True):
-        job = call[call.index(str(BENCHMARKS / "slurm_job.sh")) :]
+        job = call[call.index(str(SLURM_JOB)) :]
         subprocess.run(job, env=os.environ | dict(SLURM_ARRAY_TASK_ID=task, SLURM_JOB_ID="1"), check=True)
     assert sweep(STAGES, "--slurm") == (0, "all 5 runs have finished, in runs/agent\n")
     assert started() == list("badce")
@@ -160,7 +177,7 @@ def test_a_slurm_job_waits_for_the_save_and_requeues_itself_at_the_time_limit(
     calls = fake_commands(monkeypatch, scontrol="")
     command = f"{shlex.quote(sys.executable)} agent.py --run-dir a --wait-for never {flags}"
     slurm = dict(SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="0", SLURM_JOB_ID="8")
-    job = subprocess.Popen([BENCHMARKS / "slurm_job.sh", "a", command], env=os.environ | slurm)
+    job = subprocess.Popen([SLURM_JOB, "a", command], env=os.environ | slurm)
     wait_until_started(1)
     job.send_signal(stop)
     assert job.wait(60) == 128 + stop
@@ -168,7 +185,7 @@ def test_a_slurm_job_waits_for_the_save_and_requeues_itself_at_the_time_limit(
     assert calls() == [["scontrol", "requeue", "7_0"]] * requeues
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("*.py")))
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_every_script_has_a_sweep_whose_flags_it_accepts(name, monkeypatch, tmp_path):
     calls = fake_commands(monkeypatch, squeue="", sbatch="echo 1")
     subprocess.run([BENCHMARKS / f"{name}.sh", "--slurm", "--folder", tmp_path / "runs"], check=True)

@@ -1,11 +1,11 @@
-"""Reads run directories, for collect.py and report.py."""
+"""Reads run directories, for the report and benchmarks/collect.py."""
 
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-SCORE = "eval/episodic_return"
+from solorl_tools.scripts import SCORE
 
 
 def find_runs(folders: list[Path]) -> list[Path]:

@@ -1,14 +1,10 @@
 """Sorts runs into groups by the settings that differ between them."""
 
-import ast
 import json
-import re
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 Settings = dict[str, Any]
-ROOT = Path(__file__).parent.parent
 
 
 def experiment(settings: Settings, ignored: set[str]) -> dict[str, str]:
@@ -17,12 +13,6 @@ def experiment(settings: Settings, ignored: set[str]) -> dict[str, str]:
     return {
         name: json.dumps(value, ensure_ascii=False).strip('"') for name, value in ordered.items() if name not in ignored
     }
-
-
-def bookkeeping() -> set[str]:
-    """The settings that any script lets a resumed run change. Importing the scripts for them would load torch."""
-    sources = "\n".join(path.read_text(errors="replace") for path in ROOT.glob("*.py"))
-    return set().union(*map(ast.literal_eval, re.findall(r"^MAY_CHANGE \|?= (\{[^}]*\})", sources, re.MULTILINE)))
 
 
 def differing(runs: list[dict[str, str]]) -> list[str]:

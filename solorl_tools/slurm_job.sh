@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One task of the job array that `sweep.py --slurm` submits. The arguments are pairs: a run directory, and its command.
+# One task of the job array that `solorl-sweep --slurm` submits. The arguments are pairs: a run directory, and its command.
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@120
 #SBATCH --open-mode=append

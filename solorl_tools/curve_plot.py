@@ -1,4 +1,4 @@
-"""Draws learning curves, for collect.py and report.py."""
+"""Draws learning curves, for the report and benchmarks/collect.py."""
 
 import math
 import textwrap

@@ -1,0 +1,245 @@
+"""Make a list of runs, here or on Slurm. Running it again skips the finished ones and resumes the others.
+
+for seed in 1 2 3; do echo "point-$seed --seed $seed"; done | solorl-sweep pearl.py
+"""
+
+import importlib.util
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+import tyro
+
+from solorl_tools.scripts import SCRIPTS
+
+SLURM_JOB = Path(__file__).with_name("slurm_job.sh")
+OTHER_RUN = re.compile(r"(--[\w-]+=)?@([^/]*)(.*)", re.DOTALL)  # @NAME/path, also after --flag=
+
+
+class Job(NamedTuple):
+    run_dir: Path
+    command: str
+    needs: frozenset[str]
+
+    @property
+    def log(self) -> Path:
+        return Path(f"{self.run_dir}.log")
+
+    @property
+    def receipt(self) -> Path:
+        """Holds the command that ended well. Any other goes to the script, which extends the run or refuses."""
+        return self.run_dir / "finished"
+
+    @property
+    def finished(self) -> bool:
+        return self.receipt.is_file() and self.receipt.read_text().strip() == self.command
+
+    @property
+    def state(self) -> str:
+        if self.finished:
+            return "finished"
+        if not self.log.exists():
+            return "not started"
+        lines = [line for line in self.log.read_text(errors="replace").splitlines() if re.search(r"\w", line)]
+        return f"not finished, see {self.log}" + "".join(f"\n    {line}" for line in lines[-1:])
+
+
+def find_script(script: str) -> str:
+    """A file at that path, or else the installed script of that name."""
+    if Path(script).is_file():
+        return script
+    name = script.removesuffix(".py")
+    if name in SCRIPTS and (spec := importlib.util.find_spec(name)) and spec.origin:
+        return spec.origin
+    installed = ", ".join(f"{name}.py" for name in SCRIPTS)
+    raise ValueError(f"there is no script {script} in {Path.cwd()}: give its path, or one of {installed}")
+
+
+def parse_job(words: list[str], script: str, folder: Path, earlier: dict[str, Job]) -> Job:
+    name, *flags = words
+    if not re.fullmatch(r"\w[\w.+=-]*", name) or name.endswith(".log"):
+        raise ValueError(f"{name!r} cannot name a folder: start the line with a name, as in 'small-1 --seed 1'")
+    if name in earlier:
+        raise ValueError(f"{name} is listed twice: give each run its own name")
+    if flags and flags[0].endswith(".py"):
+        script = flags.pop(0)
+    script = find_script(script)
+    needs = set()
+    for place, word in enumerate(flags):
+        if re.match("--run[-_]dir", word):
+            raise ValueError("the run's name sets its directory: drop --run-dir, and use --folder to move them all")
+        if match := OTHER_RUN.fullmatch(word):
+            prefix, other, path = match.groups("")
+            if other not in earlier:
+                raise ValueError(f"@{other} names no earlier run: list that one first")
+            needs.add(other)
+            flags[place] = f"{prefix}{earlier[other].run_dir}{path}"
+    command = shlex.join([sys.executable, "-u", script, "--run-dir", str(folder / name), *flags])
+    return Job(folder / name, command, frozenset(needs))
+
+
+def read_jobs(script: str, folder: Path, flags: tuple[str, ...]) -> dict[str, Job]:
+    jobs: dict[str, Job] = {}
+    for number, line in enumerate([] if sys.stdin.isatty() else sys.stdin.buffer.read().splitlines(), start=1):
+        try:
+            if words := shlex.split(line.decode("utf-8-sig"), comments=True):
+                jobs[words[0]] = parse_job([*words, *flags], script, folder, jobs)
+        except UnicodeError:
+            sys.exit(f"error: line {number} of the runs is not UTF-8: save the list in that encoding")
+        except ValueError as error:
+            sys.exit(f"error: line {number} of the runs: {error}")
+    return jobs or sys.exit("error: no runs on standard input: give a line for each, as in 'small-1 --seed 1'")
+
+
+def select(jobs: dict[str, Job], patterns: tuple[str, ...]) -> dict[str, Job]:
+    """The runs whose names match, and those that they need."""
+    wanted: set[str] = set()
+    for pattern in patterns:
+        if not (matches := {name for name in jobs if fnmatchcase(name, pattern)}):
+            sys.exit(f"error: --only {pattern} matches no run: choose from {', '.join(jobs)}")
+        wanted |= matches
+    for name in reversed(jobs):
+        if name in wanted:
+            wanted |= jobs[name].needs
+    return {name: job for name, job in jobs.items() if name in wanted}
+
+
+def run_here(waiting: dict[str, Job], workers: int) -> int:
+    """Empties `waiting`, but for runs that could not start. Returns the signal that stopped the sweep, or 0."""
+    running: dict[str, tuple[Job, subprocess.Popen[bytes]]] = {}
+    unfinished, stop_signal = set(waiting), 0
+
+    def stop(number: int, _: object) -> None:
+        nonlocal stop_signal
+        stop_signal = number
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, stop)
+    try:
+        while not stop_signal:
+            ready = [name for name, job in waiting.items() if not job.needs & unfinished]
+            for name in ready[: workers - len(running)]:
+                job = waiting.pop(name)
+                with job.log.open("ab") as log:
+                    process = subprocess.Popen(shlex.split(job.command), stdout=log, stderr=log)
+                running[name] = job, process
+                print(f"{name}: started, output in {job.log}", flush=True)
+            if not running:
+                break
+            time.sleep(0.05)
+            for name, (job, process) in list(running.items()):
+                if (status := process.poll()) is not None:
+                    del running[name]
+                    if status == 0:
+                        job.run_dir.mkdir(exist_ok=True)
+                        job.receipt.write_text(job.command + "\n")
+                        unfinished.remove(name)
+                    print(f"{name}: {f'ended with status {status}' if status else 'finished'}", flush=True)
+    finally:  # every run saves before the sweep ends
+        for _, process in running.values():
+            process.terminate()
+        for _, process in running.values():
+            process.wait()
+    return stop_signal
+
+
+def ask_slurm(*command: str) -> str:
+    if not shutil.which(command[0]):
+        sys.exit(f"error: there is no {command[0]} here: run this on a Slurm cluster, or drop --slurm")
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"error: {command[0]} failed: {result.stderr.strip()}")
+    return result.stdout.strip()
+
+
+def submit(waiting: dict[str, Job], folder: Path, workers: int | None, options: list[str]) -> None:
+    """A job array for each set of runs that wait for the same ones, so that a failure holds up only its dependants."""
+    job_name = f"--job-name={folder.resolve()}"
+    if queued := ask_slurm("squeue", "--me", "--noheader", "--format=%F", f"--name={folder.resolve()}"):
+        ids = " ".join(sorted(set(queued.split())))
+        sys.exit(f"error: {folder} still has jobs in the queue: wait for them, or stop them with scancel {ids}")
+    arrays: dict[frozenset[str], list[str]] = defaultdict(list)
+    for name, job in waiting.items():
+        arrays[job.needs.intersection(waiting)].append(name)
+    task_ids: dict[str, str] = {}
+    for needs, names in arrays.items():
+        words = [f"--array=0-{len(names) - 1}{f'%{workers}' if workers else ''}", f"--output={folder}/slurm-%A_%a.out"]
+        if needs:
+            words += [f"--dependency=afterok:{':'.join(map(task_ids.__getitem__, sorted(needs)))}"]
+            words += ["--kill-on-invalid-dep=yes"]
+        pairs = [word for name in names for word in (str(waiting[name].run_dir), waiting[name].command)]
+        array_id = ask_slurm("sbatch", "--parsable", *words, *options, job_name, str(SLURM_JOB), *pairs).split(";")[0]
+        for index, name in enumerate(names):
+            task_ids[name] = f"{array_id}_{index}"
+            print(f"{name}: submitted as job {task_ids[name]}")
+    print("when the jobs have ended, run this again: it submits what is left, or finishes the sweep")
+
+
+def sweep(
+    script: str,
+    flags: tuple[str, ...] = (),
+    /,
+    folder: Path | None = None,
+    workers: int | None = None,
+    only: tuple[str, ...] = ("*",),
+    status: bool = False,
+    slurm: bool = False,
+    sbatch: str = "",
+    then: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
+) -> None:
+    """Make the runs on standard input. A line is NAME [SCRIPT.py] FLAGS, where @NAME is an earlier run's directory.
+
+    Args:
+        script: the script for lines that name none, such as pearl.py: a file, or else an installed one
+        flags: after --, flags for every run, which beat a line's own
+        folder: where the runs go; the default is runs/SCRIPT
+        workers: runs at a time; the default is 2 here, and no limit on Slurm
+        only: make only the runs with these names or patterns, and those that they need
+        status: list the state of each run, and start none
+        slurm: submit the runs as Slurm job arrays
+        sbatch: with --slurm, options for sbatch, as in --sbatch='--time=4:00:00 --gpus=1'
+        then: a shell command for when every run has finished, where {} is the folder; may be repeated
+    """
+    if workers is not None and workers < 1:
+        sys.exit(f"error: --workers must be at least 1, not {workers}")
+    if sbatch and not slurm:
+        sys.exit("error: --sbatch has no effect here: add --slurm, or drop it")
+    folder = folder or Path("runs", Path(script).stem)
+    jobs = select(read_jobs(script, folder, flags), only)
+    waiting, stop_signal = {name: job for name, job in jobs.items() if not job.finished}, 0
+    if waiting and not status:
+        print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs had finished", flush=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        if slurm:
+            return submit(waiting, folder, workers, shlex.split(sbatch))
+        stop_signal = run_here(waiting, workers or 2)
+    unfinished = [name for name, job in jobs.items() if not job.finished]
+    for name in jobs if status else unfinished:
+        missing = ", ".join(sorted(jobs[name].needs.intersection(unfinished)))
+        print(f"{name}: {f'needs {missing}' if missing and name in waiting else jobs[name].state}")
+    if unfinished:
+        print(f"{len(unfinished)} of {len(jobs)} runs have not finished: running the sweep again resumes them")
+        sys.exit(128 + stop_signal if stop_signal else 1)
+    print(f"all {len(jobs)} runs have finished, in {folder}", flush=True)
+    for command in () if status else then:
+        if subprocess.run(command.replace("{}", shlex.quote(str(folder))), shell=True).returncode:
+            sys.exit(f"error: the runs are whole, but this failed after them: {command}")
+
+
+def main() -> None:
+    try:
+        tyro.cli(sweep)
+    except OSError as error:
+        sys.exit(f"error: {error}. Fix that, then run the sweep again")
+
+
+if __name__ == "__main__":
+    main()
