@@ -4,6 +4,8 @@ for seed in 1 2 3; do echo "point-$seed --seed $seed"; done | solorl-sweep pearl
 """
 
 import importlib.util
+import io
+import os
 import re
 import shlex
 import shutil
@@ -52,6 +54,16 @@ class Job(NamedTuple):
         return f"not finished, see {self.log}" + "".join(f"\n    {line}" for line in lines[-1:])
 
 
+def shell_words(line: str) -> list[str]:
+    """As in a shell, # starts a comment and ~ is a home folder only where they begin a word, unquoted."""
+    lexer, words = shlex.shlex(stream := io.StringIO(line), posix=True), []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    while (first := line[stream.tell() :].lstrip(lexer.whitespace)[:1]) not in ("", "#"):
+        word = next(lexer)
+        words.append(os.path.expanduser(word) if first == "~" else word)  # noqa: PTH111, a Path would respell the word
+    return words
+
+
 def find_script(script: str) -> str:
     """A file at that path, or else the installed script of that name."""
     if Path(script).is_file():
@@ -90,7 +102,7 @@ def read_jobs(script: str, folder: Path, flags: tuple[str, ...]) -> dict[str, Jo
     jobs: dict[str, Job] = {}
     for number, line in enumerate([] if sys.stdin.isatty() else sys.stdin.buffer.read().splitlines(), start=1):
         try:
-            if words := shlex.split(line.decode("utf-8-sig"), comments=True):
+            if words := shell_words(line.decode("utf-8-sig")):
                 jobs[words[0]] = parse_job([*words, *flags], script, folder, jobs)
         except UnicodeError:
             sys.exit(f"error: line {number} of the runs is not UTF-8: save the list in that encoding")
@@ -219,7 +231,7 @@ def sweep(
         print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs had finished", flush=True)
         folder.mkdir(parents=True, exist_ok=True)
         if slurm:
-            return submit(waiting, folder, workers, shlex.split(sbatch))
+            return submit(waiting, folder, workers, shell_words(sbatch))
         stop_signal = run_here(waiting, workers or 2)
     unfinished = [name for name, job in jobs.items() if not job.finished]
     for name in jobs if status else unfinished:

@@ -110,6 +110,23 @@ def test_the_tools_import_neither_torch_nor_a_script():
     assert not {"torch", *SCRIPTS}.intersection(output.split())
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--exp-name try#2 --seed 5",
+        "--seed 5 # it's a comment",
+        r"""'#' "a #b" \# a\ #b ''#c '' #d""",
+        r"""~ ~/data/ ~/"my data" '~/a' \~/a a~ --data=~/a ~no-such-user/a""",
+    ],
+)
+def test_a_line_gives_the_words_that_a_shell_would(flags, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/some one")
+    Path("echo.py").write_text("import sys; print(sys.argv[3:])")
+    assert sweep(f"a echo.py {flags}")[0] == 0
+    expected = subprocess.check_output(f"{shlex.quote(sys.executable)} echo.py --run-dir a {flags}", shell=True)
+    assert Path("runs/agent/a.log").read_bytes() == expected
+
+
 def test_a_signal_lets_every_worker_save_and_starts_no_other_run():
     process = start("\n".join(f"{name} --wait-for never" for name in "abcd"), "--workers", "3")
     wait_until_started(3)
