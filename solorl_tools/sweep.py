@@ -195,6 +195,24 @@ def submit(waiting: dict[str, Job], folder: Path, workers: int | None, options: 
     print("when the jobs have ended, run this again: it submits what is left, or finishes the sweep")
 
 
+def with_folder_argument(command: str) -> str:
+    """Turns each {} into the shell's first argument, quoted to suit its place: a folder's name is never run as code."""
+    opened, parts = [""], []  # the quotes and brackets that are open, innermost last
+    for token in re.findall(r"\\[^{]|\$\(|\{\}|.", command, re.DOTALL):
+        inside = opened[-1]
+        if token == "{}":
+            token = {"'": """'"$1"'""", '"': "${1}"}.get(inside, '"$1"')
+        elif inside == "'":
+            if token.endswith("'"):  # a backslash escapes nothing here
+                opened.pop()
+        elif (inside, token) in (('"', '"'), ("`", "`"), ("$(", ")"), ("(", ")")):
+            opened.pop()
+        elif token in ('"', "`", "$(") or (token in ("'", "(") and inside != '"'):
+            opened.append(token)
+        parts.append(token)
+    return "".join(parts)
+
+
 def sweep(
     script: str,
     flags: tuple[str, ...] = (),
@@ -242,7 +260,7 @@ def sweep(
         sys.exit(128 + stop_signal if stop_signal else 1)
     print(f"all {len(jobs)} runs have finished, in {folder}", flush=True)
     for command in () if status else then:
-        if subprocess.run(command.replace("{}", shlex.quote(str(folder))), shell=True).returncode:
+        if subprocess.run(["sh", "-c", with_folder_argument(command), "sh", folder]).returncode:
             sys.exit(f"error: the runs are whole, but this failed after them: {command}")
 
 

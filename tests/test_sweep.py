@@ -127,6 +127,15 @@ def test_a_line_gives_the_words_that_a_shell_would(flags, monkeypatch):
     assert Path("runs/agent/a.log").read_bytes() == expected
 
 
+@pytest.mark.parametrize("folder", ["$(touch x)", 'it\'s  a "b" `touch x` *'])
+def test_then_gets_the_folder_as_it_is_in_any_quotes(folder):
+    spellings = ["{}/a", '"{}/a"', "'{}/a'", """"$(printf %s '{}')"/a""", '"$(printf %s {})/a"', '"`printf %s {}`/a"']
+    command = rf"""printf '%s\n' "'" \" '\' {" ".join(spellings)} >words"""
+    assert sweep("a", "--folder", folder, "--then", command)[0] == 0
+    assert Path("words").read_text().splitlines() == ["'", '"', "\\", *[f"{folder}/a"] * len(spellings)]
+    assert not Path("x").exists()
+
+
 def test_a_signal_lets_every_worker_save_and_starts_no_other_run():
     process = start("\n".join(f"{name} --wait-for never" for name in "abcd"), "--workers", "3")
     wait_until_started(3)
