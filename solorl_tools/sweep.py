@@ -23,6 +23,7 @@ import tyro
 from solorl_tools.scripts import SCRIPTS
 
 SLURM_JOB = Path(__file__).with_name("slurm_job.sh")
+LONGEST_ARRAY = 1001  # Slurm's default. Where it allows more, the commands could still overfill sbatch's arguments
 OTHER_RUN = re.compile(r"(--[\w-]+=)?@([^/]*)(.*)", re.DOTALL)  # @NAME/path, also after --flag=
 
 
@@ -172,17 +173,25 @@ def ask_slurm(*command: str) -> str:
     return result.stdout.strip()
 
 
+def longest_array() -> int:
+    config = ask_slurm("scontrol", "show", "config") if shutil.which("scontrol") else ""
+    limits = re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*([1-9]\d*)", config)
+    return min([LONGEST_ARRAY, *map(int, limits)])
+
+
 def submit(waiting: dict[str, Job], folder: Path, workers: int | None, options: list[str]) -> None:
-    """A job array for each set of runs that wait for the same ones, so that a failure holds up only its dependants."""
+    """Job arrays for each set of runs that wait for the same ones, so that a failure holds up only its dependants."""
     job_name = f"--job-name={folder.resolve()}"
     if queued := ask_slurm("squeue", "--me", "--noheader", "--format=%F", f"--name={folder.resolve()}"):
         ids = " ".join(sorted(set(queued.split())))
         sys.exit(f"error: {folder} still has jobs in the queue: wait for them, or stop them with scancel {ids}")
-    arrays: dict[frozenset[str], list[str]] = defaultdict(list)
+    stages: dict[frozenset[str], list[str]] = defaultdict(list)
     for name, job in waiting.items():
-        arrays[job.needs.intersection(waiting)].append(name)
+        stages[job.needs.intersection(waiting)].append(name)
+    size = longest_array()
+    arrays = [(needs, names[at : at + size]) for needs, names in stages.items() for at in range(0, len(names), size)]
     task_ids: dict[str, str] = {}
-    for needs, names in arrays.items():
+    for needs, names in arrays:
         words = [f"--array=0-{len(names) - 1}{f'%{workers}' if workers else ''}", f"--output={folder}/slurm-%A_%a.out"]
         if needs:
             words += [f"--dependency=afterok:{':'.join(map(task_ids.__getitem__, sorted(needs)))}"]

@@ -99,7 +99,7 @@ def test_the_commands_run(page, monkeypatch):
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     for name in SCRIPTS:
         shutil.copy(ROOT / name, name)
-    fake_commands(monkeypatch, squeue="", sbatch="echo 1")
+    fake_commands(monkeypatch, squeue="", scontrol="", sbatch="echo 1")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path.cwd()), str(ROOT)]))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

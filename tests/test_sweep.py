@@ -97,7 +97,7 @@ def test_only_takes_what_the_chosen_runs_need_and_a_line_may_name_its_script():
 
 
 def test_an_installed_script_is_found_from_any_folder_unless_a_file_there_has_its_name(monkeypatch):
-    calls = fake_commands(monkeypatch, squeue="", sbatch="echo 1")
+    calls = fake_commands(monkeypatch, squeue="", scontrol="", sbatch="echo 1")
     Path("dreamer.py").touch()
     assert sweep("a\nb pearl.py\nc dreamer.py", "--slurm", script="rad_sac.py")[0] == 0
     scripts = [shlex.split(word)[2] for word in calls()[-1] if " --run-dir " in word]
@@ -169,7 +169,7 @@ def test_a_bad_list_starts_nothing(runs, options, cause):
 
 
 def test_slurm_gets_an_array_for_each_stage_of_what_is_left(monkeypatch):
-    calls = fake_commands(monkeypatch, squeue="", sbatch='echo "$(grep -c sbatch calls);cluster"')
+    calls = fake_commands(monkeypatch, squeue="", scontrol="", sbatch='echo "$(grep -c sbatch calls);cluster"')
     sweep(STAGES, "--only", "b")
     assert sweep(STAGES, "--slurm", "--workers", "3", "--sbatch=--time=5 --gpus=1")[0] == 0
     submitted = [call for call in calls() if call[0] == "sbatch"]
@@ -184,6 +184,24 @@ def test_slurm_gets_an_array_for_each_stage_of_what_is_left(monkeypatch):
         subprocess.run(job, env=os.environ | dict(SLURM_ARRAY_TASK_ID=task, SLURM_JOB_ID="1"), check=True)
     assert sweep(STAGES, "--slurm") == (0, "all 5 runs have finished, in runs/agent\n")
     assert started() == list("badce")
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ("", [1001, 2]),
+        ("MaxArraySize            = 1000", [1000, 3]),
+        ("MaxArraySize = 40000; SchedulerParameters = defer,max_array_tasks=500", [500, 500, 3]),
+    ],
+)
+def test_a_long_sweep_is_split_into_arrays_that_slurm_takes(monkeypatch, config, sizes):
+    calls = fake_commands(monkeypatch, squeue="", scontrol=f"echo '{config}'", sbatch="grep -c ^sbatch calls")
+    names = [f"run-{number}" for number in range(1003)]
+    assert sweep("\n".join([*names, "last --data @run-1002/out"]), "--slurm")[0] == 0
+    *arrays, last = [call for call in calls() if call[0] == "sbatch"]
+    assert [call[2] for call in arrays] == [f"--array=0-{size - 1}" for size in sizes]
+    assert [Path(word).name for call in arrays for word in call if word.startswith("runs/")] == names
+    assert f"--dependency=afterok:{len(sizes)}_{sizes[-1] - 1}" in last
 
 
 def test_a_sweep_that_is_in_the_queue_is_not_submitted_again(monkeypatch):
@@ -213,7 +231,7 @@ def test_a_slurm_job_waits_for_the_save_and_requeues_itself_at_the_time_limit(
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_every_script_has_a_sweep_whose_flags_it_accepts(name, monkeypatch, tmp_path):
-    calls = fake_commands(monkeypatch, squeue="", sbatch="echo 1")
+    calls = fake_commands(monkeypatch, squeue="", scontrol="", sbatch="echo 1")
     subprocess.run([BENCHMARKS / f"{name}.sh", "--slurm", "--folder", tmp_path / "runs"], check=True)
     commands = [shlex.split(word)[2:] for call in calls() for word in call if " --run-dir " in word]
     assert commands
