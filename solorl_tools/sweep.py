@@ -24,6 +24,8 @@ from solorl_tools.scripts import SCRIPTS
 
 SLURM_JOB = Path(__file__).with_name("slurm_job.sh")
 LONGEST_ARRAY = 1001  # Slurm's default. Where it allows more, the commands could still overfill sbatch's arguments
+# Windows has no SIGUSR1.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 OTHER_RUN = re.compile(r"(--[\w-]+=)?@([^/]*)(.*)", re.DOTALL)  # @NAME/path, also after --flag=
 
 
@@ -134,7 +136,7 @@ def run_here(waiting: dict[str, Job], workers: int) -> int:
         nonlocal stop_signal
         stop_signal = number
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in STOP_SIGNALS:
         signal.signal(number, stop)
     try:
         while not stop_signal:

@@ -136,11 +136,18 @@ def test_then_gets_the_folder_as_it_is_in_any_quotes(folder):
     assert not Path("x").exists()
 
 
-def test_a_signal_lets_every_worker_save_and_starts_no_other_run():
+def test_a_sweep_runs_on_a_system_without_sigusr1():
+    code = "import signal; del signal.SIGUSR1; from solorl_tools.sweep import main; main()"
+    subprocess.run([sys.executable, "-c", code, "agent.py"], input=b"a", check=True)
+    assert started() == ["a"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_lets_every_worker_save_and_starts_no_other_run(stop):
     process = start("\n".join(f"{name} --wait-for never" for name in "abcd"), "--workers", "3")
     wait_until_started(3)
-    process.terminate()
-    assert process.wait(60) == 128 + signal.SIGTERM
+    process.send_signal(stop)
+    assert process.wait(60) == 128 + stop
     assert sorted(path.parent.name for path in Path().rglob("checkpoint.pt")) == list("abc")
     assert "d: not started" in process.communicate()[0]
 
