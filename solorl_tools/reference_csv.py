@@ -19,6 +19,8 @@ HEADINGS = {  # each column's accepted names, best first
 }
 NUMBERS, LABELS = ("value", "step", "seconds"), ("env_id", "variant", "seed", "metric")
 BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+TOTAL = re.compile(r"(.+ )?(sub)?totals?:?", re.IGNORECASE)
+STATISTIC = re.compile(r"(mean|average|avg|median|iqm|std|stdev|overall|all tasks)[.:]?", re.IGNORECASE)
 
 
 class Point(NamedTuple):
@@ -85,10 +87,36 @@ def decimal_mark(cells: list[tuple[int, str]], marks: str) -> str:
     return marks[0]
 
 
-def read_reference(path: Path, decimal: str | None = None) -> tuple[list[Point], list[int]]:
-    """The points, and the lines that were left out because they lack a value or a step."""
+def seed_name(cell: str, decimal: str) -> str:
+    """One spelling for a whole number, which a spreadsheet or a data frame may write as 1, 01, 1.0 or 1,0."""
+    if cell.isdecimal():  # a float would round a long one
+        return str(int(cell))
+    numbers = (parse_number(cell, mark) for mark in (decimal, ".", ","))
+    return next((str(int(number)) for number in numbers if number is not None and number.is_integer()), cell)
+
+
+def summary_lines(table: dict[int, dict[str, str]]) -> list[int]:
+    """The lines that sum up others. A method may be named Average, and a mean may be all that is known of the seeds."""
+
+    def group(row: dict[str, str]) -> tuple[str | None, ...]:
+        return row.get("env_id"), row.get("variant"), row.get("metric")
+
+    with_seeds = {group(row) for row in table.values() if not STATISTIC.fullmatch(row.get("seed", ""))}
+    return [
+        line
+        for line, row in table.items()
+        if any(TOTAL.fullmatch(row.get(column, "")) for column in ("env_id", "variant", "seed", "step"))
+        or any(STATISTIC.fullmatch(row.get(column, "")) for column in ("env_id", "step"))
+        or (STATISTIC.fullmatch(row.get("seed", "")) and group(row) in with_seeds)
+    ]
+
+
+def read_reference(path: Path, decimal: str | None = None) -> tuple[list[Point], list[int], list[int]]:
+    """The points, then the lines that were left out: those that lack a value or a step, and those that are totals."""
     try:
         table, delimiter = read_cells(path)
+        totals = summary_lines(table)
+        table = {line: row for line, row in table.items() if line not in totals}
         gaps = [line for line, row in table.items() if {row["value"].lower(), row.get("step", "0").lower()} & BLANKS]
         table = {line: row for line, row in table.items() if line not in gaps}
         if not table:
@@ -103,10 +131,11 @@ def read_reference(path: Path, decimal: str | None = None) -> tuple[list[Point],
     for line, row in table.items():
         value, step, seconds = (parse_number(row.get(column, ""), mark) for column in NUMBERS)
         point = Point(value or 0.0, step, seconds, *(row.get(column, "") for column in LABELS))
+        point = point._replace(seed=seed_name(point.seed, mark))
         if any(column in row and not row[column] for column in ("env_id", "seed", "metric")):
             sys.exit(f"error: reference {path}: line {line} lacks its task, seed or metric: fill in every cell")
         if points.setdefault((step, *point[3:]), point) != point:
             sys.exit(
                 f"error: reference {path}: line {line} is a second score for one step: add a seed or variant column"
             )
-    return list(points.values()), gaps
+    return list(points.values()), gaps, totals

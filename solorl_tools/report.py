@@ -135,9 +135,11 @@ def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[st
 def group_reference(
     path: Path, decimal: str | None, tasks: set[str], metric: str, notes: list[str]
 ) -> dict[Group, list[Curve]]:
-    points, gaps = read_reference(path, decimal)
+    points, gaps, totals = read_reference(path, decimal)
     if gaps:
         notes.append(f"Left out the lines of {path} that lack a step or a value: {', '.join(map(str, gaps))}.")
+    if totals:
+        notes.append(f"Left out the lines of {path} that are totals or averages: {', '.join(map(str, totals))}.")
     if len(tasks) > 1 and not points[0].env_id:
         sys.exit(f"error: {path} does not say which of the {len(tasks)} tasks it is for: add an env_id column")
     seeds = defaultdict(list)

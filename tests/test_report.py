@@ -160,6 +160,25 @@ def test_references_are_drawn_as_curves_or_levels(drawn):
     ]
 
 
+@pytest.mark.parametrize("spelling", ["1.0", "1,0", "01", "1.00E+00"])
+def test_a_seed_is_one_seed_however_it_is_spelt(drawn, spelling):
+    fake_run("a", {10: 1})
+    Path("ref.csv").write_text(f"seed;step;value\n1;10;2\n{spelling};20;4\n")
+    run_report("--reference ref.csv")
+    assert table("group", "runs", "step", "iqm")[1] == ("ref.csv", "1", "20", "4")
+
+
+@pytest.mark.parametrize(
+    "line", ["Total,,,,6", "GRAND TOTAL,a,1,10,6", "maze,Subtotal,1,10,6", "maze,a,Mean,10,6", "maze,a,1,Average,6"]
+)
+def test_a_line_that_sums_up_others_is_no_task_seed_or_method(drawn, line):
+    fake_run("a", {10: 1})
+    scores = "task,method,seed,step,score\nmaze,a,1,10,2\nmaze,a,2,10,4\nmaze,Average,mean,10,9\n"
+    Path("ref.csv").write_text(scores + line)
+    assert "totals or averages: 5." in run_report("--reference ref.csv")
+    assert table("group", "runs", "iqm")[1:] == [("ref.csv Average", "1", "9"), ("ref.csv a", "2", "3")]
+
+
 @pytest.mark.parametrize(
     ("content", "decimal"),
     [
