@@ -21,6 +21,11 @@ class Line(NamedTuple):
     dashed: bool = False
 
 
+def plain(text: str) -> str:
+    """A dollar sign would start a formula."""
+    return text.replace("$", r"\$")
+
+
 def draw(lines: list[Line], x_label: str, path: Path) -> None:
     """A panel for each task and metric. Lines with one label share a colour, in every panel."""
     from matplotlib import colormaps
@@ -35,8 +40,7 @@ def draw(lines: list[Line], x_label: str, path: Path) -> None:
     palette = shades.colors[::2] + shades.colors[1::2]
     labels = dict.fromkeys(line.label for line in lines)
     colours = {label: palette[number % len(palette)] for number, label in enumerate(labels)}
-    # A dollar sign would start a formula.
-    legends = {label: textwrap.fill(label, LABEL_WIDTH, break_on_hyphens=False).replace("$", r"\$") for label in labels}
+    legends = {label: plain(textwrap.fill(label, LABEL_WIDTH, break_on_hyphens=False)) for label in labels}
     legend_rows = max(
         sum(legends[label].count("\n") + 1 for label in {line.label for line in panel}) for panel in panels.values()
     )
@@ -55,7 +59,7 @@ def draw(lines: list[Line], x_label: str, path: Path) -> None:
             (handles[legends[line.label]],) = axes.plot(line.x, line.y, marker="." if len(line.y) < 30 else "", **style)
             if line.band:
                 axes.fill_between(line.x, *line.band, color=style["color"], alpha=0.2)
-        axes.set(title=task, xlabel=x_label, ylabel=metric)
+        axes.set(title=plain(task), xlabel=x_label, ylabel=plain(metric))
         if axes.get_xlim()[1] >= 1000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)

@@ -4,11 +4,14 @@ solorl-report runs/pearl --reference benchmarks/results/pearl.csv
 """
 
 import csv
+import html
 import importlib.util
 import json
 import math
+import re
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -247,21 +250,34 @@ def as_row(group: Group, summary: Summary, metric: str, point: int = -1) -> dict
     return row | {name: None if math.isnan(number) else float(f"{number:.10g}") for name, number in numbers.items()}
 
 
+def csv_cell(cell: float | str | None) -> str | None:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    if isinstance(cell, str):
+        return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return None if cell is None else f"{cell:.10g}"
+
+
 def write_csv(rows: list[dict[str, Any]], path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(rows[0])
-        writer.writerows([f"{cell:.10g}" if type(cell) is float else cell for cell in row.values()] for row in rows)
+        writer.writerows(map(csv_cell, row.values()) for row in rows)
 
 
-def markdown_table(rows: list[dict[str, Any]]) -> str:
+def escape_markdown(text: str) -> str:
+    """Underscores inside a word are not markup, and stay as they are."""
+    escaped = re.sub(r"[\\`*\[\]|~$]|\b_+|_+\b", lambda match: "".join(f"\\{mark}" for mark in match[0]), text)
+    return " ".join(html.escape(escaped, quote=False).splitlines())
+
+
+def markdown(metric: str, rows: list[dict[str, Any]], notes: list[str], escape: Callable[[str], str]) -> str:
     def score(number: float) -> str:
         return f"{number:.3g}" if abs(number) < 100 else f"{number:,.0f}"
 
     cells = [
         {
-            "task": row["env_id"],
-            "group": row["group"].replace("|", r"\|"),
+            "task": escape(row["env_id"]),
+            "group": escape(row["group"]),
             "runs": f"{row['runs']:.0f}",
             "step": "" if row["step"] is None else f"{row['step']:,.0f}",
             "minutes": "" if row["seconds"] is None else f"{row['seconds'] / 60:.2f}",
@@ -271,7 +287,8 @@ def markdown_table(rows: list[dict[str, Any]]) -> str:
         for row in rows
     ]
     lines = [cells[0], ["---"] * len(cells[0]), *(row.values() for row in cells)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    table = [f"| {' | '.join(line)} |" for line in lines]
+    return "\n".join([f"# {escape(metric)}", "", *table, "", *(f"- {escape(note)}" for note in notes)]).rstrip()
 
 
 def plot(summaries: dict[Group, Summary], metric: str, steps: str, out: Path) -> None:
@@ -335,13 +352,13 @@ def report(
 
     scores = [as_row(group, summary, metric) for group, summary in summaries.items()]
     curves = [as_row(*item, metric, point) for item in summaries.items() for point in range(len(item[1].steps))]
-    text = "\n".join([f"# {metric}", "", markdown_table(scores), "", *(f"- {note}" for note in notes)]).rstrip()
+    text = markdown(metric, scores, notes, escape_markdown)
     out.mkdir(parents=True, exist_ok=True)
     write_csv(scores, out / "scores.csv")
     write_csv(curves, out / "curves.csv")
     plot(summaries, metric, "updates" if all(map(counts_updates, runs)) else "environment steps", out)
     (out / "report.md").write_text(f"{text}\n\n![By steps](steps.png)\n![By time](time.png)\n", encoding="utf-8")
-    print(f"{text}\n\nfiles in {out}")
+    print(f"{markdown(metric, scores, notes, escape=str)}\n\nfiles in {out}")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -143,6 +143,25 @@ def test_a_script_is_judged_by_its_own_main_score(drawn):
     assert table("metric", "iqm") == [("eval/normalized_distance", "0.25")]
 
 
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1+1", "@SUM(A1)"])
+def test_a_name_is_no_formula_in_the_csv_files(drawn, name):
+    fake_run("a", {10: -2}, exp_name=name, env_id=name)
+    run_report()
+    for file in ("scores", "curves"):
+        assert table("env_id", "group", "iqm", name=file) == [(f"'{name}", f"'{name}", "-2")]
+
+
+def test_a_name_is_no_markup_in_the_report_or_its_plots(capsys):
+    name, escaped = "<b>|*a* _b_ c__d [e](f) $^$", r"&lt;b&gt;\|\*a\* \_b\_ c__d \[e\](f) \$^\$"
+    fake_run("a", {10: 1}, metric=name, exp_name=name, env_id=name)
+    fake_run(name, {})
+    report.main(["runs", "--out", "out", "--metric", name])
+    text = Path("out/report.md").read_text()
+    for part in (f"# {escaped}\n", f"| {escaped} | {escaped} | 1 |", f"- Left out runs/{escaped}:"):
+        assert part in text
+    assert f"Left out runs/{name}:" in capsys.readouterr().out
+
+
 def test_references_are_drawn_as_curves_or_levels(drawn):
     fake_run("a", {10: 1, 20: 2})
     Path("ours.csv").write_text(
