@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import tyro
 
 from solorl_tools.curve_plot import Line, draw
-from solorl_tools.run_files import find_runs, has_finished, read_records
+from solorl_tools.run_files import code_version, find_runs, has_finished, read_records
 from solorl_tools.scripts import CURVES, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
 
 LAST_VALUE_ONLY = (  # patterns for the start of a tag
@@ -55,7 +55,10 @@ def variant(script: ModuleType, settings: dict[str, Any], ignored: set[str] = NO
             continue  # the other flags are not valid without this one
     words = []
     for name, value in flags.items():
-        words += [script.flag(name if value else f"no_{name}")] if type(value) is bool else [script.flag(name), value]
+        if type(value) is bool:
+            words += [script.flag(name if value else f"no_{name}")]
+        else:
+            words += [script.flag(name), *(value if isinstance(value, tuple) else [value])]
     return shlex.join(f"{word:.12g}" if type(word) is float else str(word) for word in words)
 
 
@@ -148,6 +151,8 @@ def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent 
                 sys.exit(f"error: {first} and {run_dir} have the same task, variant and seed: leave one out")
     if not rows:
         sys.exit("error: no finished run in those folders, so nothing was written")
+    if len(versions := {code_version(run_dir) for run_dir in sources.values()} - {None}) > 1:
+        print(f"note: {len(versions)} versions of the code made these runs: compare their script.py files")
     rows += [row for row in read_csv(out / f"{name}.csv") if row[:3] not in sources] if add else []
     rows.sort()
     out.mkdir(parents=True, exist_ok=True)

@@ -5,14 +5,28 @@ from collections import defaultdict
 from typing import Any
 
 Settings = dict[str, Any]
+EMPTY: tuple[object, ...] = (None, "", [], {}, "{}")  # the last is an empty flag that takes JSON
 
 
 def experiment(settings: Settings, ignored: set[str]) -> dict[str, str]:
-    """The settings that can make a group, as text. The name comes first, so that it labels a copied script."""
+    """The settings that can make a group, as text. The name comes first, so that it labels a copied script.
+
+    An empty setting counts as absent, so that a run that does not use a new option joins those from before it.
+    """
     ordered = dict(exp_name=settings.get("exp_name")) | settings
     return {
-        name: json.dumps(value, ensure_ascii=False).strip('"') for name, value in ordered.items() if name not in ignored
+        name: json.dumps(value, ensure_ascii=False).strip('"')
+        for name, value in ordered.items()
+        if name not in ignored and value not in EMPTY
     }
+
+
+def added_later(runs: list[Settings]) -> set[str]:
+    """The settings that some runs of a script have, and others lack."""
+    scripts = defaultdict(list)
+    for run in runs:
+        scripts[run.get("exp_name")].append(set(run))
+    return {name for names in scripts.values() for name in set.union(*names) - set.intersection(*names)}
 
 
 def differing(runs: list[dict[str, str]]) -> list[str]:
@@ -37,10 +51,8 @@ def distinguishing(tasks: list[str], runs: list[dict[str, str]]) -> list[str]:
 
 
 def label(run: dict[str, str], names: list[str]) -> str:
-    words = [
-        run[name] if name == "exp_name" else f"{name}={run[name]}" for name in names if run.get(name, "null") != "null"
-    ]
-    return ", ".join(words) or run["exp_name"]
+    words = [run[name] if name == "exp_name" else f"{name}={run[name]}" for name in names if name in run]
+    return ", ".join(words) or run.get("exp_name", "unnamed")
 
 
 def differences_within(labels: list[str], runs: list[dict[str, str]]) -> list[str]:

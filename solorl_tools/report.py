@@ -23,10 +23,11 @@ from solorl_tools import grouping
 from solorl_tools.curve_plot import Line, draw
 from solorl_tools.intervals import Estimate, estimate
 from solorl_tools.reference_csv import read_reference
-from solorl_tools.run_files import find_runs, has_finished, read_records
+from solorl_tools.run_files import code_version, find_runs, has_finished, read_records
 from solorl_tools.scripts import CURVES, MAY_CHANGE, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
 
 ALL_TASKS = "all tasks"
+CODE = "script.py"  # stands among a run's settings for the version of its code
 MOST_POINTS = 100
 
 
@@ -71,7 +72,7 @@ def read_runs(folders: list[Path], notes: list[str]) -> list[Run]:
         try:
             if not isinstance(settings, dict) or not settings.keys() >= {"env_id", "seed", "total_timesteps"}:
                 raise ValueError("its args.json is damaged, or from another program")
-            runs.append(Run(folder, settings, read_records(folder)))
+            runs.append(Run(folder, settings | {CODE: code_version(folder)}, read_records(folder)))
             if (log := folder / "metrics.jsonl").exists() and log.read_bytes().rpartition(b"\n")[2]:
                 notes.append(f"Left out the half-written last line of {log}.")
         except (OSError, ValueError) as error:
@@ -106,7 +107,7 @@ def read_curve(run: Run, metric: str, notes: list[str]) -> Curve | None:
 
 
 def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[str]) -> dict[Group, list[Curve]]:
-    ignored = (MAY_CHANGE | NOT_A_VARIANT - {"exp_name"}) - set(group_by)
+    ignored = ({CODE} | MAY_CHANGE | NOT_A_VARIANT - {"exp_name"}) - set(group_by)
     curves = [(run, curve) for run in runs if (curve := read_curve(run, metric, notes))]
     kept: dict[str, tuple[str, dict[str, str], Curve]] = {}
     for run, curve in sorted(curves, key=lambda pair: (not pair[1].finished, -pair[1].steps[-1])):
@@ -117,7 +118,7 @@ def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[st
     if not kept:
         return {}
     tasks, experiments = [task for task, _, _ in kept.values()], [settings for _, settings, _ in kept.values()]
-    known = sorted(set().union(*experiments))
+    known = sorted({name for run in runs for name in run.settings} - ignored)
     for name in (name for name in group_by if name not in known):
         sys.exit(f"error: no run has the setting {name}: try {', '.join(get_close_matches(name, known, cutoff=0))}")
     names = group_by or grouping.distinguishing(tasks, experiments)
@@ -126,9 +127,27 @@ def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[st
     if pooled:
         where = "within a group" if group_by else "between the tasks of a group"
         notes.append(f"These settings differ {where}: {', '.join(pooled)}.")
-    shared = set(known).intersection(*experiments)  # those of one script alone would only be noise
+    shared = set(known).intersection(
+        *(run.settings for run, _ in curves)
+    )  # those of one script alone would only be noise
     if implied := [name for name in grouping.differing(experiments) if name in shared - {*names, *pooled}]:
         notes.append(f"These settings also differ between groups: {', '.join(implied)}.")
+    if not group_by and (added := grouping.added_later([run.settings for run in runs]) & {*names}):
+        others = [{name: value for name, value in run.items() if name not in added} for run in experiments]
+        notes.append(
+            f"Some runs are older than {', '.join(sorted(added))}, and are kept apart. If they are the same experiment,"
+            f" give --group-by {' '.join(grouping.distinguishing(tasks, others) or ['exp_name'])}."
+        )
+    if CODE not in group_by:
+        versions = defaultdict(set)
+        for run, _ in curves:  # also those left out as repeats, which may be the ones with the new code
+            if run.settings[CODE]:
+                versions[grouping.label(grouping.experiment(run.settings, ignored), names)].add(run.settings[CODE])
+        for label in (label for label in sorted(versions) if len(versions[label]) > 1):
+            notes.append(
+                f"The runs of {label} were made by {len(versions[label])} versions of the code:"
+                f" to compare those, give --group-by {' '.join([*names, CODE])}."
+            )
     groups = defaultdict(list)
     for (task, _, curve), label in zip(kept.values(), labels, strict=True):
         groups[Group(task, label)].append(curve)

@@ -1,5 +1,6 @@
 """Reads run directories, for the report and benchmarks/collect.py."""
 
+import hashlib
 import json
 import sys
 from pathlib import Path
@@ -14,6 +15,12 @@ def find_runs(folders: list[Path]) -> list[Path]:
         sys.exit(f"error: {missing[0]} is not a folder: give run directories, or folders that hold them")
     found = {path.parent.resolve(): path.parent for folder in folders for path in folder.rglob("args.json")}
     return sorted(found.values())
+
+
+def code_version(run_dir: Path) -> str | None:
+    """A short hash of the script that started the run, if the run has that record."""
+    path = run_dir / "script.py"
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:7] if path.is_file() else None
 
 
 def read_records(run_dir: Path) -> list[dict[str, Any]]:

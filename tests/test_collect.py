@@ -48,6 +48,26 @@ def test_finished_runs_become_rows_and_a_plot(capsys):
     assert "broken" in capsys.readouterr().out
 
 
+def test_a_run_from_before_a_setting_has_the_variant_that_behaves_as_it_did():
+    fake_run("old")
+    settings = json.loads(Path("old/args.json").read_text())
+    del settings["gamma"]
+    Path("old/args.json").write_text(json.dumps(settings))
+    fake_run("new", "--seed 2")
+    fake_run("changed", "--gamma 0.5")
+    collect.main("rad_sac", [Path()], out=Path())
+    assert {row[1:3] for row in collect.read_csv(Path("rad_sac.csv"))} == {("", 1), ("", 2), ("--gamma 0.5", 1)}
+
+
+@pytest.mark.parametrize("second", ["the same", "edited"])
+def test_runs_of_different_code_are_pointed_out(second, capsys):
+    for seed, code in enumerate(["the same", second]):
+        fake_run(f"runs/{seed}", f"--seed {seed}")
+        Path(f"runs/{seed}/script.py").write_text(code)
+    collect.main("rad_sac", [Path("runs")], out=Path())
+    assert ("2 versions of the code" in capsys.readouterr().out) == (second == "edited")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_adding_keeps_other_runs_and_replaces_the_same_one(encoding):
     fake_run("old/a", "--seed 1")

@@ -79,6 +79,36 @@ def test_group_by_pools_the_other_settings_and_says_so(drawn):
     assert table("group", "runs") == [("agent", "2")]
 
 
+def test_older_runs_join_those_that_leave_a_new_option_empty(drawn):
+    fake_run("old", {10: 1})
+    fake_run("new", {10: 3}, seed=2, init_from=None, obs_keys=[], env_kwargs={})
+    fake_run("tuned", {10: 9}, init_from="old")
+    assert "differ" not in run_report()
+    assert table("group", "runs", "iqm") == [("agent", "2", "2"), ("init_from=old", "1", "9")]
+
+
+def test_older_runs_are_kept_apart_from_a_new_value_with_the_flags_that_pool_them(drawn):
+    fake_run("old", {10: 1})
+    fake_run("new", {10: 3}, seed=2, decay=0)
+    fake_run("fast", {10: 9}, lr=2, decay=0)
+    assert "older than decay, and are kept apart. If they are the same experiment, give --group-by lr." in run_report()
+    assert table("runs") == [("1",)] * 3
+    run_report("--group-by lr")
+    assert table("group", "iqm") == [("lr=1", "2"), ("lr=2", "9")]
+
+
+def test_runs_of_an_edited_script_are_pointed_out_and_can_be_compared(drawn):
+    fake_run("unrecorded", {10: 5}, seed=2)
+    fake_run("before", {10: 1})
+    Path("runs/before/script.py").write_text("before")
+    assert "versions" not in run_report()
+    fake_run("edited", {10: 3})
+    Path("runs/edited/script.py").write_text("edited")
+    assert "2 versions of the code: to compare those, give --group-by script.py." in run_report()
+    run_report("--group-by script.py")
+    assert sorted(table("iqm")) == [("1",), ("3",), ("5",)]
+
+
 def test_uneven_steps_are_interpolated_and_never_extrapolated(drawn):
     fake_run("a", {10: 10, 30: 30})
     fake_run("b", {20: 40, 40: 80}, seed=2)
