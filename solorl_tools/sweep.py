@@ -45,7 +45,9 @@ class Job(NamedTuple):
 
     @property
     def finished(self) -> bool:
-        return self.receipt.is_file() and self.receipt.read_text().strip() == self.command
+        """The interpreter is left out, since solorl-sweep may know it as python3 where a shell says python."""
+        ended_well = self.receipt.read_text().strip() if self.receipt.is_file() else ""
+        return ended_well.partition(" -u ")[2] == self.command.partition(" -u ")[2]
 
     @property
     def state(self) -> str:

@@ -90,6 +90,12 @@ def test_a_finished_run_goes_back_to_the_script_if_its_flags_change():
     assert Path("runs/agent/a/out").read_text() == "new"
 
 
+def test_a_run_stays_finished_under_another_name_for_python():
+    Path("runs/agent/a").mkdir(parents=True)
+    Path("runs/agent/a/finished").write_text("/venv/bin/python3 -u agent.py --run-dir runs/agent/a --say x\n")
+    assert sweep("a --say x") == (0, "all 1 runs have finished, in runs/agent\n")
+
+
 def test_only_takes_what_the_chosen_runs_need_and_a_line_may_name_its_script():
     Path("other.py").write_text(AGENT.replace("print(run_dir.name", "print('other'"))
     assert sweep(f"{STAGES}\nf other.py --data @c/out", "--only", "f*")[0] == 0
