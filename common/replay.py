@@ -17,6 +17,7 @@ CHUNK_BYTES = 64 * 2**20  # bounds the extra memory that saving and loading take
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of a row's entry in each column
 Cell = Tensor | np.ndarray | float
+Names = tuple[str, ...]
 
 
 class Batch(NamedTuple):
@@ -65,6 +66,12 @@ class Ring:
     Rows are numbered from the start of the run, and row `i` lies in slot `i % capacity`.
     Frame stacks are put together when sampling, and never cross a reset.
     """
+
+    # Where in the run directory the rows are saved: by default under the attribute's own name, and if None, nowhere.
+    folder: str | None = ""
+    # A checkpoint takes every other attribute, such as a subclass's. These are fixed, or come back through `load`.
+    NOT_SAVED: Names = ("capacity", "stack", "nbytes", "columns", "back", "num_rows", "age", "chunks", "older_chunks")
+    NOT_SAVED += ("folder",)
 
     def __init__(
         self,
@@ -173,6 +180,8 @@ class Ring:
 class Replay(Ring):
     """Samples transitions, with n-step returns that never cross a reset."""
 
+    NOT_SAVED: Names = ("n_step", "ahead", "discounts", "ends", "num_ends", "resets")
+
     def __init__(
         self,
         capacity: int,
@@ -243,6 +252,8 @@ class SequenceReplay(Ring):
     Each row can also remember a vector, such as a recurrent state. Those change all the time, so they are not in the
     chunks: a checkpoint holds `state_dict()`.
     """
+
+    NOT_SAVED = ("length", "first_unseen", "contexts")
 
     def __init__(
         self,

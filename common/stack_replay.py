@@ -28,6 +28,8 @@ class StackReplay(Replay):
     agents in step however their episodes end. A time limit needs a row more, from `start_episodes`, for all of them.
     """
 
+    NOT_SAVED = ("count", "exponent", "priorities", "top_priority")
+
     def __init__(
         self, capacity: int, obs: Tensor, members: int = 1, priority_exponent: float = 0.0, **options: Any
     ) -> None:

@@ -40,6 +40,9 @@ class TaskBuffers:
     Each task's rows are numbered from the start of the run. Row `i` lies in slot `(i - cleared) % capacity`.
     """
 
+    folder: str | None = ""  # these two are as in `common.replay.Ring`
+    NOT_SAVED = ("folder", "capacity", "rows", "added", "cleared", "sizes", "chunks", "older_chunks")
+
     def __init__(self, num_tasks: int, width: int, capacity: int, device: torch.device | str = "cpu") -> None:
         self.capacity, self.device = capacity, torch.device(device)
         self.rows = torch.zeros(num_tasks, 0, width, device=device)

@@ -39,6 +39,9 @@ def probe(backend: str) -> str | None:
 
 def choose_renderer(required: bool) -> str | None:
     """Set MUJOCO_GL to a back end that works and describe it. Call this before importing a simulator."""
+    # torch's optimisers import triton, whose LLVM crashes the process if it is loaded after Mesa's.
+    import torch._dynamo  # noqa: F401
+
     # Mesa's software renderer loses more to its worker threads than it gains on frames this small.
     os.environ.setdefault("LP_NUM_THREADS", "0")
     wanted = os.environ.get("MUJOCO_GL")

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -16,6 +18,12 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SOLORL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def fused_on_meta(monkeypatch):
+    """Lets torch's fused optimisers step on the meta device, which has no values to read back."""
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

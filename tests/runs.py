@@ -1,19 +1,69 @@
 """Helpers that start scripts as users do, and read what they leave behind."""
 
+import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import pytest
 import torch
 
 import c51_bsuite
 
 ROOT = Path(__file__).parent.parent
+# A script joins the contract with one line: its name, and the flags that its debug run needs, if any.
+SCRIPTS = {
+    "rad_sac": [],
+    "dreamer": [],
+    "c51_bsuite": ["--env-id", "CartPole-v1"],
+    "pearl": [],
+    "bc_transformer": [],
+    "genrl": [],
+    "skewfit": [],
+}
+
+
+class Debug:
+    """A script, and one unbroken debug run of it."""
+
+    def __init__(self, name, folder):
+        self.name, self.module, self.path = name, importlib.import_module(name), ROOT / f"{name}.py"
+        self.flags = ["--preset", "debug", "--device", "cpu", "--checkpoint-seconds", "60", *SCRIPTS[name]]
+        self.unbroken = folder / "unbroken"
+        self.run("--run-dir", self.unbroken)
+        self.settings = json.loads((self.unbroken / "args.json").read_text())
+
+    @classmethod
+    def on_demand(cls, tmp_path_factory):
+        return cache(lambda name: cls(name, tmp_path_factory.mktemp(name)))
+
+    def run(self, *flags):
+        self.module.main([*self.flags, *map(str, flags)])
+
+    def launch(self, *flags):
+        return launch(self.path, *self.flags, *flags)
+
+
+@contextmanager
+def stopped_at(script, step, after=0):
+    """A run inside gets SIGTERM once it has reached this step, and passed `after` more safe points."""
+    safe_point, passed = script.Run.safe_point, []
+
+    def stopping(run):
+        passed.extend([run] * (run.learner.step >= step))
+        if len(passed) > after:
+            signal.raise_signal(signal.SIGTERM)
+        safe_point(run)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match=f"^{128 + signal.SIGTERM}$"):
+        patch.setattr(script.Run, "safe_point", stopping)
+        yield
 
 
 def settings(script, flags):

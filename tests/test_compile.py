@@ -12,10 +12,10 @@ import bc_transformer
 import c51_bsuite
 import dreamer
 import genrl
-import loops
 import pearl
 import rad_sac
 import skewfit
+from races import loops
 
 UPDATES = {
     loops.rad_sac_update: ("rad_sac", "--no-quiet-start"),
@@ -67,7 +67,7 @@ def test_compiled_updates_agree_with_eager_ones_call_after_call(make_update, dev
 def test_a_run_moves_to_the_compiled_mode_and_back(script, budgets, device):
     """rad_sac.py and c51_bsuite.py do this with real kernels, in their own tests."""
     weights = []
-    for budget, mode in zip(budgets, ("cpu", f"{device} --compile", "cpu"), strict=True):
+    for budget, mode in zip(budgets, ("cpu", f"{device} --compile", "cpu --no-compile"), strict=True):
         script.main(f"--preset debug --run-dir run --total-timesteps {budget} --device {mode}".split())
         weights.append(torch.cat([tensor.flatten().float() for tensor in checkpoint("run")["agent"].values()]))
     assert not weights[0].equal(weights[1])

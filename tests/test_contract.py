@@ -1,12 +1,12 @@
 """What docs/runs.md promises, for every script."""
 
 import errno
-import importlib
 import json
 import os
 import shutil
 import signal
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,55 +14,30 @@ import torch
 from moviepy import VideoFileClip
 from runs import (
     ROOT,
+    SCRIPTS,
+    Debug,
     assert_same_run,
     assert_same_weights,
     checkpoint,
     contents,
     finish,
-    launch,
     metrics,
     wait_for_lines,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-# A script joins with one line: its name, and the flags that its debug run needs, if any.
-SCRIPTS = {
-    "rad_sac": [],
-    "dreamer": [],
-    "c51_bsuite": ["--env-id", "CartPole-v1"],
-    "pearl": [],
-    "bc_transformer": [],
-    "genrl": [],
-    "skewfit": [],
-}
-# Faults hit the bookkeeping block, which is the same in every script, so one script takes them all.
+# Faults hit the shared text, which is the same in every script, so one script takes them all.
 one_script = pytest.mark.parametrize("script", ["rad_sac"], indirect=True)
-
-
-class Script:
-    def __init__(self, name, folder):
-        self.name, self.module, self.path = name, importlib.import_module(name), ROOT / f"{name}.py"
-        self.flags = ["--preset", "debug", "--device", "cpu", *SCRIPTS[name]]
-        self.unbroken = folder / "unbroken"
-        # Saving at every step leaves a previous checkpoint just short of the end.
-        self.run("--run-dir", self.unbroken, "--checkpoint-seconds", 0)
-        self.settings = json.loads((self.unbroken / "args.json").read_text())
-
-    def run(self, *flags):
-        self.module.main([*self.flags, *map(str, flags)])
-
-    def launch(self, *flags):
-        return launch(self.path, *self.flags, *flags)
 
 
 @pytest.fixture(scope="module")
 def scripts(tmp_path_factory):
-    return {name: Script(name, tmp_path_factory.mktemp(name)) for name in SCRIPTS}
+    return Debug.on_demand(tmp_path_factory)
 
 
 @pytest.fixture(params=SCRIPTS)
 def script(request, scripts):
-    return scripts[request.param]
+    return scripts(request.param)
 
 
 @pytest.fixture
@@ -70,17 +45,21 @@ def finished(script):
     return shutil.copytree(script.unbroken, Path("finished"))
 
 
-def test_every_script_is_under_contract_and_in_the_package():
-    assert {path.stem for path in ROOT.glob("*.py")} == set(SCRIPTS)
-    assert all(f'"{name}:main"' in (ROOT / "pyproject.toml").read_text() for name in SCRIPTS)
+def test_every_script_of_the_package_is_under_contract():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert set(project["tool"]["setuptools"]["py-modules"]) == set(SCRIPTS)
+    assert {f"{name}:main" for name in SCRIPTS} <= set(project["project"]["scripts"].values())
 
 
-def test_the_bookkeeping_is_the_same_text_in_every_script(script):
-    def block(path):
-        return path.read_text().split("# ---- Run bookkeeping")[1].split("# ---- ")[0]
-
-    assert "class Run" in block(script.path)
-    assert block(script.path) == block(ROOT / "rad_sac.py")
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_shared_text_is_the_same_in_every_script_and_one_command_copies_it(name):
+    text = (ROOT / f"{name}.py").read_text()
+    assert (
+        text.index("\nclass Agent") < text.index("\ndef train(") < text.index("= Plumbing") < text.index("\nclass Run:")
+    )
+    Path("stale.py").write_text(text.replace("class Run:", "class Stale:"))
+    assert finish(ROOT / ".ci/share.py", "stale.py") == (0, "updated stale.py\n")
+    assert Path("stale.py").read_text() == text
 
 
 def test_importing_a_script_loads_no_simulator_and_no_other_script(script):
@@ -232,7 +211,7 @@ def test_a_signal_that_also_stops_ffmpeg_still_saves(script, monkeypatch):
     with pytest.raises(SystemExit, match="130"):
         script.run("--run-dir", "run", "--capture-video")
     assert checkpoint("run")["step"] == script.settings["eval_every"]
-    script.run("--run-dir", "run")
+    script.run("--run-dir", "run", "--no-capture-video")
     assert_same_run("run", script.unbroken)
 
 

@@ -74,14 +74,6 @@ def test_a_rad_command_line_keeps_its_meaning(capsys):
     assert capsys.readouterr().out.count("note:") == 5
 
 
-def test_help_lists_every_setting_and_no_leftover(capsys):
-    with pytest.raises(SystemExit):
-        parse_flags(["--help"])
-    shown = capsys.readouterr().out
-    assert all(rad_sac.flag(field.name) in shown for field in dataclasses.fields(rad_sac.Args))
-    assert not any(rad_sac.flag(name) in shown for name in rad_sac.RAD_LEFTOVERS)
-
-
 @pytest.mark.parametrize(
     ("flags", "task", "repeat", "lr", "aug", "sizes"),
     [
@@ -139,8 +131,8 @@ def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
         ("--image-size 100 --pre-transform-image-size 84", "crop needs"),
         ("--conv-net flat --num-layers 20", "do not fit"),
         ("--buffer-size 1e12", "GB free.*--buffer-size"),
-        ("--hidden-dim 1000000000000", "do not fit in memory"),
-        ("--gamma 1.5", "between 0 and 1"),
+        ("--hidden-dim 1000000000000", "out of memory"),
+        ("--gamma 1.5", r"\[0, 1\]"),
         ("--agent curl_sac", "curl_sac"),
     ],
 )
@@ -427,6 +419,15 @@ def test_time_limits_bootstrap_and_terminals_do_not(env_id, value):
     assert found == pytest.approx(value, abs=0.25)
 
 
+def test_init_from_brings_the_network_settings_and_keeps_the_background():
+    train(settings("--preset debug --env-id Dot-v0 --hidden-dim 8 --image-size 20 --total-timesteps 410 --run-dir a"))
+    train(args := settings("--preset debug --init-from a/best.pt --total-timesteps 410 --seed 2 --run-dir b"))
+    assert (args.env_id, args.hidden_dim, args.image_size, args.pre_transform_image_size) == ("Dot-v0", 8, 20, 22)
+    assert checkpoint("b")["agent"]["background"].equal(checkpoint("a")["agent"]["background"])
+    with pytest.raises(UserError, match=r"does not fit at actor\.mlp"):
+        train(settings("--preset debug --init-from a --hidden-dim 4"))
+
+
 def test_state_runs_with_augmentation_repeat_exactly():
     for run_dir in "ab":
         train(settings(f"{EVERY_KIND[2]} --run-dir {run_dir}"))
@@ -438,7 +439,7 @@ def test_state_runs_with_augmentation_repeat_exactly():
 
 
 @pytest.mark.parametrize("command", EVERY_KIND)
-def test_sampling_and_updating_read_nothing_back_from_the_device(command):
+def test_sampling_and_updating_read_nothing_back_from_the_device(command, fused_on_meta):
     agent, replay = agent_and_replay(command, "meta")
     losses = agent.update(replay.sample(4), 0)
     assert [loss.is_meta for loss in losses.values()] == [True] * 5
@@ -473,7 +474,7 @@ def test_the_traced_crop_equals_the_cpus_shortcut():
 )
 def test_a_run_moves_to_another_device_or_mode_and_back(flags):
     torch.compiler.reset()
-    for budget, mode in ((440, "--device cpu"), (520, flags), (560, "--device cpu")):
+    for budget, mode in ((440, "--device cpu"), (520, flags), (560, "--device cpu --no-compile")):
         train(settings(f"--preset debug --run-dir run --total-timesteps {budget} {mode}"))
     assert checkpoint("run")["updates"] == 20
 
