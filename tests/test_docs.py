@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from edits import insert
 from runs import ROOT, fake_commands
 
 from solorl_tools import scripts
@@ -32,8 +33,17 @@ def exorl_walker(folder):
     np.savez(folder / "20240101T120000_0_64.npz", discount=np.ones((65, 1), np.float32), **arrays)
 
 
+def worked_idea(path):
+    """Each Python block of the page says where in the copy it goes."""
+    text, page = (ROOT / "rad_sac.py").read_text(), (ROOT / "docs/idea.md").read_text()
+    for side, place, code in re.findall(r"```python\n# At the (start|end) of (\S+)\n((?s:.*?))```", page):
+        text = insert(text, place, code, at_end=side == "end")
+    assert text.count("self.predictor_optimizer") == 2
+    path.write_text(text)
+
+
 # What the pages expect the reader to have.
-BROUGHT = {"exorl/walker": exorl_walker}
+BROUGHT = {"exorl/walker": exorl_walker, "curiosity.py": worked_idea}
 # What takes minutes even at debug size, and what stands in for it.
 SMALLER = {
     "--env-id bsuite ": "--env-id bandit/0,catch/0 ",
