@@ -2,218 +2,147 @@
 
     python pearl.py
 
-That learns point-robot in about six minutes on one CPU core: three seeds scored -6.7, -7.2 and -6.4 on held-out
-goals, where an oracle scores -4.66 and a policy that is blind to the task -14.36.
-`--preset paper` has the published settings. The default preset departs from it in
-- its size: narrower networks, smaller batches and contexts, and far fewer updates, with more steps between them;
-- its pace: a higher learning rate, a quicker target network and a shorter discount;
-- its scale: smaller rewards, with the entropy and the KL weighted to match;
-- its inference: exponential variances, and on the point robots another size of z and posterior episodes as context;
-- its sparse rewards: the encoder skips unrewarded transitions, and the critics all but ignore tasks with only those;
-- its offline contexts: consecutive transitions, and not scattered ones;
-- its evaluation: a moving average of the weights plays the trials.
-Both collect from all of an iteration's tasks at once. docs/pearl.md gives the flag and the reason for each.
+Top to bottom:
+- Settings: `Args` and the presets. A new field is a new flag.
+- Networks, and PEARL's formulas.
+- Agent: `critic_loss`, `actor_loss` and `update`. A network, optimiser or counter that is an attribute of it is saved.
+- Training: `train` and `train_step` are the paper's Algorithm 1.
+- Evaluation: `play_trials` is its Algorithm 2.
+- Environment: `FAMILIES` names the families of tasks, which are in solorl_tasks/. docs/tasks.md shows how to add one.
+- Below the ruled line, the command line and the run directory.
+
+docs/pearl.md has the scores, and where the presets depart from the paper.
 """
 
 import copy
-import ctypes
-import importlib.metadata
-import importlib.util
-import io
-import json
 import math
-import os
-import platform
-import re
-import secrets
-import signal
-import subprocess
-import sys
-import time
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from filelock import FileLock, Timeout
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 from common.episodes import find_files
 from common.replay import free_bytes
 from common.task_replay import GROWTH, TaskBuffers, Transitions, read_task, task_file
 from common.video import choose_renderer, write_video
+from solorl_tasks.ant import Ant, AntDir, AntGoal  # noqa: F401 (for families that are written in a copy)
+from solorl_tasks.cheetah import CheetahDir, CheetahVel
+from solorl_tasks.family import Family, unit_vectors  # noqa: F401
+from solorl_tasks.humanoid import HumanoidDir
+from solorl_tasks.mujoco_family import TWO_DIRECTIONS, Body  # noqa: F401
+from solorl_tasks.point_robot import PointRobot, SparsePointRobot, draw_paths
+from solorl_tasks.rand_params import HopperRandParams, WalkerRandParams
 
+# ---- Settings ----
 
-class UserError(Exception):
-    """Something the user can fix. It is shown without a traceback."""
-
-
-def parse_count(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(Decimal(words[0]))
-
-
-Count = Annotated[  # an int that may be typed as 1e6
-    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
+# An interval beside a type is checked. A plain int or float may have any value.
+Count = Annotated[int, "[0, inf)"]
+Size = Annotated[int, "[1, inf)"]
+Weight = Annotated[float, "[0, inf)"]
+Positive = Annotated[float, "(0, inf)"]
+Share = Annotated[float, "[0, 1]"]
+Length = Annotated[int, "[1, 1e8]"]  # of an array that is held in memory
+ContextSource = Literal[
+    "task_default", "initial_pool", "posterior_only", "online_exploration_trajectories", "online_on_policy_trajectories"
 ]
 
 
 @dataclass
 class Args:
-    """PEARL on a family of tasks. The defaults shown are the fast preset's; each family's class overrides some."""
+    """PEARL on a family of tasks. The defaults depend on --preset and --env-id."""
 
-    preset: Literal["fast", "paper", "debug"] = "fast"
-    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
-    exp_name: str = Path(__file__).stem
-    """the name of this experiment"""
-    seed: int = 1
-    """the seed of the whole run; -1 draws one"""
-    device: str = "auto"
-    """auto (CUDA if present), cpu, cuda:N or mps"""
-    threads: int = 1
-    """torch's CPU threads; 0 leaves the choice to torch"""
-    compile: bool = False
-    """compile the losses, with CUDA graphs on a GPU"""
-    track: bool = False
-    """also log to Weights & Biases"""
-    wandb_project_name: str = "solorl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    capture_video: bool = False
-    """save the first trial of each evaluation as an mp4 file"""
-    run_dir: str | None = None
-    """where the run's files go; a run found there is resumed"""
-    work_dir: str = "runs"
-    """the folder for new runs, when --run-dir is not given"""
-    eval_only: bool = False
-    """evaluate the run in --run-dir and change nothing"""
-    snapshot: str | None = None
-    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/50000.pt"""
-    keep_every: Count = 0
-    """environment steps between numbered snapshots of the weights; 0 keeps none"""
-    checkpoint_seconds: float = 60.0
-    """seconds between checkpoints"""
+    # Run
+    preset: Literal["fast", "paper", "debug"] = "fast"  # fast learns in minutes on a CPU; debug is a smoke test
+    exp_name: str = Path(__file__).stem  # the name of this experiment
+    seed: Count = 1  # the seed of the whole run; -1 draws one
+    device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
+    compile: bool = False  # compile the losses, with CUDA graphs on a GPU
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "solorl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    capture_video: bool = False  # film the first trial of each evaluation
+    run_dir: str | None = None  # where the run's files go; a run found there is resumed
+    work_dir: str = "runs"  # the folder for new runs, when --run-dir is not given
+    eval_only: bool = False  # evaluate the run in --run-dir, and change no training state
+    snapshot: str | None = None  # with --eval-only: other weights in the run directory, such as best.pt
+    keep_every: Count = 0  # environment steps between numbered snapshots of the weights; 0 keeps none
+    checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Tasks
     env_id: str = "point-robot"
     """the family: point-robot, sparse-point-robot, cheetah-dir, cheetah-vel, ant-dir, ant-goal, humanoid-dir,
-    walker-rand-params or hopper-rand-params"""
-    num_train_tasks: Count = 80
-    """tasks to train on"""
-    num_test_tasks: Count = 20
-    """other tasks, to evaluate on"""
-    task_seed: int = 1337
-    """the seed of the tasks, which --seed does not change"""
-    horizon: Count = 20
-    """the time limit of an episode"""
+    walker-rand-params, hopper-rand-params, or one that is added to FAMILIES"""
+    num_train_tasks: Length = 80  # tasks to train on
+    num_test_tasks: Length = 20  # other tasks, to evaluate on
+    task_seed: Annotated[int, "[0, 4294967295]"] = 1337  # the seed of the tasks, which --seed does not change
+    horizon: Length = 20  # the time limit of an episode
 
-    # Collection. Counts are steps a task, rounded up to whole episodes.
-    total_timesteps: Count = 480_000
-    """the step budget, over all tasks; the run ends with the iteration that reaches it"""
-    initial_steps: Count = 40
-    """steps on every training task before the first iteration, with z from the prior"""
-    tasks_per_iteration: Count = 40
-    """tasks drawn for an iteration's collection"""
-    context_source: Literal[
-        "task_default", "initial_pool", "posterior_only", "online_exploration_trajectories",
-        "online_on_policy_trajectories",
-    ] = "task_default"  # fmt: skip
-    """a preset for the next four flags"""
-    clear_context: bool = True
-    """empty a drawn task's context buffer first"""
-    prior_steps: Count = 0
-    """steps with z from the prior, for the context buffer and the replay"""
-    posterior_steps: Count = 40
-    """then steps with z from the posterior, for both; with --clear-context, one prior episode opens them"""
-    extra_steps: Count = 0
-    """then more of those, for the replay alone"""
-    buffer_size: Count = 1_000_000
-    """the most transitions in a task's replay, and in its context buffer"""
-    export_buffers: bool = False
-    """when the run ends, or if it has, write each task's replay to buffers/ in the run directory"""
-    data_dir: str | None = None
-    """train offline from the buffers in this folder; iterations count their steps, but take none"""
+    # Collection
+    total_timesteps: Size = 480_000  # the step budget, over all tasks; the run ends with the iteration that reaches it
+    initial_steps: Size = 40
+    """steps on every training task before the first iteration, with z from the prior. This count and the three
+    phases' are steps a task, rounded up to whole episodes"""
+    tasks_per_iteration: Length = 40  # tasks drawn for an iteration's collection
+    context_source: ContextSource = "task_default"  # a preset for the next four flags
+    clear_context: bool = True  # empty a drawn task's context buffer first
+    prior_steps: Count = 0  # steps with z from the prior, for the context buffer and the replay
+    posterior_steps: Count = 40  # then from the posterior, for both; with --clear-context, a prior episode opens them
+    extra_steps: Count = 0  # then more of those, for the replay alone
+    buffer_size: Size = 1_000_000  # the most transitions in a task's replay, and in its context buffer
+    export_buffers: bool = False  # when the run ends, or if it has, write each task's replay to buffers/ in its folder
+    data_dir: str | None = None  # train offline from the buffers in this folder; iterations count steps, but take none
 
     # Evaluation
-    eval_every: Count = 40_000
-    """steps between evaluations, or 0; the last step always has one"""
-    num_eval_trials: Count = 20
-    """trials on each test task; each starts with no context"""
-    trial_steps: Count = 60
-    """a trial plays whole episodes until it has this many steps, and its last episode is scored"""
-    prior_episodes: Count = 1
-    """a trial's first episodes, whose z comes from the prior"""
-    policy_average: Count = 500
-    """evaluate the encoder's and the policy's weights averaged over about this many updates; 1 takes the newest"""
-    target_return: float | None = None
-    """stop once an evaluation scores this much"""
+    eval_every: Count = 40_000  # steps between evaluations, or 0; the last step always has one
+    num_eval_trials: Length = 20  # trials on each test task; each starts with no context
+    trial_steps: Length = 60  # a trial plays whole episodes until it has this many steps, and its last one is scored
+    prior_episodes: Size = 1  # a trial's first episodes, whose z comes from the prior
+    policy_average: Size = 500  # evaluate the weights averaged over about this many updates; 1 takes the newest
+    target_return: Annotated[float, "(-inf, inf)"] | None = None  # stop once an evaluation scores this much
 
     # Task inference
-    latent_size: Count = 16
-    """the size of z"""
-    encoder_width: Count = 64
-    """the width of the context encoder's hidden layers"""
-    context_size: Count = 32
-    """transitions that a posterior is inferred from in training; keep it near what a trial gives"""
+    latent_size: Length = 16  # the size of z
+    encoder_width: Annotated[int, "[1, 1e5]"] = 64  # the width of the context encoder's hidden layers
+    context_size: Length = 32  # transitions behind a posterior in training; keep it near what a trial gives
     consecutive_context: bool = True
     """offline, take those in a row, like a trial's; scattered ones give the task away by where the data went"""
-    next_obs_in_context: bool = False
-    """show the encoder the next observation, which it needs when tasks differ in their dynamics"""
-    recurrent: bool = False
-    """read the context in order with an LSTM, instead of multiplying a Gaussian for each transition"""
+    next_obs_in_context: bool = False  # show the encoder the next observation, for tasks that differ in their dynamics
+    recurrent: bool = False  # read the context in order with an LSTM, instead of multiplying a Gaussian a transition
     information_bottleneck: bool = True
     """infer a distribution over z and pull it toward the prior; without, z is the mean of the encoder's outputs"""
-    log_variance: bool = True
-    """take a factor's variance as the exponential of the encoder's output, instead of its softplus"""
-    kl_weight: float = 1e-5
-    """the strength of that pull"""
+    log_variance: bool = True  # a factor's variance is the exponential of the encoder's output, and not its softplus
+    kl_weight: Weight = 1e-5  # the strength of the pull toward the prior
     skip_unrewarded: bool = False
     """for sparse rewards: the encoder skips transitions with a reward of 0, and with none left gives the prior"""
-    unrewarded_weight: float = 1.0
-    """the weight in the critics' loss of a task whose context holds no reward, and so says little about it"""
+    unrewarded_weight: Weight = 1.0  # the weight in the critics' loss of a task whose context holds no reward
 
     # SAC
-    hidden_dim: Count = 64
-    """the width of the policy's and the critics' hidden layers"""
-    num_layers: Count = 3
-    """hidden layers in every network"""
-    updates_per_iteration: Count = 100
-    """gradient steps after each collection"""
-    meta_batch: Count = 32
-    """tasks in an update"""
-    batch_size: Count = 8
-    """transitions for each of them"""
-    learning_rate: float = 2e-3
-    """Adam's learning rate"""
-    gamma: float = 0.9
-    """the discount; point-robot takes 0.5"""
-    tau: float = 0.05
-    """how far the target network moves in an update"""
-    reward_scale: float = 3.0
-    """multiplies the critics' rewards, so a larger one weakens the entropy bonus and the KL"""
-    alpha: float = 0.02
-    """the temperature, or weight of the policy's entropy; only its ratio to --reward-scale shapes the best policy"""
-    autotune: bool = False
-    """learn the temperature, starting from --alpha"""
-    bc_weight: float = 0.0
-    """the weight of the squared distance between the policy's action and the stored one, for offline data"""
+    hidden_dim: Annotated[int, "[1, 1e5]"] = 64  # the width of the policy's and the critics' hidden layers
+    num_layers: Annotated[int, "[1, 1e5]"] = 3  # hidden layers in every network
+    updates_per_iteration: Size = 100  # gradient steps after each collection
+    meta_batch: Length = 32  # tasks in an update
+    batch_size: Length = 8  # transitions for each of them
+    learning_rate: Weight = 2e-3  # Adam's learning rate
+    gamma: Share = 0.9  # the discount
+    tau: Annotated[float, "(0, 1]"] = 0.05  # how far the target network moves in an update
+    reward_scale: Positive = 3.0  # multiplies the critics' rewards, so a larger one weakens the entropy and the KL
+    alpha: Positive = 0.02  # the weight of the policy's entropy; what counts is its ratio to --reward-scale
+    autotune: bool = False  # learn that weight, starting from --alpha
+    bc_weight: Weight = 0.0  # for offline data: the weight of the squared distance from the stored action
 
 
+# A preset beats a family's own `defaults`.
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
@@ -256,430 +185,8 @@ CONTEXT_SOURCES = {  # whether the context is cleared, and which of the three ph
     "online_exploration_trajectories": (True, 1, 0, 1),
     "online_on_policy_trajectories": (True, 1, 1, 0),
 }
-MAY_BE_ZERO = {
-    "seed", "task_seed", "threads", "keep_every", "checkpoint_seconds", "eval_every", "prior_steps", "posterior_steps",
-    "extra_steps", "kl_weight", "learning_rate", "gamma", "bc_weight", "unrewarded_weight",
-}
 # fmt: on
 PHASES = ("prior_steps", "posterior_steps", "extra_steps")
-
-
-# ---- Command line: a flag beats the preset, whose values may differ by family ----
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The flags that were typed, and only those."""
-    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
-    return {name: value for name, value in vars(tyro.cli(Args, args=argv)).items() if name in names}
-
-
-def make_args(**flags: Any) -> Args:
-    """Resolve flags into settings, as in `make_args(env_id="cheetah-dir", autotune=True)`."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
-    if eval_only and not stored:
-        raise UserError("--eval-only needs a --run-dir that holds a run")
-    if flags.get("seed", -1) == -1:
-        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
-
-    # A command that describes no experiment takes the stored one. Any other must describe it in full.
-    if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
-        if eval_only:
-            stored.update(device="auto", compile=False, track=False, capture_video=False, export_buffers=False)
-        return checked(Args(**stored | flags))
-    preset, env_id = flags.get("preset", Args.preset), flags.get("env_id", Args.env_id)
-    defaults = family_of(env_id).defaults | PRESETS[preset] | (PAPER.get(env_id, {}) if preset == "paper" else {})
-    if (source := CONTEXT_SOURCES.get(flags.get("context_source", ""))) and "data_dir" not in flags:
-        steps = max(defaults.get(name, getattr(Args, name)) for name in PHASES)
-        defaults |= dict(zip(PHASES, (steps * runs for runs in source[1:]), strict=True), clear_context=source[0])
-    args = checked(Args(**defaults | flags))
-    if unused := flags.keys() & without_effect(args):
-        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
-    if args.clear_context and 0 < max(args.posterior_steps, args.extra_steps) <= args.horizon:
-        print("note: a posterior phase opens with a prior episode, so give it more steps than --horizon")
-    return args
-
-
-def without_effect(args: Args) -> set[str]:
-    conditions = {
-        ("num_train_tasks", "num_test_tasks", "task_seed"): not family_of(args.env_id).held_out,
-        ("initial_steps", "context_source", "clear_context"): args.data_dir,
-        ("consecutive_context",): args.recurrent or not args.data_dir,
-        ("target_return",): not args.eval_every,
-        ("kl_weight", "log_variance"): not args.information_bottleneck,
-    }
-    return {name for names, idle in conditions.items() if idle for name in names}
-
-
-def checked(args: Args) -> Args:
-    for name, value in vars(args).items():
-        if type(value) not in (int, float) or name == "target_return":
-            continue
-        if not (0 < value < math.inf or (value == 0 and name in MAY_BE_ZERO)):
-            raise UserError(
-                f"{flag(name)} must be {'zero or more' if name in MAY_BE_ZERO else 'positive'}, not {value}"
-            )
-    problems = {
-        "--gamma and --tau must be at most 1": max(args.gamma, args.tau) > 1,
-        "--task-seed must be below 2 ** 32": args.task_seed >= 2**32,
-        "--target-return must be a finite number": not math.isfinite(args.target_return or 0),
-        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
-        "--eval-only writes no buffers: drop it, or --export-buffers": args.eval_only and args.export_buffers,
-        "an iteration would have no steps: raise --prior-steps, --posterior-steps or --extra-steps": (
-            not any(getattr(args, name) for name in PHASES)
-        ),
-        "a cleared context would stay empty: give --prior-steps or --posterior-steps, or --no-clear-context": (
-            args.clear_context and not (args.prior_steps or args.posterior_steps or args.data_dir)
-        ),
-        "a trial would end before it adapts: raise --trial-steps above --prior-episodes times --horizon": (
-            args.trial_steps <= args.prior_episodes * args.horizon
-        ),
-    }
-    for message in (message for message, applies in problems.items() if applies):
-        raise UserError(message)
-    return args
-
-
-# ---- Task families ----
-# A task is a vector of P numbers, which the agent never sees. A family plays N episodes at once, each with its task.
-
-
-class Family:
-    action_size: int  # actions lie between -1 and 1
-    held_out = True  # false for a fixed list of tasks, which then serves for training and for testing
-    defaults: ClassVar[dict[str, Any]] = {}  # of `Args`
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        """[count, P]"""
-        raise NotImplementedError
-
-    def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Tasks, [N, P], to first observations, [N, O]."""
-        raise NotImplementedError
-
-    def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Actions, [N, A], to observations, rewards and terminals. What is returned for ended episodes is ignored."""
-        raise NotImplementedError
-
-    def dense_reward(self, reward: np.ndarray) -> np.ndarray:
-        """What the critics learn from, for the step just taken. Contexts and scores never see it."""
-        return reward
-
-    def draw(self) -> np.ndarray:
-        """The first of the N episodes, as an RGB frame."""
-        raise UserError("this family draws no frames: drop --capture-video")
-
-    def close(self) -> None:
-        pass
-
-
-class PointRobot(Family):
-    """A point on a plane is paid minus its distance from a hidden goal."""
-
-    action_size = 2
-    defaults: ClassVar = dict(gamma=0.5)  # the best move does not depend on later ones
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        return rng.uniform(-1, 1, (count, 2))
-
-    def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        self.goals, self.position = tasks, rng.uniform(-1, 1, tasks.shape)
-        return self.position
-
-    def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        self.position = self.position + 0.1 * action
-        self.distance = np.linalg.norm(self.position - self.goals, axis=1)
-        return self.position, -self.distance, np.zeros_like(live)
-
-    def draw(self) -> np.ndarray:
-        return draw_paths(self.goals[:1], self.position[:1, None], "point and goal")
-
-
-class SparsePointRobot(PointRobot):
-    """The goals lie on a half circle, and pay only from nearby."""
-
-    defaults: ClassVar = dict(
-        total_timesteps=2_400_000, eval_every=400_000, initial_steps=200, prior_steps=100, posterior_steps=300,
-        trial_steps=400, prior_episodes=5, latent_size=1, encoder_width=48, context_size=96, meta_batch=24,
-        kl_weight=2e-3, alpha=0.05, gamma=0.6, skip_unrewarded=True, unrewarded_weight=3e-3,
-    )  # fmt: skip
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        return rng.permutation(unit_vectors(np.linspace(0, np.pi, count)))
-
-    def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        self.goals, self.position = tasks, np.zeros_like(tasks)
-        return self.position
-
-    def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        obs, _, terminal = super().step(action, live)
-        return obs, (1 - self.distance) * (self.distance <= 0.2), terminal
-
-    def dense_reward(self, reward: np.ndarray) -> np.ndarray:
-        return -self.distance
-
-
-def unit_vectors(angles: np.ndarray) -> np.ndarray:
-    return np.stack([np.cos(angles), np.sin(angles)], axis=1)
-
-
-def draw_paths(goals: np.ndarray, paths: np.ndarray, title: str) -> np.ndarray:
-    """Goals, [N, 2], as rings, and paths, [N, T, 2], as lines that end in a dot."""
-    image = Image.new("RGB", (400, 400), "white")
-    pen = ImageDraw.Draw(image)
-    pen.rectangle((60, 60, 340, 340), fill="gainsboro")  # from -1 to 1
-    scale = np.array([140, -140])
-    for number, (goal, path) in enumerate(zip(200 + scale * goals, 200 + scale * paths, strict=True)):
-        colour = f"hsl({360 * number // len(goals)}, 80%, 40%)"
-        pen.circle(goal.tolist(), 9, outline=colour, width=2)
-        pen.line(path.ravel().tolist(), colour, width=2)
-        pen.circle(path[-1].tolist(), 4, fill=colour)
-    pen.text((10, 10), title, "black", font_size=18)
-    return np.asarray(image)
-
-
-class Body(Family):
-    """Gymnasium's MuJoCo models and first states, with PEARL's observations, rewards and terminals."""
-
-    gym_id: str
-    frame_skip = 5
-    defaults: ClassVar = dict(
-        num_train_tasks=100, num_test_tasks=30, horizon=200, total_timesteps=500_000, eval_every=50_000,
-        initial_steps=1_000, tasks_per_iteration=5, prior_steps=200, extra_steps=400, num_eval_trials=1,
-        trial_steps=600, prior_episodes=2, posterior_steps=0, updates_per_iteration=1_000, gamma=0.97, tau=0.02,
-        reward_scale=1.0, alpha=0.1, kl_weight=0.01, latent_size=5, hidden_dim=128, num_layers=2, context_size=64,
-        meta_batch=16, batch_size=16, learning_rate=1e-3,
-    )  # fmt: skip
-
-    def __init__(self) -> None:
-        self.sims: list[Any] = []
-        self.provide(1)
-        self.action_size = self.sims[0].model.nu
-
-    def provide(self, count: int) -> None:
-        import mujoco
-
-        options: dict[str, Any] = dict(render_mode="rgb_array", width=256, height=256, frame_skip=self.frame_skip)
-        with ExitStack() as stack:  # or each copy of a model repeats MuJoCo's notices about its old attributes
-            stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
-            mujoco.set_mju_user_warning(lambda _: None)
-            self.sims += [gym.make(self.gym_id, **options).unwrapped for _ in range(len(self.sims), count)]
-
-    def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        self.provide(len(tasks))
-        self.tasks, sims = tasks, self.sims[: len(tasks)]
-        for sim, task in zip(sims, tasks, strict=True):
-            self.set_task(sim, task)
-            sim.reset(seed=int(rng.integers(2**31)))
-        self.obs = np.stack([self.observe(sim.data) for sim in sims])
-        return self.obs
-
-    def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        self.obs, reward, terminal = self.obs.copy(), np.zeros(len(live)), np.zeros_like(live)
-        low, high = self.sims[0].model.actuator_ctrlrange.T
-        controls = low + (action + 1) / 2 * (high - low)
-        for index in np.flatnonzero(live):
-            sim = self.sims[index]
-            before = np.array(self.position(sim))
-            sim.do_simulation(controls[index], self.frame_skip)
-            reward[index] = self.reward(sim.data, (self.position(sim) - before) / sim.dt, self.tasks[index])
-            self.obs[index], terminal[index] = self.observe(sim.data), not self.healthy(sim.data)
-        return self.obs, reward, terminal
-
-    def set_task(self, sim: Any, task: np.ndarray) -> None:
-        """For tasks that change the dynamics."""
-
-    def position(self, sim: Any) -> np.ndarray:
-        """The point whose velocity `reward` is given."""
-        return sim.data.qpos[:1]
-
-    def observe(self, data: Any) -> np.ndarray:
-        raise NotImplementedError
-
-    def reward(self, data: Any, velocity: np.ndarray, task: np.ndarray) -> float:
-        raise NotImplementedError
-
-    def healthy(self, data: Any) -> bool:
-        return True
-
-    def draw(self) -> np.ndarray:
-        return self.sims[0].render()
-
-    def close(self) -> None:
-        for sim in self.sims:
-            sim.close()
-
-
-TWO_DIRECTIONS = Body.defaults | dict(
-    total_timesteps=200_000, eval_every=20_000, initial_steps=2_000, tasks_per_iteration=4, meta_batch=4, batch_size=48,
-    updates_per_iteration=600, num_eval_trials=5,
-)  # fmt: skip
-
-
-class CheetahVel(Body):
-    gym_id = "HalfCheetah-v5"
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        return rng.uniform(0, 3, (count, 1))
-
-    def observe(self, data: Any) -> np.ndarray:
-        return np.concatenate([data.qpos[1:], data.qvel, data.body("torso").xpos])
-
-    def reward(self, data: Any, velocity: np.ndarray, task: np.ndarray) -> float:
-        return -abs(velocity[0] - task[0]) - 0.05 * data.ctrl @ data.ctrl
-
-
-class CheetahDir(CheetahVel):
-    held_out, defaults = False, TWO_DIRECTIONS
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        return np.array([[-1.0], [1.0]])
-
-    def reward(self, data: Any, velocity: np.ndarray, task: np.ndarray) -> float:
-        return velocity[0] * task[0] - 0.05 * data.ctrl @ data.ctrl
-
-
-class Ant(Body):
-    gym_id = "Ant-v5"
-
-    def position(self, sim: Any) -> np.ndarray:
-        return sim.data.body("torso").xpos[:2]
-
-    def contact_cost(self, data: Any) -> float:
-        return 5e-4 * np.square(data.cfrc_ext.clip(-1, 1)).sum()
-
-
-class AntDir(Ant):
-    held_out, defaults = False, TWO_DIRECTIONS
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        return np.array([[1.0, 0.0], [-1.0, 0.0]])
-
-    def observe(self, data: Any) -> np.ndarray:
-        return np.concatenate([data.qpos[2:], data.qvel])
-
-    def reward(self, data: Any, velocity: np.ndarray, task: np.ndarray) -> float:
-        return velocity @ task + 1 - 0.5 * data.ctrl @ data.ctrl - self.contact_cost(data)
-
-    def healthy(self, data: Any) -> bool:
-        return 0.2 <= data.qpos[2] <= 1 and bool(np.isfinite(self.observe(data)).all())
-
-
-class AntGoal(Ant):
-    defaults: ClassVar = Body.defaults | dict(num_train_tasks=150)
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        turns, areas = rng.uniform(size=(count, 2)).T
-        return unit_vectors(2 * np.pi * turns) * 3 * np.sqrt(areas[:, None])
-
-    def observe(self, data: Any) -> np.ndarray:
-        return np.concatenate([data.qpos, data.qvel, data.cfrc_ext.clip(-1, 1).ravel()])
-
-    def reward(self, data: Any, velocity: np.ndarray, task: np.ndarray) -> float:
-        distance = np.abs(data.body("torso").xpos[:2] - task).sum()
-        return -distance - 0.1 * data.ctrl @ data.ctrl - self.contact_cost(data)
-
-
-class HumanoidDir(Body):
-    gym_id = "Humanoid-v5"
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        return unit_vectors(rng.uniform(0, 2 * np.pi, count))
-
-    def position(self, sim: Any) -> np.ndarray:
-        return np.average(sim.data.xipos[:, :2], axis=0, weights=sim.model.body_mass)
-
-    def observe(self, data: Any) -> np.ndarray:
-        parts = data.qpos[2:], data.qvel, data.cinert, data.cvel, data.qfrc_actuator, data.cfrc_ext
-        return np.concatenate(parts, axis=None)
-
-    def reward(self, data: Any, velocity: np.ndarray, task: np.ndarray) -> float:
-        impact = min(5e-7 * np.square(data.cfrc_ext).sum(), 10)
-        return 1.25 * velocity @ task + 5 - 0.1 * data.ctrl @ data.ctrl - impact
-
-    def healthy(self, data: Any) -> bool:
-        return 1 <= data.qpos[2] <= 2
-
-
-class WalkerRandParams(Body):
-    """A task scales each element of these arrays of the model, by the base to a power between -3 and 3."""
-
-    BASES: ClassVar = dict(body_mass=1.5, body_inertia=1.5, dof_damping=1.3, geom_friction=1.5)
-    gym_id = "Walker2d-v5"
-    defaults: ClassVar = Body.defaults | dict(
-        num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True
-    )
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.unscaled = {name: getattr(self.sims[0].model, name).copy() for name in self.BASES}
-
-    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
-        bases = np.repeat(list(self.BASES.values()), [array.size for array in self.unscaled.values()])
-        return bases ** rng.uniform(-3, 3, (count, len(bases)))
-
-    def set_task(self, sim: Any, task: np.ndarray) -> None:
-        import mujoco
-
-        for name, array in self.unscaled.items():
-            scales, task = np.split(task, [array.size])
-            getattr(sim.model, name)[:] = array * scales.reshape(array.shape)
-        mujoco.mj_setConst(sim.model, sim.data)  # the contact solver has constants that follow from the masses
-
-    def observe(self, data: Any) -> np.ndarray:
-        return np.concatenate([data.qpos[1:], data.qvel.clip(-10, 10)])
-
-    def reward(self, data: Any, velocity: np.ndarray, task: np.ndarray) -> float:
-        return velocity[0] + 1 - 1e-3 * data.ctrl @ data.ctrl
-
-    def healthy(self, data: Any) -> bool:
-        return 0.8 < data.qpos[1] < 2 and abs(data.qpos[2]) < 1
-
-
-class HopperRandParams(WalkerRandParams):
-    gym_id, frame_skip = "Hopper-v5", 4
-
-    def healthy(self, data: Any) -> bool:
-        bounded = (np.abs(np.concatenate([data.qpos[2:], data.qvel])) < 100).all()
-        return data.qpos[1] > 0.7 and abs(data.qpos[2]) < 0.2 and bool(bounded)
-
-
-FAMILIES: dict[str, type[Family]] = {
-    "point-robot": PointRobot,
-    "sparse-point-robot": SparsePointRobot,
-    "cheetah-dir": CheetahDir,
-    "cheetah-vel": CheetahVel,
-    "ant-dir": AntDir,
-    "ant-goal": AntGoal,
-    "humanoid-dir": HumanoidDir,
-    "walker-rand-params": WalkerRandParams,
-    "hopper-rand-params": HopperRandParams,
-}
-
-
-def family_of(env_id: str) -> type[Family]:
-    if env_id not in FAMILIES:
-        raise UserError(f"unknown family {env_id!r}: try {', '.join(FAMILIES)}")
-    return FAMILIES[env_id]
-
-
-def make_env(args: Args) -> Family:
-    if args.capture_video and issubclass(family_of(args.env_id), Body):
-        try:
-            print(f"renderer: {choose_renderer(required=True)}")
-        except ValueError as error:
-            raise UserError(str(error)) from error
-    return family_of(args.env_id)()
-
-
-def split_tasks(env: Family, args: Args) -> tuple[np.ndarray, np.ndarray]:
-    """The training tasks and the test tasks. The legacy generator gives the point robots their original goals."""
-    tasks = env.draw_tasks(args.num_train_tasks + args.num_test_tasks, np.random.RandomState(args.task_seed))
-    return (tasks[: args.num_train_tasks], tasks[args.num_train_tasks :]) if env.held_out else (tasks, tasks)
 
 
 # ---- Networks ----
@@ -695,18 +202,6 @@ def mlp(inputs: int, width: int, depth: int, outputs: int, output_bound: float =
     for parameter in last.parameters():
         nn.init.uniform_(parameter, -output_bound, output_bound)
     return nn.Sequential(*(part for layer in hidden for part in (layer, nn.ReLU())), last)
-
-
-def product_of_gaussians(mean: Tensor, variance: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, C, Z] to [N, Z], over the factors that are valid, [N, C, 1]. The prior counts only if none is."""
-    precision = valid / variance
-    total = precision.sum(1) + ~valid.any(1)
-    return (mean * precision).sum(1) / total, 1 / total
-
-
-def kl_from_prior(mean: Tensor, variance: Tensor) -> Tensor:
-    """Summed over z and over the tasks, as in the reference, although the critics' loss is a mean."""
-    return 0.5 * (variance + mean.square() - 1 - variance.log()).sum()
 
 
 class ContextEncoder(nn.Module):
@@ -744,6 +239,26 @@ class ContextEncoder(nn.Module):
         return product_of_gaussians(mean, variance.clamp(min=1e-7), valid)
 
 
+def with_z(obs: Tensor, z: Tensor) -> Tensor:
+    """[N * B, O] and [N, Z] to [N * B, O + Z]."""
+    return torch.cat([obs, z.repeat_interleave(len(obs) // len(z), dim=0)], dim=1)
+
+
+# ---- PEARL's formulas ----
+
+
+def product_of_gaussians(mean: Tensor, variance: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, C, Z] to [N, Z], over the factors that are valid, [N, C, 1]. The prior counts only if none is."""
+    precision = valid / variance
+    total = precision.sum(1) + ~valid.any(1)
+    return (mean * precision).sum(1) / total, 1 / total
+
+
+def kl_from_prior(mean: Tensor, variance: Tensor) -> Tensor:
+    """Summed over z and over the tasks, as in the reference, although the critics' loss is a mean."""
+    return 0.5 * (variance + mean.square() - 1 - variance.log()).sum()
+
+
 def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """An action, [..., A], and its log density, [..., 1]."""
     action = (mean + log_std.exp() * noise).tanh()
@@ -751,40 +266,30 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
     return action, log_density.sum(-1, keepdim=True)
 
 
-def with_z(obs: Tensor, z: Tensor) -> Tensor:
-    """[N * B, O] and [N, Z] to [N * B, O + Z]."""
-    return torch.cat([obs, z.repeat_interleave(len(obs) // len(z), dim=0)], dim=1)
+# ---- Agent ----
 
 
-# ---- PEARL ----
+def weights_of(*networks: nn.Module) -> list[Tensor]:
+    return [weight for network in networks for weight in network.parameters()]
 
 
-class Adam:
-    """torch's fused kernel, called directly: on small networks, torch.optim's bookkeeping outlasts the step itself."""
+def adam(weights: Iterable[Tensor], learning_rate: float) -> torch.optim.Adam:
+    return torch.optim.Adam([weight for weight in weights if weight.requires_grad], learning_rate, fused=True)
 
-    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
-        self.weights = [weight for weight in weights if weight.requires_grad]
-        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
-        self.count = self.weights[0].new_zeros(())
-        self.options: dict[str, Any] = dict(lr=learning_rate, beta1=beta, beta2=0.999, eps=eps, weight_decay=0.0)
-        self.options.update(amsgrad=False, maximize=False)
 
-    @torch.no_grad()
-    def step(self, gradients: Iterable[Tensor]) -> None:
-        laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
-        counts = [self.count.add_(1)] * len(laid_out)
-        torch._fused_adam_(self.weights, laid_out, self.means, self.squares, [], counts, **self.options)
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(tensors=[self.count, *self.means, *self.squares])
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for tensor, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
-            tensor.copy_(saved)
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    """One step. Only the optimiser's own weights get a gradient, so the policy's loss leaves the critics alone."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    loss.backward(inputs=weights)
+    optimizer.step()
+    for weight in weights:
+        weight.grad = None
 
 
 class Agent(nn.Module):
     """SAC with a value network, in which every network also sees z, a guess at the task."""
+
+    NOT_SAVED = ("followers",)
 
     def __init__(self, obs_size: int, action_size: int, args: Args, device: torch.device) -> None:
         super().__init__()
@@ -797,20 +302,20 @@ class Agent(nn.Module):
         self.policy = mlp(inputs, *shape, 2 * action_size, output_bound=1e-3)
         self.averages: Any = copy.deepcopy(nn.ModuleList([self.encoder, self.policy])).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
-        self.to(device)
-        groups = (
-            [*self.encoder.parameters(), *self.critics.parameters()],
-            [*self.value.parameters(), *self.policy.parameters(), *([self.log_alpha] if args.autotune else [])],
-        )
-        self.optimizers = [Adam(group, args.learning_rate) for group in groups]
+        self.to(device)  # networks go above this line, and their optimisers below
+
+        temperature = [self.log_alpha] if args.autotune else []
+        self.optimizers = [  # of the critics' loss, and of the actor's
+            adam(weights_of(self.encoder, self.critics), args.learning_rate),
+            adam(weights_of(self.value, self.policy) + temperature, args.learning_rate),
+        ]
         self.followers = [  # slow weights, those that they follow, and the rate
             (weights_of(self.target_value), weights_of(self.value), args.tau),
             (weights_of(self.averages), weights_of(self.encoder, self.policy), 1 / args.policy_average),
         ]
-        compiled: Any = partial(torch.compile, mode="reduce-overhead", fullgraph=True)
-        self.losses: list[Any] = [
-            compiled(loss) if args.compile else loss for loss in (self.critic_loss, self.actor_loss)
-        ]
+        self.losses: list[Any] = [self.critic_loss, self.actor_loss]
+        if args.compile:
+            self.losses = [torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses]
 
     def columns(self, rows: Tensor) -> Transitions:
         return Transitions(*rows.split(self.widths, dim=-1))
@@ -872,6 +377,20 @@ class Agent(nn.Module):
         metrics = dict(vf_loss=vf_loss.detach(), actor_loss=policy_loss.detach(), entropy=entropy, alpha=alpha)
         return vf_loss + policy_loss + alpha_loss, metrics
 
+    def update(self, context: Tensor, batch: Transitions) -> dict[str, Tensor]:
+        """One step of each loss. Whatever is put into their metrics is logged."""
+        critic_loss, actor_loss = self.losses
+        if self.args.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        loss, z, critic_metrics = critic_loss(context, batch)
+        descend(self.optimizers[0], loss)
+        loss, actor_metrics = actor_loss(z, batch)
+        descend(self.optimizers[1], loss)
+        with torch.no_grad():
+            for slow, online, rate in self.followers:
+                torch._foreach_lerp_(slow, online, rate)
+        return {f"losses/{name}": value for name, value in (critic_metrics | actor_metrics).items()}
+
     def context_slots(self, buffers: TaskBuffers, tasks: Tensor, draws: Tensor) -> Tensor:
         """Random numbers, [N, C], to slots, which are scattered or consecutive."""
         args, slots = self.args, buffers.choose(tasks, draws)
@@ -893,18 +412,6 @@ class Agent(nn.Module):
         rows = replay.read(tasks, replay.choose(tasks, draws, avoid=slots if replay is contexts else None))
         return contexts.read(tasks, slots), self.columns(rows.flatten(0, 1))
 
-    def update(self, context: Tensor, batch: Transitions) -> dict[str, Tensor]:
-        if self.args.compile:
-            torch.compiler.cudagraph_mark_step_begin()
-        loss, z, critic_metrics = self.losses[0](context, batch)
-        descend(self.optimizers[0], loss)
-        loss, actor_metrics = self.losses[1](z, batch)
-        descend(self.optimizers[1], loss)
-        with torch.no_grad():
-            for slow, online, rate in self.followers:
-                torch._foreach_lerp_(slow, online, rate)
-        return {f"losses/{name}": value for name, value in (critic_metrics | actor_metrics).items()}
-
     def averaged(self) -> "Agent":
         """A copy to evaluate."""
         other = copy.deepcopy(self)
@@ -912,219 +419,203 @@ class Agent(nn.Module):
         return other
 
 
-def weights_of(*networks: nn.Module) -> list[Tensor]:
-    return [weight for network in networks for weight in network.parameters()]
-
-
-def descend(optimizer: Adam, loss: Tensor) -> None:
-    optimizer.step(torch.autograd.grad(loss, optimizer.weights))  # the policy's loss must leave the critics alone
-
-
-# ---- Run bookkeeping: the same text in every script ----
-
-FORMAT = 1
-MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
-
-
-def set_up_torch(args: Args) -> torch.device:
-    if args.seed >= 2**63 or args.threads >= 2**15:
-        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    try:
-        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
-        raise UserError(f"device {name} does not work here{fix}") from error
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
-    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    return torch.device(name)
-
-
-def require_finite(**values: Tensor | float) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
-            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
-
-
-def stored_settings(run_dir: str | None) -> dict[str, Any]:
-    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
-        return {}
-    with suppress(ValueError, AttributeError):
-        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
-            return settings
-    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
-
-
-def check_settings(args: Args, free: set[str]) -> None:
-    old, new = stored_settings(args.run_dir), vars(args)
-    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
-    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
-        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
-
-
-def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
-    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
-        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
-        content = buffer.getvalue()
-    path.parent.mkdir(exist_ok=True)
-    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    if backup and path.exists():
-        path.replace(backup)
-    partial_path.replace(path)
-
-
-def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
-    for path in paths:
-        try:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-                if archive.testzip():
-                    raise zipfile.BadZipFile("wrong checksum")
-            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
-                restore(state)
-                return path
-        except Exception as error:  # damage can show as nearly any exception
-            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-        else:
-            raise UserError(f"{path} has the newer format {state['format']}: update this script")
-    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
-
-
-class Run:
-    """The run directory: its lock, logs and checkpoints."""
-
-    def __init__(self, args: Args, learner: Any) -> None:
-        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
-        self.started, self.seconds = time.monotonic(), dict[str, float]()
-        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir = Path(args.run_dir or Path(args.work_dir, name))
-
-    @contextmanager
-    def open(self) -> Iterator["Run"]:
-        """Claims the directory, and restores the learner from its checkpoint, if any."""
-        try:
-            with ExitStack() as stack:
-                self.make_directory()
-                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
-                self.resume()
-                print(f"run directory: {self.dir}", flush=True)
-                if not self.learner.finished:
-                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
-                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
-                        stack.callback(signal.signal, number, previous)
-                    self.open_logs(stack)
-                    self.safe_point()
-                yield self
-        except Timeout:
-            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
-        except OSError as error:
-            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
-
-    def make_directory(self) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
-        except FileExistsError:
-            if self.args.run_dir or not self.dir.exists():
-                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
-            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
-            self.make_directory()
-
-    def resume(self) -> None:
-        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
-        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
-        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
-        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
-            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
-        if found:
-            if load_first_whole(found, self.restore) != found[0]:
-                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
-            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.learner.load_state_dict(state, self.dir)
-        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
-        self.seconds = state["seconds"]
-
-    def open_logs(self, stack: ExitStack) -> None:
-        args, step = self.args, self.learner.step
-        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
-        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
-        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
-        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
-        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
-        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
-        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
-        with suppress(OSError):
-            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
-            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
-            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
-        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
-        if args.track:
-            import wandb
-
-            if not (id_file := self.dir / "wandb_id").exists():
-                write_atomically(id_file, secrets.token_hex(8).encode())
-            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
-            self.wandb = stack.enter_context(
-                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
-            )
-            self.wandb.define_metric("*", step_metric="global_step")
-
-    def log(self, values: dict[str, float]) -> None:
-        step, seconds = self.learner.step, time.monotonic() - self.started
-        values = values | {"charts/SPS": step / seconds} | self.seconds
-        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
-        self.log_file.flush()
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.args.track:
-            self.wandb.log(values | {"global_step": step})
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
-
-    def keep_weights(self, name: str) -> None:
-        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
-
-    def safe_point(self) -> None:
-        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
-        self.bar.update(self.learner.step - self.bar.n)
-        stop_signal = self.stop_signal
-        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
-            require_finite(**self.learner.agent.state_dict())
-            os.fsync(self.log_file.fileno())
-            self.writer.flush()
-            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
-            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
-            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
-            self.learner.prune(self.dir)
-            self.saved_at = time.monotonic()
-        if stop_signal:
-            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
-            sys.exit(128 + stop_signal)
-
-
 # ---- Training ----
 
-MAY_CHANGE |= {"export_buffers", "target_return"}
 TRAIN_STREAM, TASK_STREAM, EVAL_STREAM = 0, 1, 2
 Hook = Callable[[], None]
 Frames = list[np.ndarray] | None
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    device = set_up_torch(args)
+    with closing(make_env(args)) as env:
+        learner = Learner(args, device, env)
+        announce(learner)
+        with Run(args, learner).open() as run:
+            while not learner.finished:
+                if learner.eval_due:
+                    record_evaluation(learner, run)
+                else:
+                    train_step(learner, run)
+                run.safe_point()
+            if args.export_buffers:
+                export_buffers(learner, run.dir)
+    print(f"{describe(learner, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def train_step(learner: "Learner", run: "Run") -> None:
+    """One iteration of Algorithm 1. The learner says what work is owed, so a resumed run joins where it stopped.
+
+    The paper's two loops over tasks are the first dimension of the episodes and of the batches.
+    """
+    agent, losses = learner.agent, {}
+    if not (learner.phases or learner.updates_owed):
+        begin_iteration(learner)  # draw tasks, and empty their contexts
+
+    while learner.phases:  # z from the prior, and then from the posterior
+        run.safe_point()
+        with run.timing("collect"):
+            collect(learner, run.safe_point)  # draw z, play an episode a task, and add it to the replay and the context
+
+    while learner.updates_owed:
+        run.safe_point()
+        with run.timing("update"):
+            context, batch = agent.sample(learner.replay, learner.contexts)
+            losses = agent.update(context, batch)  # infer z, then step the encoder, the critics and the actor
+        learner.updates += 1
+        learner.updates_owed -= 1
+
+    end_iteration(learner, run, losses)
+
+
+class Learner:
+    """All that changes during training. A checkpoint holds every attribute of it, and of what it holds."""
+
+    NOT_SAVED = ("env",)
+
+    def __init__(self, args: Args, device: torch.device, env: Family) -> None:
+        self.args, self.env = args, env
+        self.step = self.iteration_start = self.rounds = self.updates = 0
+        self.phases, self.updates_owed, self.eval_due = list[dict[str, Any]](), 0, False  # the work that is owed
+        self.episodes = list[tuple[float, int]]()  # the return and the length of each since the last log
+        self.score, self.scored_at, self.best_return = dict[str, float](), 0, -math.inf
+        self.data_checksum = list[int]()
+
+        self.train_tasks, self.test_tasks = split_tasks(env, args)
+        obs_size = try_family(env, self.test_tasks[:1], args)
+        width = sum(Transitions.widths(obs_size, env.action_size))
+        self.check_sizes(width, device)
+        self.agent = Agent(obs_size, env.action_size, args, device)
+        self.replay, self.contexts = (TaskBuffers(len(self.train_tasks), width, args.buffer_size, device) for _ in "12")
+        for name, buffers in self.buffers.items():
+            buffers.folder = f"replay/{name}"
+        if args.data_dir:
+            self.read_data(Path(args.data_dir).expanduser())
+        if env.held_out and any(np.isclose(self.train_tasks, task).all(1).any() for task in self.test_tasks):
+            fix = "match the data's --num-train-tasks and --task-seed" if args.data_dir else "draw distinct tasks"
+            raise UserError(f"a test task is also a training task: {fix}")
+
+    @property
+    def finished(self) -> bool:
+        target, score = self.args.target_return, self.score.get("eval/episodic_return", -math.inf)
+        reached = target is not None and score >= target and self.scored_at == self.step
+        owes_work = self.phases or self.updates_owed or self.eval_due
+        return (reached or self.step >= self.args.total_timesteps) and not owes_work
+
+    @property
+    def buffers(self) -> dict[str, TaskBuffers]:
+        """Those that a checkpoint needs."""
+        return {} if self.args.data_dir else dict(transitions=self.replay, contexts=self.contexts)
+
+    def check_sizes(self, width: int, device: torch.device) -> None:
+        if not (self.args.data_dir or self.args.eval_only):
+            copies = 1 + GROWTH + (not self.args.clear_context)  # a growing buffer's old tensor lies beside its new one
+            require_memory(self.expected_rows(), copies * width, "--buffer-size", device)
+
+    def expected_rows(self) -> int:
+        """Every task has room for as many rows as the one that chance draws most often."""
+        args, count = self.args, len(self.train_tasks)
+        steps = args.prior_steps + args.posterior_steps + args.extra_steps
+        visits = max(0, args.total_timesteps / count - args.initial_steps) / steps
+        return count * min(args.buffer_size, round(args.initial_steps + steps * (visits + 3 * math.sqrt(visits))))
+
+    def read_data(self, folder: Path) -> None:
+        """Each file is a training task. Its one buffer is both the replay and the context."""
+        args, device, widths, tasks = self.args, self.agent.device, self.agent.widths, []
+        try:
+            files = find_files(folder)
+            longest = min(max(file.rows for file in files), args.buffer_size)
+            require_memory(len(files) * longest, (1 + GROWTH) * sum(widths), "--buffer-size", device)
+            self.replay = self.contexts = TaskBuffers(len(files), sum(widths), longest, device)
+            self.replay.folder = None  # the files are its copy on disk
+            for number, file in enumerate(files):
+                task, rows = read_task(file, args.env_id, widths, self.test_tasks.shape[1])
+                if (held := min(file.rows, longest)) <= args.context_size:
+                    raise ValueError(f"{file.path} gives only {held} transitions: lower --context-size below that")
+                self.replay.add(torch.full((file.rows,), number), rows)
+                tasks.append(task)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        self.train_tasks, self.data_checksum = np.stack(tasks), [file.checksum for file in files]
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        return State(self).save(run_dir)
+
+    def prune(self, run_dir: Path) -> None:
+        State(self).prune(run_dir)
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        if state["data_checksum"] != self.data_checksum:
+            raise UserError(f"the files in {self.args.data_dir} have changed: restore them, or use another --run-dir")
+        State(self).load(upgraded(state, self), run_dir)
+
+
+def begin_iteration(learner: Learner) -> None:
+    """Plan the collection. A phase lists its tasks, the steps that each still owes, and where the data goes."""
+    args, count = learner.args, len(learner.train_tasks)
+    learner.iteration_start = learner.step
+    if args.data_dir:
+        learner.step += args.tasks_per_iteration * (args.prior_steps + args.posterior_steps + args.extra_steps)
+        learner.updates_owed = args.updates_per_iteration
+        return
+
+    def plan(tasks: list[int], steps: int, prior_episodes: float, to_context: bool) -> None:
+        if steps:
+            owed = [steps] * len(tasks)
+            learner.phases.append(dict(tasks=tasks, owed=owed, prior_episodes=prior_episodes, to_context=to_context))
+
+    if not learner.step:
+        plan(list(range(count)), args.initial_steps, math.inf, to_context=True)
+        return
+    tasks = np.random.default_rng([args.seed, TASK_STREAM, learner.step]).integers(count, size=args.tasks_per_iteration)
+    if args.clear_context:
+        learner.contexts.clear(torch.from_numpy(tasks))
+    # As in the reference, each posterior phase of a cleared task opens with one episode from the prior.
+    plan(tasks.tolist(), args.prior_steps, math.inf, to_context=True)
+    plan(tasks.tolist(), args.posterior_steps, int(args.clear_context), to_context=True)
+    plan(tasks.tolist(), args.extra_steps, int(args.clear_context), to_context=False)
+    learner.updates_owed = args.updates_per_iteration
+
+
+def collect(learner: Learner, each_step: Hook) -> None:
+    """An episode on each task that owes steps. Nothing changes until all have ended, so a stop loses only these."""
+    agent, phase = learner.agent, learner.phases[0]
+    rng, tasks = np.random.default_rng([learner.args.seed, TRAIN_STREAM, learner.rounds]), torch.tensor(phase["tasks"])
+    with repeated_if_stopped(learner.args):
+        from_prior = phase["prior_episodes"] > 0
+        z = agent.prior_z(len(tasks), rng) if from_prior else agent.stored_z(learner.contexts, tasks, rng)
+        episodes = play(agent, learner.env, learner.train_tasks[phase["tasks"]], z, rng, True, each_step)
+    episodes.add_to(learner.replay, tasks)
+    if phase["to_context"]:
+        episodes.add_to(learner.contexts, tasks)
+
+    lengths = episodes.valid.sum(1)
+    learner.step, learner.rounds = learner.step + int(lengths.sum()), learner.rounds + 1
+    learner.episodes += zip(episodes.returns.tolist(), lengths.tolist(), strict=True)
+    owed = torch.tensor(phase["owed"]) - lengths
+    phase.update(tasks=tasks[owed > 0].tolist(), owed=owed[owed > 0].tolist())
+    phase["prior_episodes"] -= 1
+    if not phase["tasks"]:
+        learner.phases.pop(0)
+
+
+def end_iteration(learner: Learner, run: "Run", losses: dict[str, Tensor]) -> None:
+    args, values = learner.args, {tag: value.item() for tag, value in losses.items()}
+    require_finite(**values)
+    if learner.episodes:
+        total, length = np.mean(learner.episodes, axis=0).tolist()
+        values |= {"charts/episodic_return": total, "charts/episodic_length": length}
+        learner.episodes.clear()
+    run.log(values | {"charts/updates": learner.updates})
+
+    def passed(interval: int) -> bool:
+        return interval > 0 and learner.step // interval > learner.iteration_start // interval
+
+    if passed(args.keep_every):
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    learner.eval_due = passed(args.eval_every) or learner.step >= args.total_timesteps
 
 
 class Episodes(NamedTuple):
@@ -1164,6 +655,9 @@ def play(
     return episodes
 
 
+# ---- Evaluation ----
+
+
 def play_trials(
     agent: Agent, env: Family, tasks: np.ndarray, rng: np.random.Generator, each_step: Hook, frames: Frames = None
 ) -> tuple[list[Episodes], np.ndarray]:
@@ -1181,139 +675,19 @@ def play_trials(
     return played, last_returns
 
 
-class Learner:
-    """All that changes during training, and so all that a checkpoint holds.
-
-    An iteration is a list of phases of collection, then updates, then perhaps an evaluation.
-    """
-
-    COUNTERS = ("step", "iteration_start", "rounds", "phases", "updates", "updates_owed", "eval_due")
-    RECORDS = ("episodes", "score", "scored_at", "best_return")
-
-    def __init__(self, args: Args, device: torch.device, env: Family) -> None:
-        self.args, self.env, self.data_checksum = args, env, list[int]()
-        self.step = self.iteration_start = self.scored_at = self.rounds = self.updates = self.updates_owed = 0
-        self.phases, self.eval_due = list[dict[str, Any]](), False
-        self.episodes, self.score, self.best_return = list[tuple[float, int]](), dict[str, float](), -math.inf
-        require_memory(args.num_train_tasks + args.num_test_tasks, 256, "--num-train-tasks or --num-test-tasks", device)
-        self.train_tasks, self.test_tasks = split_tasks(env, args)
-        obs_size = env.reset(self.test_tasks[:1], np.random.default_rng(0)).shape[1]
-        width = sum(Transitions.widths(obs_size, env.action_size))
-        self.check_sizes(width, device)
-        self.agent = Agent(obs_size, env.action_size, args, device)
-        self.replay, self.contexts = (TaskBuffers(len(self.train_tasks), width, args.buffer_size, device) for _ in "12")
-        if args.data_dir:
-            self.read_data(Path(args.data_dir).expanduser())
-        if env.held_out and any(np.isclose(self.train_tasks, task).all(1).any() for task in self.test_tasks):
-            raise UserError("a test task is also a training task: match the data's --num-train-tasks and --task-seed")
-        if args.capture_video:
-            env.draw()  # a family that cannot should say so before training
-
-    def check_sizes(self, width: int, device: torch.device) -> None:
-        args, depth, widest = self.args, self.args.num_layers, max(self.args.hidden_dim, self.args.encoder_width)
-        activations = 2 * width + 2 * args.latent_size + 4 * depth * widest
-        episodes = max(args.tasks_per_iteration, len(self.train_tasks)) * args.horizon
-        trials = args.num_eval_trials * len(self.test_tasks) * (args.trial_steps + args.horizon)
-        require_memory(8 * widest, activations, "--hidden-dim, --encoder-width, --num-layers or --latent-size", device)
-        require_memory(args.meta_batch * args.batch_size, 2 * activations, "--batch-size or --meta-batch", device)
-        require_memory(args.meta_batch * args.context_size, activations, "--context-size", device)
-        require_memory(episodes, 4 * width, "--tasks-per-iteration or --horizon", device)
-        require_memory(trials, 4 * width + 3 * args.encoder_width, "--num-eval-trials or --trial-steps", device)
-        if not (args.data_dir or args.eval_only):
-            # While a buffer grows, its old tensor lives beside the new one.
-            copies = 1 + GROWTH + (not args.clear_context)
-            require_memory(self.expected_rows(), copies * width, "--buffer-size", device)
-
-    def expected_rows(self) -> int:
-        """Every task has room for as many rows as the one that chance draws most often."""
-        args, count = self.args, len(self.train_tasks)
-        steps = args.prior_steps + args.posterior_steps + args.extra_steps
-        visits = max(0, args.total_timesteps / count - args.initial_steps) / steps
-        return count * min(args.buffer_size, round(args.initial_steps + steps * (visits + 3 * math.sqrt(visits))))
-
-    def read_data(self, folder: Path) -> None:
-        """Each file is a training task. Its one buffer is both the replay and the context."""
-        args, device, widths, tasks = self.args, self.agent.device, self.agent.widths, []
-        try:
-            files = find_files(folder)
-            longest = min(max(file.rows for file in files), args.buffer_size)
-            require_memory(len(files) * longest, (1 + GROWTH) * sum(widths), "--buffer-size", device)
-            self.replay = self.contexts = TaskBuffers(len(files), sum(widths), longest, device)
-            for number, file in enumerate(files):
-                task, rows = read_task(file, args.env_id, widths, self.test_tasks.shape[1])
-                if (held := min(file.rows, longest)) <= args.context_size:
-                    raise ValueError(f"{file.path} gives only {held} transitions: lower --context-size below that")
-                self.replay.add(torch.full((file.rows,), number), rows)
-                tasks.append(task)
-        except ValueError as error:
-            raise UserError(str(error)) from error
-        self.train_tasks, self.data_checksum = np.stack(tasks), [file.checksum for file in files]
-
-    @property
-    def finished(self) -> bool:
-        target, score = self.args.target_return, self.score.get("eval/episodic_return", -math.inf)
-        reached = target is not None and score >= target and self.scored_at == self.step
-        return (reached or self.step >= self.args.total_timesteps) and not (
-            self.phases or self.updates_owed or self.eval_due
-        )
-
-    @property
-    def buffers(self) -> dict[str, TaskBuffers]:
-        """Those that a checkpoint needs."""
-        return {} if self.args.data_dir else dict(transitions=self.replay, contexts=self.contexts)
-
-    def state_dict(self, run_dir: Path) -> dict[str, Any]:
-        on_gpu = self.agent.device.type == "cuda"
-        return {name: getattr(self, name) for name in self.COUNTERS + self.RECORDS} | dict(
-            agent=self.agent.state_dict(),
-            optimizers=[optimizer.state_dict() for optimizer in self.agent.optimizers],
-            buffers={name: buffers.save(run_dir / "replay" / name) for name, buffers in self.buffers.items()},
-            data_checksum=self.data_checksum,
-            rng=torch.get_rng_state(),
-            cuda_rng=torch.cuda.get_rng_state(self.agent.device) if on_gpu else None,
-        )
-
-    def prune(self, run_dir: Path) -> None:
-        for name, buffers in self.buffers.items():
-            buffers.prune(run_dir / "replay" / name)
-
-    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        if state["data_checksum"] != self.data_checksum:
-            raise ValueError(f"the files in {self.args.data_dir} have changed since it was saved")
-        vars(self).update({name: state[name] for name in self.COUNTERS + self.RECORDS})
-        self.agent.load_state_dict(state["agent"])
-        for optimizer, saved in zip(self.agent.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-        self.saved_buffers = state["buffers"]
-        if not self.finished:  # or its replay may have been deleted to free the disk
-            for name, buffers in self.buffers.items():
-                buffers.load(run_dir / "replay" / name, state["buffers"][name])
-        torch.set_rng_state(state["rng"])
-        if self.agent.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"], self.agent.device)
-
-
-def require_memory(rows: int, floats: float, flags: str, device: torch.device) -> None:
-    if (needed := 4 * rows * floats) > (free := free_bytes(device)):
-        raise UserError(f"these settings need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free: lower {flags}")
-
-
 def evaluate(learner: Learner, folder: Path, name: str, each_step: Hook = lambda: None) -> dict[str, float]:
     """Trials on the test tasks. Offline, also on as many training tasks, with their own and with stored context."""
     args, agent, env, count = learner.args, learner.agent.averaged(), learner.env, len(learner.test_tasks)
     rng, frames = np.random.default_rng([args.seed, EVAL_STREAM]), list[np.ndarray]() if args.capture_video else None
     tasks = np.tile(learner.test_tasks, (args.num_eval_trials, 1))
-    played, returns = play_trials(agent, env, tasks, rng, each_step, frames)
+    with own_random_numbers(args):
+        played, returns = play_trials(agent, env, tasks, rng, each_step, frames)
+        on_data = evaluate_on_data(learner, agent, len(tasks), rng, each_step) if args.data_dir else {}
     score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
     score["episodic_return_sem"] = returns.std() / math.sqrt(max(1, len(returns) - 1))
     score |= {f"return_episode_{number:02d}": episodes.returns.mean() for number, episodes in enumerate(played, 1)}
     if not env.held_out:
         score |= {f"return_task_{number}": returns[number::count].mean() for number in range(count)}
-    if args.data_dir:
-        numbers = torch.arange(len(returns)) % len(learner.train_tasks)
-        tasks, z = learner.train_tasks[numbers.numpy()], agent.stored_z(learner.contexts, numbers, rng)
-        score["train_return_stored_context"] = play(agent, env, tasks, z, rng, False, each_step).returns.mean()
-        score["train_return_own_context"] = play_trials(agent, env, tasks, rng, each_step)[1].mean()
     if isinstance(env, PointRobot) and (args.capture_video or not args.eval_only):
         write_atomically(folder / "trajectories" / f"{name}.png", before_and_after(agent, learner.test_tasks, played))
     try:
@@ -1322,17 +696,800 @@ def evaluate(learner: Learner, folder: Path, name: str, each_step: Hook = lambda
     except OSError:
         each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
         raise
-    return {f"eval/{tag}": float(value) for tag, value in score.items()}
+    return {f"eval/{tag}": float(value) for tag, value in (score | on_data).items()}
 
 
-def before_and_after(agent: Agent, goals: np.ndarray, played: list[Episodes]) -> bytes:
-    """A PNG file with the first and the last episode of each test task's first trial."""
-    panels = []
-    for title, episodes in (("first episode", played[0]), (f"episode {len(played)}", played[-1])):
-        steps = agent.columns(episodes.rows[: len(goals)])
-        panels.append(draw_paths(goals, torch.cat([steps.obs[:, :1], steps.next_obs], dim=1).numpy(), title))
-    Image.fromarray(np.hstack(panels)).save(content := io.BytesIO(), "PNG")
-    return content.getvalue()
+def evaluate_on_data(
+    learner: Learner, agent: Agent, trials: int, rng: np.random.Generator, each_step: Hook
+) -> dict[str, float]:
+    numbers = torch.arange(trials) % len(learner.train_tasks)
+    tasks, z = learner.train_tasks[numbers.numpy()], agent.stored_z(learner.contexts, numbers, rng)
+    return dict(
+        train_return_stored_context=play(agent, learner.env, tasks, z, rng, False, each_step).returns.mean(),
+        train_return_own_context=play_trials(agent, learner.env, tasks, rng, each_step)[1].mean(),
+    )
+
+
+def record_evaluation(learner: Learner, run: "Run") -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        score = evaluate(learner, run.dir, str(learner.step), run.safe_point)
+    learner.score, learner.scored_at, learner.eval_due = score, learner.step, False
+    run.log(score)
+    tqdm.write(describe(learner, score))
+    if score["eval/episodic_return"] > learner.best_return:
+        learner.best_return = score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+# ---- Environment ----
+
+# The values of --env-id. A new family is a subclass of `Family`, here or in solorl_tasks/, and a line in this table.
+FAMILIES: dict[str, type[Family]] = {
+    "point-robot": PointRobot,
+    "sparse-point-robot": SparsePointRobot,
+    "cheetah-dir": CheetahDir,
+    "cheetah-vel": CheetahVel,
+    "ant-dir": AntDir,
+    "ant-goal": AntGoal,
+    "humanoid-dir": HumanoidDir,
+    "walker-rand-params": WalkerRandParams,
+    "hopper-rand-params": HopperRandParams,
+}
+
+
+def family_of(env_id: str) -> type[Family]:
+    if env_id not in FAMILIES:
+        raise UserError(f"unknown family {env_id!r}: try {', '.join(FAMILIES)}")
+    return FAMILIES[env_id]
+
+
+def make_env(args: Args) -> Family:
+    if args.capture_video and issubclass(family_of(args.env_id), Body):
+        try:
+            print(f"renderer: {choose_renderer(required=True)}")
+        except ValueError as error:
+            raise UserError(str(error)) from error
+    return family_of(args.env_id)()
+
+
+def split_tasks(env: Family, args: Args) -> tuple[np.ndarray, np.ndarray]:
+    """The training tasks and the test tasks. The legacy generator gives the point robots their original goals."""
+    tasks = env.draw_tasks(args.num_train_tasks + args.num_test_tasks, np.random.RandomState(args.task_seed))
+    if env.held_out and (np.ndim(tasks) != 2 or len(tasks) <= args.num_train_tasks):
+        raise UserError(f"{type(env).__name__}.draw_tasks must return an array of [count, P], not {np.shape(tasks)}")
+    return (tasks[: args.num_train_tasks], tasks[args.num_train_tasks :]) if env.held_out else (tasks, tasks)
+
+
+# ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
+
+# ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
+import collections
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import json
+import os
+import platform
+import random
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import typing
+import weakref
+import zipfile
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from decimal import Decimal
+from types import GenericAlias
+
+from filelock import FileLock, Timeout
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
+AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
+SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
+
+
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+@contextmanager
+def short_errors() -> typing.Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        sys.exit("error: out of memory: lower --batch-size, or the size of the networks, the frames or the replay")
+
+
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
+
+
+# -- Flags and settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(words: list[str]) -> int:
+    """An int that may be typed as 1e6."""
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+def annotations(kind: type) -> typing.Iterator[tuple[str, Any]]:
+    """What stands beside the type of each field: its bounds, or tyro's options."""
+    for name, hint in typing.get_type_hints(Flags, include_extras=True).items():
+        notes = (note for part in (hint, *typing.get_args(hint)) for note in getattr(part, "__metadata__", ()))
+        yield from ((name, note) for note in notes if isinstance(note, kind))
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    if {"-h", "--help"} & set(argv):
+        show_help(parse_flags([word for word in argv if word not in ("-h", "--help")]))
+    registry = tyro.constructors.ConstructorRegistry()
+    count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
+    registry.primitive_rule(lambda field: count if field.type is int else None)
+    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    names = {flag(name): name for name in values}
+    names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
+    names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names
+    typed = {names.get(word.split("=")[0].replace("_", "-")) for word in argv}
+    return {name: value for name, value in values.items() if name in typed}
+
+
+def show_help(flags: dict[str, Any]) -> None:
+    """A group for each comment that heads some fields, with the defaults that follow from the typed flags."""
+    with redirect_stdout(io.StringIO()):
+        defaults = vars(Flags()) | vars(make_args(**flags))
+    hints, title, groups = typing.get_type_hints(Flags, include_extras=True), "", {"Usual": list[Any]()}
+    line = r'\n\n    # (.+)|^    (\w+): .*?(?:  # (.+)|\n    """((?s:.*?))""")?$'  # a heading, or a field and its help
+    for heading, name, *texts in re.findall(line, inspect.getsource(Args) + inspect.getsource(Flags), re.MULTILINE):
+        title = heading or title
+        if name in hints:
+            hint: Any = Annotated[hints.pop(name), tyro.conf.arg(help=" ".join("".join(texts).split()))]
+            default = dataclasses.field(default_factory=partial(defaults.get, name))
+            groups.setdefault("Usual" if name in USUAL_FLAGS else title, []).append((name, hint, default))
+    section, named = partial(dataclasses.make_dataclass, "_"), partial(tyro.conf.arg, help="")
+    layout: Any = GenericAlias(tuple, tuple(Annotated[section(groups[name]), named(name=name)] for name in groups))
+    tyro.cli(layout, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+
+
+def check_bounds(args: Args) -> None:
+    for name, interval in ((name, note) for name, note in annotations(str) if note.startswith(("[", "("))):
+        value, (low, high) = getattr(args, name, None), map(float, interval[1:-1].split(","))
+        closed_ends = [low] * interval.startswith("[") + [high] * interval.endswith("]")
+        if value is not None and not (low < value < high or value in closed_ends):
+            raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    for name, value in vars(args).items():
+        if not isinstance(value, bool | int | float | str | list | tuple | dict | None):
+            raise UserError(f"args.json cannot hold a {type(value).__name__}: make {flag(name)} a number or a str")
+    if args.snapshot and not args.eval_only:
+        raise UserError("--snapshot goes with --eval-only")
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those in a run's args.json, and for each field that was added since, the value that behaves as the run did."""
+    with suppress(ValueError, AttributeError):
+        settings, defaults = json.loads((folder / "args.json").read_bytes()), vars(Args())
+        if settings.keys() >= {"preset", "env_id", "seed", "total_timesteps"}:
+            tuples = {name for name in settings if isinstance(defaults.get(name), tuple) and settings[name] is not None}
+            new = [field for field in dataclasses.fields(Args) if field.name not in settings]
+            added = {field.name: field.metadata.get("before", defaults[field.name]) for field in new}
+            return settings | {name: tuple(settings[name]) for name in tuples}, added
+    raise UserError(f"{folder / 'args.json'} is damaged: restore it, or use another --run-dir")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not Path(run_dir, "args.json").exists():
+        return {}
+    settings, added = read_settings(Path(run_dir))
+    if unknown := sorted(settings.keys() - vars(Args()).keys()):
+        raise UserError(f"{run_dir} is from another script, which has {flag(unknown[0])}: open it with that one")
+    return settings | added
+
+
+def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if stored := stored_settings(flags.get("run_dir")):
+        for name, value in read_settings(Path(flags["run_dir"]))[1].items():
+            print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    if flags.get("seed") == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
+    if flags.get("eval_only"):
+        if not stored:
+            raise UserError("--eval-only needs a --run-dir that holds a run")
+        stored.update(device="auto", compile=False, track=False, capture_video=False)
+    return flags, stored
+
+
+def check_settings(args: Args, free: set[str]) -> None:
+    old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
+    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
+        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+# -- The device, and the global random generators
+
+PAUSED_GENERATORS: list[dict[str, Any]] = []  # training's, while an evaluation draws its own numbers
+
+
+def chosen_device(args: Args) -> torch.device:
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device)
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63:
+        raise UserError("--seed must be below 2 ** 63")
+    try:
+        device = chosen_device(args)
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=device)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {args.device} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    seed_generators(args.seed)
+    return device
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    states = dict(python=random.getstate(), numpy=np.random.get_state(), cpu=torch.get_rng_state())
+    return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    setters: dict[str, Any] = dict(python=random.setstate, numpy=np.random.set_state, cpu=torch.set_rng_state)
+    setters.setdefault(device.type, lambda state: getattr(torch, device.type).set_rng_state(state, device))
+    for name, setter in setters.items():
+        if states.get(name) is not None:
+            setter(states[name])
+
+
+@contextmanager
+def own_random_numbers(args: Args) -> typing.Iterator[None]:
+    """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
+    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
+    seed_generators(args.seed + 1)
+    try:
+        yield
+    finally:
+        set_generators(PAUSED_GENERATORS.pop(), chosen_device(args))
+
+
+# -- What a checkpoint holds
+
+PLAIN = (bool, int, float, str, bytes, type(None))
+MODULE_INTERNALS = set(vars(nn.Module()))
+
+
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple | set | collections.deque):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+
+
+def is_data(value: Any) -> bool:
+    return all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | np.generic) for leaf in leaves(value))
+
+
+def packed(value: Any) -> Any:
+    """Data in the few types that torch.load takes without running code. A tuple's first item may name another."""
+    if isinstance(value, np.ndarray | np.generic):
+        np.save(buffer := io.BytesIO(), value, allow_pickle=False)
+        return "<numpy>", buffer.getvalue()
+    if isinstance(value, Tensor):
+        return value.detach() if value.is_cpu else ("<device>", value.detach())
+    if isinstance(value, dict):
+        return {packed(key): packed(item) for key, item in value.items()}
+    if isinstance(value, set | collections.deque):
+        return ("<set>", packed([*value])) if isinstance(value, set) else ("<deque>", packed([*value]), value.maxlen)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(packed, value))
+    if type(value) not in PLAIN:
+        raise UserError(f"a checkpoint cannot hold a {type(value).__name__}: keep numbers, text, arrays or tensors")
+    return value
+
+
+def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
+    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    again = partial(restored, device=device, filled=filled)
+    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    match saved, current:
+        case ("<numpy>", content), _:
+            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+        case ("<set>", items), _:
+            return set(again(items, None))
+        case ("<deque>", items, length), _:
+            return collections.deque(again(items, None), length)
+        case ("<device>", tensor), _:
+            return again(tensor.to(device), current)
+        case Tensor(), Tensor() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not current.equal(saved.to(current.device)):
+                current.detach().copy_(saved)
+            return current
+        case dict(), _:
+            refill = current if isinstance(current, dict) else {}
+            entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
+            refill.clear()
+            refill.update(entries)
+            filled.add(id(refill))
+            return refill
+        case list() | tuple(), _:
+            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            return getattr(current, "_make", type(saved))(map(again, saved, old))
+    return current if type(current) is type(saved) in PLAIN and current == saved else saved
+
+
+class State:
+    """Finds a learner's state by looking: each of its attributes, and of what they hold, under a path like `agent.x`.
+
+    Data is saved as it is. A part tells its own state: a network, an optimiser, a scheduler, a generator or a replay.
+    Other objects are looked into. Only code, and the attributes that a class lists in `NOT_SAVED`, are left out.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self.learner, self.device, self.seen = learner, chosen_device(learner.args), {id(learner)}
+        self.parts, self.replays = dict[str, Any](), dict[str, Any]()
+        self.data, self.holders = dict[str, tuple[Any, Any]](), dict[str, Any]()  # where each datum lies, and its key
+        self.look_into(learner, "")
+
+    def look_into(self, owner: Any, prefix: str) -> None:
+        self.holders[prefix] = holder = (
+            owner if isinstance(owner, dict | list | tuple | collections.deque) else vars(owner)
+        )
+        left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
+        if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
+            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
+            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
+                self.seen.add(id(child))
+                self.look_into(child, f"{prefix}{name}.")
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            is_code = inspect.isroutine(value) or isinstance(value, partial | type)
+            if key in left_out or id(value) in self.seen or is_code:
+                continue
+            if is_data(value):
+                self.data[f"{prefix}{key}"] = holder, key
+            elif not isinstance(value, Args | Path | torch.device | torch.dtype):
+                self.look_at(value, f"{prefix}{key}")
+
+    def look_at(self, value: Any, path: str) -> None:
+        self.seen.add(id(value))
+        is_replay = hasattr(value, "prune") and hasattr(value, "folder")
+        if is_replay and value.folder is not None:
+            self.replays[path] = value
+        if isinstance(value, np.random.Generator | torch.Generator) or hasattr(value, "state_dict"):
+            self.parts[path] = value
+            if not (is_replay or isinstance(value, nn.Module)):
+                return
+        is_plain_object = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+        if not (is_plain_object or isinstance(value, nn.Module | dict | list | tuple | collections.deque)):
+            raise UserError(f"a checkpoint cannot hold {path}: give it a state_dict, or list it in NOT_SAVED")
+        self.look_into(value, f"{path}.")
+
+    def save(self, run_dir: Path) -> dict[str, Any]:
+        state = {path: packed(holder[key]) for path, (holder, key) in self.data.items()}
+        state |= {"<data>": list(self.data), "<parts>": list(self.parts)}
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                state[path] = part.state_dict()
+            elif isinstance(part, np.random.Generator):
+                state[path] = packed(part.bit_generator.state)
+            else:
+                state[path] = packed(part.get_state() if isinstance(part, torch.Generator) else part.state_dict())
+        state |= {f"{path} files": part.save(run_dir / (part.folder or path)) for path, part in self.replays.items()}
+        return state | {"<generators>": packed((PAUSED_GENERATORS or [generator_states(self.device)])[0])}
+
+    def load(self, state: dict[str, Any], run_dir: Path) -> None:
+        """Format 1 has no lists of paths, and is taken once the learner has renamed its entries."""
+        unpack = partial(restored, device=self.device, filled=set())
+        differing = self.parts.keys() ^ state.get("<parts>", self.parts.keys() & state)
+        for path in state.get("<data>", self.data.keys() & state):  # some may have been first set during training
+            key = path.split(".")[-1]
+            holder, key = self.data.get(path) or (self.holders.get(path.removesuffix(key), ()), key)
+            if path not in self.data and not isinstance(holder, dict):
+                differing.add(path)
+            elif path not in self.data and key not in holder:
+                holder[key] = unpack(state[path], None)
+            elif path in self.data and (value := unpack(state[path], holder[key])) is not holder[key]:
+                holder[key] = value
+        if differing:
+            raise UserError(f"only one of the script and the checkpoint has {min(differing)}: {AFTER_AN_EDIT}")
+        for path, (holder, key) in self.data.items():
+            if "<data>" in state and path not in state and holder[key] is not None:
+                print(f"note: the checkpoint is older than {path}, which starts afresh")
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                load_every_weight(part, state[path])
+            elif isinstance(part, np.random.Generator):
+                part.bit_generator.state = unpack(state[path], None)
+            else:
+                load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
+                load(unpack(state[path], None))
+        for path, part in () if self.learner.finished else self.replays.items():  # a finished run's may be deleted
+            part.load(run_dir / (part.folder or path), state[f"{path} files"])
+        format_1 = dict(cpu=state.get("cpu_rng", state.get("rng")), cuda=state.get("cuda_rng"))
+        set_generators(unpack(state.get("<generators>", format_1), None), self.device)
+
+    def prune(self, run_dir: Path) -> None:
+        for path, part in self.replays.items():
+            part.prune(run_dir / (part.folder or path))
+
+    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a checkpoint has this optimiser, and all that it trains."""
+        held = [leaf for holder, key in self.data.values() for leaf in leaves(holder[key])]
+        held += [weight for part in self.parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        return id(optimizer) in self.seen and {*map(id, trained)} <= {*map(id, held)}
+
+
+# -- Files of weights
+
+
+def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
+    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
+        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    path.parent.mkdir(exist_ok=True)
+    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if backup and path.exists():
+        path.replace(backup)
+    partial_path.replace(path)
+
+
+def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] > FORMAT:
+                raise UserError(f"{path} has the newer format {state['format']}: update this script")
+            restore(state)
+            return path
+        except UserError:
+            raise
+        except Exception as error:  # damage can show as nearly any exception
+            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
+    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+def load_saved(source: Path, snapshot: str | None = None) -> tuple[dict[str, Any], Path]:
+    """The content of a file of weights, or of a run directory's checkpoint or snapshot, and the file that was read."""
+    if snapshot and not (source / snapshot).is_file():
+        found = ", ".join(str(path.relative_to(source)) for path in sorted(source.rglob("*.pt")))
+        raise UserError(f"{source} has no {snapshot}: give --snapshot one of {found}")
+    files = [source / name for name in ([snapshot] if snapshot else CHECKPOINTS)] if source.is_dir() else [source]
+    if not (files := [path for path in files if path.exists()]):
+        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
+    state: dict[str, Any] = {}
+    return state, load_first_whole(files, state.update)
+
+
+def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(saved)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
+
+
+def note_changed_script(run_dir: Path) -> None:
+    if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
+        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
+
+
+# -- The run directory
+
+
+class Run:
+    """The run directory: its lock, logs and checkpoints."""
+
+    def __init__(self, args: Args, learner: Any) -> None:
+        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
+        self.started, self.seconds = time.monotonic(), dict[str, float]()
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir, self.held_optimizers = Path(args.run_dir or Path(args.work_dir, name)), weakref.WeakSet[Any]()
+
+    @contextmanager
+    def open(self) -> typing.Iterator["Run"]:
+        """Claims the directory, and restores the learner from its checkpoint, if any."""
+        try:
+            with ExitStack() as stack:
+                self.make_directory()
+                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
+                self.resume()
+                print(f"run directory: {self.dir}", flush=True)
+                if not self.learner.finished:
+                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                        stack.callback(signal.signal, number, previous)
+                    stack.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
+                    self.open_logs(stack)
+                    self.safe_point()
+                yield self
+        except Timeout:
+            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
+        except OSError as error:
+            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer not in self.held_optimizers and not getattr(optimizer, "temporary", False):
+            if not State(self.learner).holds(optimizer):
+                raise UserError(
+                    f"no checkpoint would hold this {type(optimizer).__name__}: make it, and all that it trains, "
+                    "attributes of the agent in Agent.__init__. If it may start afresh, set its `temporary` to True"
+                )
+            self.held_optimizers.add(optimizer)
+
+    def make_directory(self) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
+        except FileExistsError:
+            if self.args.run_dir or not self.dir.exists():
+                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
+            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
+            self.make_directory()
+
+    def resume(self) -> None:
+        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
+        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
+        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
+        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
+            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
+        if found:
+            note_changed_script(self.dir)
+            if load_first_whole(found, self.restore) != found[0]:
+                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+        else:
+            write_atomically(self.dir / "script.py", SOURCE)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        own = state.get("<run>", state)  # format 1 has these beside the learner's
+        self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
+
+    def open_logs(self, stack: ExitStack) -> None:
+        args, step = self.args, self.learner.step
+        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
+        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
+        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
+        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
+        with suppress(OSError):
+            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
+            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
+            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        if args.track:
+            import wandb
+
+            if not (id_file := self.dir / "wandb_id").exists():
+                write_atomically(id_file, secrets.token_hex(8).encode())
+            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
+            self.wandb = stack.enter_context(
+                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            )
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, float]) -> None:
+        step, seconds = self.learner.step, time.monotonic() - self.started
+        values = values | {"charts/SPS": step / seconds} | self.seconds
+        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
+        self.log_file.flush()
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.args.track:
+            self.wandb.log(values | {"global_step": step})
+
+    @contextmanager
+    def timing(self, phase: str) -> typing.Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+
+    def keep_weights(self, name: str) -> None:
+        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+
+    def safe_point(self) -> None:
+        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
+        self.bar.update(self.learner.step - self.bar.n)
+        stop_signal = self.stop_signal
+        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            require_finite(**self.learner.agent.state_dict())
+            os.fsync(self.log_file.fileno())
+            self.writer.flush()
+            log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
+            state = self.learner.state_dict(self.dir)
+            state["<run>"] = dict(log_bytes=log_bytes, elapsed=elapsed, seconds=self.seconds)
+            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
+            self.learner.prune(self.dir)
+            self.saved_at = time.monotonic()
+        if stop_signal:
+            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            sys.exit(128 + stop_signal)
+
+
+# ---- End of shared text ----
+# ---- Shared text: the Adam of format 1 ----
+
+
+def upgraded_adam(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Format 1 has one list: the count of steps, each weight's mean gradient, and each one's mean square."""
+    count, *moments = saved["tensors"]
+    pairs = zip(moments[: len(moments) // 2], moments[len(moments) // 2 :], strict=True)
+    entries = [dict(step=count.clone(), exp_avg=mean, exp_avg_sq=square) for mean, square in pairs]
+    return optimizer.state_dict() | dict(state=dict(enumerate(entries)))
+
+
+class Adam(torch.optim.Adam):
+    """For programs that use this name: torch's Adam, whose `step` can be handed the gradients."""
+
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        super().__init__(self.weights, learning_rate, (beta, 0.999), eps, fused=True)
+
+    def step(self, gradients: Iterable[Tensor] = ()) -> None:  # type: ignore[override]
+        for weight, gradient in zip(self.weights, gradients, strict=False):
+            weight.grad = gradient.contiguous()  # the kernel ignores strides
+        super().step()
+        self.zero_grad()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(upgraded_adam(state, self) if "tensors" in state else state)
+
+
+# ---- End of shared text ----
+
+
+# ---- This script's command line: a flag beats a stored run, which beats the preset and the family's defaults ----
+
+Flags = Args
+MAY_CHANGE |= {"export_buffers", "target_return"}
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(env_id="cheetah-dir", autotune=True)`."""
+    flags, stored = typed_and_stored(flags)
+    if flags.get("eval_only"):
+        stored["export_buffers"] = False
+    args = checked(Args(**(stored or preset_defaults(flags)) | flags))
+    if unused := flags.keys() & without_effect(args):
+        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
+    if args.clear_context and 0 < max(args.posterior_steps, args.extra_steps) <= args.horizon:
+        print("note: a posterior phase opens with a prior episode, so give it more steps than --horizon")
+    return args
+
+
+def preset_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    preset, env_id = flags.get("preset", Args.preset), flags.get("env_id", Args.env_id)
+    defaults = family_of(env_id).defaults | PRESETS[preset] | (PAPER.get(env_id, {}) if preset == "paper" else {})
+    if (source := CONTEXT_SOURCES.get(flags.get("context_source", ""))) and "data_dir" not in flags:
+        steps = max(defaults.get(name, getattr(Args, name)) for name in PHASES)
+        defaults |= dict(zip(PHASES, (steps * runs for runs in source[1:]), strict=True), clear_context=source[0])
+    return defaults
+
+
+def without_effect(args: Args) -> set[str]:
+    conditions = {
+        ("num_train_tasks", "num_test_tasks", "task_seed"): not family_of(args.env_id).held_out,
+        ("initial_steps", "context_source", "clear_context"): args.data_dir,
+        ("consecutive_context",): args.recurrent or not args.data_dir,
+        ("target_return",): not args.eval_every,
+        ("kl_weight", "log_variance"): not args.information_bottleneck,
+    }
+    return {name for names, idle in conditions.items() if idle for name in names}
+
+
+def checked(args: Args) -> Args:
+    check_bounds(args)
+    problems = {
+        "--eval-only writes no buffers: drop it, or --export-buffers": args.eval_only and args.export_buffers,
+        "an iteration would have no steps: raise --prior-steps, --posterior-steps or --extra-steps": (
+            not any(getattr(args, name) for name in PHASES)
+        ),
+        "a cleared context would stay empty: give --prior-steps or --posterior-steps, or --no-clear-context": (
+            args.clear_context and not (args.prior_steps or args.posterior_steps or args.data_dir)
+        ),
+        "a trial would end before it adapts: raise --trial-steps above --prior-episodes times --horizon": (
+            args.trial_steps <= args.prior_episodes * args.horizon
+        ),
+    }
+    if found := [message for message, applies in problems.items() if applies]:
+        raise UserError(found[0])
+    return args
+
+
+# ---- This script's runs: starting, evaluating, exporting, and reading those of earlier releases ----
+
+
+def try_family(env: Family, task: np.ndarray, args: Args) -> int:
+    """The size of an observation. It plays one step of one task, [1, P], so that a mistake shows before training."""
+    name, obs = type(env).__name__, env.reset(task, np.random.default_rng(0))
+    if np.ndim(obs) != 2 or len(obs) != 1:
+        raise UserError(f"{name}.reset must return observations of [N, O], but for N = 1 they are {np.shape(obs)}")
+    shapes = [np.shape(part) for part in env.step(np.zeros((1, env.action_size), np.float32), np.ones(1, bool))]
+    if shapes != [obs.shape, (1,), (1,)]:
+        wanted = f"observations of [N, {obs.shape[1]}], rewards of [N] and terminals of [N]"
+        raise UserError(f"{name}.step must return {wanted}, but for N = 1 they are {shapes}")
+    if args.capture_video:
+        try:
+            env.draw()
+        except NotImplementedError:
+            raise UserError(f"{name} draws no frames: drop --capture-video, or give it a `draw`") from None
+    return obs.shape[1]
+
+
+def require_memory(rows: int, floats: float, flags: str, device: torch.device) -> None:
+    if (needed := 4 * rows * floats) > (free := free_bytes(device)):
+        raise UserError(f"these settings need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free: lower {flags}")
+
+
+def announce(learner: Learner) -> None:
+    args, agent, count = learner.args, learner.agent, len(learner.train_tasks)
+    parameters = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
+    rows = int(learner.replay.sizes.sum()) if args.data_dir else learner.expected_rows()
+    tests = f"{len(learner.test_tasks)} held out" if learner.env.held_out else "no held-out set: tests use the same"
+    print(f"pearl on {args.env_id}, preset {args.preset}, seed {args.seed}, device {agent.device}")
+    print(f"{parameters:,} parameters; {count} training tasks, {tests}")
+    print(f"replay: room for about {rows:,} transitions by the end, {4 * rows * sum(agent.widths) / 1e9:.2f} GB")
+    if not args.data_dir and count * args.initial_steps >= args.total_timesteps:
+        print("note: the budget ends with the --initial-steps, so nothing will be learned")
+
+
+@contextmanager
+def repeated_if_stopped(args: Args) -> typing.Iterator[None]:
+    """A checkpoint from inside has the global generators as they were before, since resuming starts it again."""
+    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
+    try:
+        yield
+    finally:
+        PAUSED_GENERATORS.pop()
 
 
 def describe(learner: Learner, score: dict[str, float]) -> str:
@@ -1345,119 +1502,35 @@ def describe(learner: Learner, score: dict[str, float]) -> str:
     return text
 
 
+def before_and_after(agent: Agent, goals: np.ndarray, played: list[Episodes]) -> bytes:
+    """A PNG file with the first and the last episode of each test task's first trial."""
+    panels = []
+    for title, episodes in (("first episode", played[0]), (f"episode {len(played)}", played[-1])):
+        steps = agent.columns(episodes.rows[: len(goals)])
+        panels.append(draw_paths(goals, torch.cat([steps.obs[:, :1], steps.next_obs], dim=1).numpy(), title))
+    Image.fromarray(np.hstack(panels)).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
 def evaluate_saved(args: Args) -> dict[str, float]:
-    run_dir, state = Path(args.run_dir or ""), dict[str, Any]()
+    device, run_dir = set_up_torch(args), Path(args.run_dir or "")
     check_settings(args, free={"seed", "num_eval_trials", "trial_steps", "prior_episodes", "data_dir"})
-    if args.snapshot and not (run_dir / args.snapshot).is_file():
-        found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
-        raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
+    note_changed_script(run_dir)
     with closing(make_env(args)) as env:
-        learner = Learner(args, set_up_torch(args), env)
-        files = [args.snapshot] if args.snapshot else CHECKPOINTS
-        path = load_first_whole([run_dir / file for file in files], state.update)
-        learner.agent.load_state_dict(state["agent"])
+        learner, (state, path) = Learner(args, device, env), load_saved(run_dir, args.snapshot)
+        load_every_weight(learner.agent, state["agent"])
         learner.step = state["step"]
         score = evaluate(learner, run_dir, f"eval-{learner.step}")
     print(f"{describe(learner, score)}, from {path}")
     return score
 
 
-def record_evaluation(learner: Learner, run: Run) -> None:
-    # A signal may interrupt it: the evaluation is then still due after resuming.
-    with run.timing("evaluate"):
-        score = evaluate(learner, run.dir, str(learner.step), run.safe_point)
-    learner.score, learner.scored_at, learner.eval_due = score, learner.step, False
-    run.log(score)
-    tqdm.write(describe(learner, score))
-    if score["eval/episodic_return"] > learner.best_return:
-        learner.best_return = score["eval/episodic_return"]
-        run.keep_weights("best.pt")
-
-
-def begin_iteration(learner: Learner) -> None:
-    """The one collection rule. A phase lists its tasks, the steps that each still owes, and where the data goes."""
-    args, count = learner.args, len(learner.train_tasks)
-    learner.iteration_start = learner.step
-    if args.data_dir:
-        learner.step += args.tasks_per_iteration * (args.prior_steps + args.posterior_steps + args.extra_steps)
-        learner.updates_owed = args.updates_per_iteration
-        return
-
-    def plan(tasks: list[int], steps: int, prior_episodes: float, to_context: bool) -> None:
-        if steps:
-            owed = [steps] * len(tasks)
-            learner.phases.append(dict(tasks=tasks, owed=owed, prior_episodes=prior_episodes, to_context=to_context))
-
-    if not learner.step:
-        plan(list(range(count)), args.initial_steps, math.inf, to_context=True)
-        return
-    tasks = np.random.default_rng([args.seed, TASK_STREAM, learner.step]).integers(count, size=args.tasks_per_iteration)
-    if args.clear_context:
-        learner.contexts.clear(torch.from_numpy(tasks))
-    # As in the reference, each posterior phase of a cleared task opens with one episode from the prior.
-    plan(tasks.tolist(), args.prior_steps, math.inf, to_context=True)
-    plan(tasks.tolist(), args.posterior_steps, int(args.clear_context), to_context=True)
-    plan(tasks.tolist(), args.extra_steps, int(args.clear_context), to_context=False)
-    learner.updates_owed = args.updates_per_iteration
-
-
-def collect(learner: Learner, each_step: Hook) -> None:
-    """An episode on each task that owes steps. Nothing changes until all have ended, so a stop loses only these."""
-    agent, phase = learner.agent, learner.phases[0]
-    rng, tasks = np.random.default_rng([learner.args.seed, TRAIN_STREAM, learner.rounds]), torch.tensor(phase["tasks"])
-    z = agent.prior_z(len(tasks), rng) if phase["prior_episodes"] > 0 else agent.stored_z(learner.contexts, tasks, rng)
-    episodes = play(agent, learner.env, learner.train_tasks[phase["tasks"]], z, rng, True, each_step)
-    episodes.add_to(learner.replay, tasks)
-    if phase["to_context"]:
-        episodes.add_to(learner.contexts, tasks)
-    lengths = episodes.valid.sum(1)
-    learner.step, learner.rounds = learner.step + int(lengths.sum()), learner.rounds + 1
-    learner.episodes += zip(episodes.returns.tolist(), lengths.tolist(), strict=True)
-    owed = torch.tensor(phase["owed"]) - lengths
-    phase.update(tasks=tasks[owed > 0].tolist(), owed=owed[owed > 0].tolist())
-    phase["prior_episodes"] -= 1
-    if not phase["tasks"]:
-        learner.phases.pop(0)
-
-
-def end_iteration(learner: Learner, run: Run, losses: dict[str, Tensor]) -> None:
-    args, values = learner.args, {tag: value.item() for tag, value in losses.items()}
-    require_finite(**values)
-    if learner.episodes:
-        total, length = np.mean(learner.episodes, axis=0).tolist()
-        values |= {"charts/episodic_return": total, "charts/episodic_length": length}
-        learner.episodes.clear()
-    run.log(values | {"charts/updates": learner.updates})
-
-    def passed(interval: int) -> bool:
-        return interval > 0 and learner.step // interval > learner.iteration_start // interval
-
-    if passed(args.keep_every):
-        run.keep_weights(f"snapshots/{learner.step}.pt")
-    learner.eval_due = passed(args.eval_every) or learner.step >= args.total_timesteps
-
-
-def train_step(learner: Learner, run: Run) -> None:
-    """One round of episodes or one update, whichever the iteration owes next."""
-    losses = {}
-    if not (learner.phases or learner.updates_owed):
-        begin_iteration(learner)
-    if learner.phases:
-        with run.timing("collect"):
-            collect(learner, run.safe_point)
-    else:
-        with run.timing("update"):
-            losses = learner.agent.update(*learner.agent.sample(learner.replay, learner.contexts))
-        learner.updates, learner.updates_owed = learner.updates + 1, learner.updates_owed - 1
-    if not (learner.phases or learner.updates_owed):
-        end_iteration(learner, run, losses)
-
-
 def export_buffers(learner: Learner, run_dir: Path) -> None:
     folder = run_dir / "buffers"
     try:
-        if not learner.replay.sizes.any():  # the run had already ended
-            learner.replay.load(run_dir / "replay" / "transitions", learner.saved_buffers["transitions"])
+        if not learner.replay.sizes.any():  # the run had already ended, so resuming did not read it
+            saved = upgraded(load_saved(run_dir)[0], learner)
+            learner.replay.load(run_dir / "replay" / "transitions", saved["replay files"])
     except (OSError, ValueError) as error:
         raise UserError(f"exporting needs the run's replay: restore it ({error})") from error
     for number, task in enumerate(learner.train_tasks):
@@ -1466,39 +1539,21 @@ def export_buffers(learner: Learner, run_dir: Path) -> None:
     print(f"buffers exported: train on them with --data-dir {folder}")
 
 
-def announce(learner: Learner) -> None:
-    args, agent, count = learner.args, learner.agent, len(learner.train_tasks)
-    parameters = sum(weight.numel() for optimizer in agent.optimizers for weight in optimizer.weights)
-    rows = int(learner.replay.sizes.sum()) if args.data_dir else learner.expected_rows()
-    tests = f"{len(learner.test_tasks)} held out" if learner.env.held_out else "no held-out set: tests use the same"
-    print(f"pearl on {args.env_id}, preset {args.preset}, seed {args.seed}, device {agent.device}")
-    print(f"{parameters:,} parameters; {count} training tasks, {tests}")
-    print(f"replay: room for about {rows:,} transitions by the end, {4 * rows * sum(agent.widths) / 1e9:.2f} GB")
-    if not args.data_dir and count * args.initial_steps >= args.total_timesteps:
-        print("note: the budget ends with the --initial-steps, so nothing will be learned")
-
-
-def train(args: Args) -> dict[str, float]:
-    """Train, or resume, and return the last evaluation."""
-    with closing(make_env(args)) as env:
-        learner = Learner(args, set_up_torch(args), env)
-        announce(learner)
-        with Run(args, learner).open() as run:
-            while not learner.finished:
-                (record_evaluation if learner.eval_due else train_step)(learner, run)
-                run.safe_point()
-            if args.export_buffers:
-                export_buffers(learner, run.dir)
-    print(f"{describe(learner, learner.score)}, files in {run.dir}")
-    return learner.score
+def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
+    """A checkpoint of format 1, with its entries under today's paths."""
+    if "<parts>" in state:
+        return state
+    buffers = state["buffers"]  # empty offline
+    state = state | {"replay files": buffers.get("transitions"), "contexts files": buffers.get("contexts")}
+    for number, saved in enumerate(state["optimizers"]):
+        state[f"agent.optimizers.{number}"] = upgraded_adam(saved, learner.agent.optimizers[number])
+    return state
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with short_errors():
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
         (evaluate_saved if args.eval_only else train)(args)
-    except UserError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -2,17 +2,20 @@ import json
 import math
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from edits import load
 from moviepy import VideoFileClip
 from PIL import Image
-from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings
+from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings, stopped_at
 from torch.nn.utils import parameters_to_vector
 
 import pearl
+import solorl_tasks
 from common.task_replay import Transitions
 
 
@@ -200,7 +203,7 @@ def test_without_the_bottleneck_z_is_not_random():
 
 
 @pytest.mark.parametrize("flags", ["--autotune --bc-weight 1", "--recurrent"])
-def test_the_update_reads_nothing_from_the_device_and_its_losses_are_whole_graphs(flags):
+def test_the_update_reads_nothing_from_the_device_and_its_losses_are_whole_graphs(flags, fused_on_meta):
     agent, context, batch = agent_and_batch(flags)
     z = torch.compile(agent.critic_loss, backend="eager", fullgraph=True)(context, batch)[1]
     torch.compile(agent.actor_loss, backend="eager", fullgraph=True)(z, batch)
@@ -350,10 +353,52 @@ def test_options_and_families_take_gradient_steps(flags):
     assert still == (set() if "autotune" in flags else {"log_alpha"})
 
 
-def test_the_family_in_the_docs_trains():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pearl.md").read_text(), re.DOTALL)
-    exec(code, dict(vars(pearl)))
-    assert math.isfinite(train("--env-id windy-point")["eval/episodic_return"])
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_the_family_in_the_docs_trains_from_a_file_of_its_own_or_in_a_copy(monkeypatch, in_a_file):
+    family, lines = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
+    imported, entry = re.findall(r"^(?:from|    \").*\n", lines, re.MULTILINE)
+    if in_a_file:
+        Path("windy_point.py").write_text(family)
+        monkeypatch.setattr(solorl_tasks, "__path__", [*solorl_tasks.__path__, str(Path.cwd())])
+    table = "FAMILIES: dict[str, type[Family]] = {\n"
+    copy = load((ROOT / "pearl.py").read_text().replace(table, (imported if in_a_file else family) + table + entry))
+    sys.modules.pop("solorl_tasks.windy_point", None)
+    args = settings(copy, "--preset debug --device cpu --env-id windy-point --total-timesteps 400")
+    assert args.next_obs_in_context
+    assert copy.train(args)["eval/episodic_return"] < 0
+
+
+@pytest.mark.parametrize(
+    ("method", "mistake", "cause"),
+    [
+        ("draw_tasks", np.ravel, r"Fuse.draw_tasks.*\[count, P\]"),
+        ("draw_tasks", np.ones_like, "draw distinct tasks"),
+        ("reset", np.ravel, r"Fuse.reset.*\[N, O\]"),
+        ("step", lambda parts: (parts[0], parts[1][:, None], parts[2]), r"Fuse.step.*rewards of \[N\]"),
+        ("step", lambda parts: (*parts[:2], False), r"Fuse.step.*terminals of \[N\]"),
+        ("step", lambda parts: (*parts, False, {}), "Fuse.step"),
+    ],
+)
+def test_a_mistake_in_a_family_is_named_before_training(monkeypatch, method, mistake, cause):
+    right = getattr(Fuse, method)
+    monkeypatch.setattr(Fuse, method, lambda *arguments: mistake(right(*arguments)))
+    with pytest.raises(pearl.UserError, match=cause):
+        train("--env-id fuse")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("step", "after", "owed"), [(200, 5, "phases"), (400, 1, "updates_owed"), (400, 9, "eval_due")]
+)
+def test_a_stop_in_any_loop_resumes_exactly_even_if_the_family_draws_global_numbers(monkeypatch, step, after, owed):
+    exact = pearl.PointRobot.step
+    monkeypatch.setattr(pearl.PointRobot, "step", lambda env, action, live: exact(env, action * np.random.rand(), live))
+    train("--run-dir unbroken --eval-every 400", steps=600)
+    with stopped_at(pearl, step, after):
+        train("--run-dir run --eval-every 400", steps=600)
+    assert next(name for name in ("phases", "updates_owed", "eval_due") if checkpoint("run")[name]) == owed
+    pearl.main(["--run-dir", "run"])
+    assert_same_run("run", "unbroken")
 
 
 def test_the_paper_preset_has_the_published_steps():
@@ -413,6 +458,7 @@ def test_offline_training_takes_no_step_and_reports_both_contexts(exported, monk
     score = train(f"--data-dir {exported} --bc-weight 1 --run-dir run")
     assert score["eval/train_return_stored_context"] != score["eval/train_return_own_context"]
     assert metrics("run")[-2]["charts/updates"] == 6
+    assert not Path("run/replay").exists()
     train(f"--data-dir {exported} --bc-weight 1 --run-dir halves --eval-every 200", steps=200)
     assert pearl.train(pearl.make_args(run_dir="halves", total_timesteps=400)) == score
 
@@ -475,10 +521,9 @@ def test_data_from_a_test_task_is_refused(exported):
         train(f"--data-dir {exported}")
 
 
-def test_changed_data_is_refused_on_resume(exported, capsys):
+def test_changed_data_is_refused_on_resume(exported):
     train(f"--data-dir {exported} --run-dir run")
     rewrite(exported / "task-003.npz", reward=lambda x: x + 1)
-    with pytest.raises(pearl.UserError):
+    with pytest.raises(pearl.UserError, match="have changed"):
         train(f"--data-dir {exported} --run-dir run", steps=600)
-    assert "have changed" in capsys.readouterr().out
     assert json.loads(Path("run/args.json").read_text())["total_timesteps"] == 400

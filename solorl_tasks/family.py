@@ -1,0 +1,46 @@
+"""What pearl.py asks of a family of tasks. docs/tasks.md shows how to add one."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+
+class Family:
+    """A task is a vector of P numbers, which the agent never sees. A family plays N episodes at once, each with a task.
+
+    No checkpoint holds a family, so `reset` must set all that an episode depends on.
+    """
+
+    action_size: int  # actions lie between -1 and 1
+    held_out = True  # false for a fixed list of tasks, which then serves for training and for testing
+    defaults: ClassVar[dict[str, Any]] = {}  # of pearl.py's `Args`, for the fast preset
+
+    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
+        """[count, P]"""
+        raise NotImplementedError
+
+    def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Tasks, [N, P], to first observations, [N, O]."""
+        raise NotImplementedError
+
+    def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Actions, [N, A], to observations, [N, O], rewards, [N], and terminals, [N].
+
+        `live`, [N], is false for the episodes that have ended. What is returned for those is ignored.
+        """
+        raise NotImplementedError
+
+    def dense_reward(self, reward: np.ndarray) -> np.ndarray:
+        """What the critics learn from, for the step just taken. Contexts and scores never see it."""
+        return reward
+
+    def draw(self) -> np.ndarray:
+        """The first of the N episodes, as an RGB frame."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+def unit_vectors(angles: np.ndarray) -> np.ndarray:
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1)
