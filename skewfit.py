@@ -2,227 +2,147 @@
 
     python skewfit.py
 
-That learns a four-room maze from pixels in under two minutes on one CPU core: three seeds end 0.09, 0.10 and 0.12
-from their goals, where random actions end 1.2 away, and the same agent without the skew 0.4.
-`--skew-alpha 0` is RIG, `--goal-model vqvae` has VAL's VQ-VAE and PixelCNN, and `--lstm` has ROLL's LSTM.
-`--preset paper` has the published settings for pushing. The default preset departs from it in
-- its size and pace: small frames, networks and batches, fewer updates, higher learning rates and a shorter discount;
-- its encoder: the centroids of one layer of filters, on frames without their background, with standardised latents;
-- its skew: a sample of the replay is weighed, with a floor under the density, and the VAE's goals are stored frames;
-- its exploring: a policy of higher entropy, and random actions at the end of each training episode.
-In both, a sampled goal is decoded and then encoded again. docs/skewfit.md gives the flag and the reason for each.
+Top to bottom:
+- Settings: `Args` and the presets. A new field is a new flag.
+- Networks: the VAE and VAL's VQ-VAE, each with its loss and density, then ROLL's LSTM and SAC's critics.
+- Losses: the skew, SAC's formulas and the auxiliary losses.
+- Replay: frames for the goal model, and relabelled latents for SAC.
+- Agent: `model_loss`, `critic_loss` and `actor_loss`. A network, optimiser or counter among its attributes is saved.
+- Training: `train_step` is one iteration of the paper's algorithm, and `train` repeats it. Then its phases.
+- Evaluation, and the environment: `WORLDS` names the tasks of solorl_tasks/goal_*.py.
+- Below the ruled line, the command line and the run directory.
+
+docs/skewfit.md has the scores, and where the default preset departs from the paper.
 """
 
 import copy
-import ctypes
-import importlib.metadata
-import importlib.util
-import io
-import json
 import math
-import os
-import platform
-import re
-import secrets
-import signal
-import subprocess
-import sys
-import time
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-from common.replay import Ring, free_bytes
-from common.video import choose_renderer, write_video
+from common.replay import Ring
+from common.video import write_video
+from solorl_tasks.goal_mazes import Maze, OccludedMaze
+from solorl_tasks.goal_reacher import Reacher
+from solorl_tasks.goal_world import VIDEO_SIZE, World, WorldError
 
+# ---- Settings ----
 
-class UserError(Exception):
-    """Something the user can fix. It is shown without a traceback."""
-
-
-def parse_count(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(Decimal(words[0]))
-
-
-Count = Annotated[  # an int that may be typed as 1e6
-    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
-]
+# An interval beside a type is checked. A plain int or float may have any value.
+Count = Annotated[int, "[0, inf)"]
+Size = Annotated[int, "[1, inf)"]
+Extent = Annotated[int, "[1, 1e8]"]  # a size that is the side of a tensor
+Weight = Annotated[float, "[0, inf)"]
+Positive = Annotated[float, "(0, inf)"]
+Share = Annotated[float, "[0, 1]"]
 
 
 @dataclass
 class Args:
-    """Skew-Fit and RIG. The defaults shown are the fast preset's, on the maze from pixels with the VAE."""
+    """Skew-Fit and RIG: reaching goals of the agent's own, from pixels or states."""
 
-    preset: Literal["fast", "paper", "debug"] = "fast"
-    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
-    exp_name: str = Path(__file__).stem
-    """the name of this experiment"""
-    seed: int = 1
-    """the seed of the whole run; -1 draws one"""
-    device: str = "auto"
-    """auto (CUDA if present), cpu, cuda:N or mps"""
-    threads: int = 1
-    """torch's CPU threads; 0 leaves the choice to torch"""
-    compile: bool = False
-    """compile the losses, with CUDA graphs on a GPU"""
-    track: bool = False
-    """also log to Weights & Biases"""
-    wandb_project_name: str = "solorl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    capture_video: bool = False
-    """save the first eight episodes of each evaluation, each beside its goal, as an mp4 file"""
-    run_dir: str | None = None
-    """where the run's files go; a run found there is resumed"""
-    work_dir: str = "runs"
-    """the folder for new runs, when --run-dir is not given"""
-    eval_only: bool = False
-    """evaluate the run in --run-dir and change nothing"""
-    snapshot: str | None = None
-    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/50000.pt"""
-    keep_every: Count = 0
-    """environment steps between numbered snapshots of the weights; 0 keeps none"""
-    checkpoint_seconds: float = 60.0
-    """seconds between checkpoints"""
+    # Run
+    preset: Literal["fast", "paper", "debug"] = "fast"  # fast learns in minutes on a CPU; debug is a smoke test
+    exp_name: str = Path(__file__).stem  # the name of this experiment
+    seed: Count = 1  # the seed of the whole run; -1 draws one
+    device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
+    compile: bool = False  # compile the losses, with CUDA graphs on a GPU
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "solorl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    capture_video: bool = False  # film the first eight episodes of each evaluation, each beside its goal
+    run_dir: str | None = None  # where the run's files go; a run found there is resumed
+    work_dir: str = "runs"  # the folder for new runs, when --run-dir is not given
+    eval_only: bool = False  # evaluate the run in --run-dir, and change no training state
+    snapshot: str | None = None  # with --eval-only: other weights in the run directory, such as best.pt
+    keep_every: Count = 0  # environment steps between numbered snapshots of the weights; 0 keeps none
+    checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Task
-    env_id: str = "maze"
-    """maze, occluded-maze or reacher"""
-    encoder_type: Literal["pixel", "state"] = "pixel"
-    """what the agent observes"""
-    image_size: Count = 24
-    """the side of a frame"""
-    horizon: Count = 50
-    """agent steps in an episode"""
+    env_id: str = "maze"  # maze, occluded-maze or reacher
+    encoder_type: Literal["pixel", "state"] = "pixel"  # what the agent observes
+    image_size: Annotated[int, "[1, 4096]"] = 24  # the side of a frame
+    horizon: Size = 50  # agent steps in an episode
 
-    # Schedule. An iteration collects episodes, trains the goal model, and then trains SAC.
-    total_timesteps: Count = 80_000
-    """the step budget, action repeat included; the run ends with the iteration that reaches it"""
-    initial_episodes: Count = 40
-    """episodes of random actions, in the first iteration"""
-    episodes_per_iteration: Count = 40
-    """episodes in each later iteration, all played at once"""
-    warmup_iterations: Count = 1
-    """the first iterations, in which the goal model's data is not skewed"""
-    warmup_model_updates: Count = 400
-    """the goal model's gradient steps in each of those"""
-    model_updates: Count = 70
-    """and in each later iteration"""
-    updates_per_iteration: Count = 250
-    """SAC's gradient steps in an iteration"""
-    buffer_size: Count = 100_000
-    """agent steps in replay, rounded down to whole episodes"""
-    encode_limit: Count = 100_000
-    """agent steps that become latents for SAC in an iteration; a larger replay gives a new draw of episodes"""
-    eval_every: Count = 10_000
-    """steps between evaluations, or 0; the last step always has one"""
-    num_eval_episodes: Count = 100
-    """episodes per evaluation, each with a goal of its own"""
+    # Schedule
+    total_timesteps: Size = 80_000  # the budget, action repeat included; the iteration that reaches it is the last
+    initial_episodes: Size = 40  # episodes of random actions, in the first iteration
+    episodes_per_iteration: Size = 40  # episodes in each later iteration, all played at once
+    warmup_iterations: Count = 1  # the first iterations, in which the goal model's data is not skewed
+    warmup_model_updates: Size = 400  # the goal model's gradient steps in each of those
+    model_updates: Count = 70  # and in each later iteration
+    updates_per_iteration: Size = 250  # SAC's gradient steps in an iteration
+    buffer_size: Size = 100_000  # agent steps in replay, rounded down to whole episodes
+    encode_limit: Size = 100_000  # agent steps that become latents for SAC; a larger replay is drawn from anew
+    eval_every: Count = 10_000  # steps between evaluations, or 0; the last step always has one
+    num_eval_episodes: Extent = 100  # episodes per evaluation, each with a goal of its own
 
     # Goals
-    skew_alpha: float = -1.0
-    """a stored frame's weight is its density to this power, from -1 to 0; 0 is RIG"""
-    skew_candidates: Count = 2_048
-    """stored frames that are weighed in an iteration, and that the goal model's batches come from"""
-    decoder_variance: float = 1.5
-    """a pixel's variance in that density; a larger one lets a badly reconstructed frame stand out less"""
-    density_floor: float = 0.01
-    """the rarest frames, up to this share of them, all get the same weight, so that no few take it all"""
-    goal_source: Literal["model", "replay"] = "replay"
-    """proposed goals are the goal model's samples, or stored frames drawn by their weights"""
-    random_tail: float = 0.4
-    """the last share of a training episode, whose actions are random, to explore around the goal"""
-    future_fraction: float = 0.5
-    """the share of SAC's batch whose goal is a later state of its episode"""
-    proposed_fraction: float = 0.3
-    """the share with a newly proposed goal; the rest keeps the goal that it was played for"""
-    goal_pool: Count = 512
-    """goals proposed for that in an iteration"""
+    skew_alpha: Annotated[float, "[-1, 0]"] = -1.0  # a stored frame's weight is its density to this power; 0 is RIG
+    skew_candidates: Annotated[int, "[1, 16777216]"] = 2_048
+    """stored frames that are weighed in an iteration, and that the goal model's batches come from. Torch's weighted
+    draw takes up to 2 ** 24"""
+    decoder_variance: Positive = 1.5  # a pixel's, in that density; with more, a bad reconstruction stands out less
+    density_floor: Share = 0.01  # the rarest frames, up to this share, get one weight, so that no few take it all
+    goal_source: Literal["model", "replay"] = "replay"  # the goal model's samples, or stored frames drawn by weight
+    random_tail: Share = 0.4  # the last share of a training episode, which explores around the goal at random
+    future_fraction: Share = 0.5  # the share of SAC's batch whose goal is a later state of its episode
+    proposed_fraction: Share = 0.3  # the share with a newly proposed goal; the rest keeps the goal it was played for
+    goal_pool: Extent = 512  # goals proposed for that in an iteration
 
     # Goal model
-    goal_model: Literal["vae", "vqvae"] = "vae"
-    """a beta-VAE, or a VQ-VAE with a PixelCNN prior"""
-    num_filters: Count = 8
-    """the VAE's first layer, which the next two double; the VQ-VAE's width"""
-    subtract_background: bool = True
-    """model frames as their difference from the median frame of the random episodes"""
-    model_batch_size: Count = 32
-    """frames per update of the goal model"""
-    model_lr: float = 2e-3
-    """its learning rate"""
-    conv_net: Literal["moments", "flat"] = "moments"
-    """VAE: moments encodes where each filter of one layer responds; flat is the paper's, with every activation"""
-    latent_size: Count = 4
-    """VAE: the size of a latent"""
-    beta: str = "0:0,500:0.5"
-    """VAE: the weight of the KL against a frame's summed squared error. A number, or UPDATE:VALUE points to
-    interpolate between"""
-    density_samples: Count = 1
-    """VAE: draws from the posterior in the estimate of a frame's density"""
-    halvings: Count = 3
-    """VQ-VAE: how often the encoder halves a frame's side"""
-    residual_blocks: Count = 0
-    """VQ-VAE: blocks in the encoder, and in the decoder"""
-    num_codes: Count = 64
-    """VQ-VAE: entries of the codebook"""
-    code_size: Count = 3
-    """VQ-VAE: the size of each"""
-    prior_width: Count = 24
-    """VQ-VAE: the PixelCNN's channels"""
-    prior_layers: Count = 2
-    """VQ-VAE: its gated layers"""
+    goal_model: Literal["vae", "vqvae"] = "vae"  # a beta-VAE, or a VQ-VAE with a PixelCNN prior
+    num_filters: Extent = 8  # the VAE's first layer, which the next two double; the VQ-VAE's width
+    subtract_background: bool = True  # model frames as their difference from the median frame of the random episodes
+    model_batch_size: Extent = 32  # frames per update of the goal model
+    model_lr: Weight = 2e-3  # its learning rate
 
-    # Auxiliary losses, on windows of stored episodes
-    lstm: bool = False
-    """ROLL: latents are the outputs of an LSTM over the episode's frames so far"""
-    matching_weight: float = 0.0
-    """ROLL: blanking half of one frame should change no latent; with --lstm the default is 10"""
-    contrastive_weight: float = 0.0
-    """ROLL: latents up to 2 steps apart should be closer than those 10 or more apart"""
-    dynamics_weight: float = 0.0
-    """the next latent should be a linear function of the latent and the action"""
-    num_windows: Count = 8
-    """windows per update of the goal model"""
-    window_length: Count = 12
-    """frames in each"""
+    # VAE
+    conv_net: Literal["moments", "flat"] = "moments"  # where each filter responds, or the paper's whole feature map
+    latent_size: Extent = 4  # the size of a latent
+    beta: str = "0:0,500:0.5"
+    """the weight of the KL against a frame's summed squared error. A number, or UPDATE:VALUE points to interpolate
+    between"""
+    density_samples: Extent = 1  # draws from the posterior in the estimate of a frame's density
+
+    # VQ-VAE
+    halvings: Size = 3  # how often the encoder halves a frame's side
+    residual_blocks: Annotated[int, "[0, 1e4]"] = 0  # blocks in the encoder, and in the decoder
+    num_codes: Extent = 64  # entries of the codebook
+    code_size: Extent = 3  # the size of each
+    prior_width: Extent = 24  # the PixelCNN's channels
+    prior_layers: Annotated[int, "[1, 1e4]"] = 2  # its gated layers
+
+    # Auxiliary losses
+    lstm: bool = False  # ROLL: latents are the outputs of an LSTM over the episode's frames so far
+    matching_weight: Weight = 0.0  # ROLL: blanking half of one frame should change no latent; --lstm turns it on
+    contrastive_weight: Weight = 0.0  # ROLL: latents up to 2 steps apart should be closer than those 10 or more apart
+    dynamics_weight: Weight = 0.0  # the next latent should be a linear function of the latent and the action
+    num_windows: Extent = 8  # windows of stored episodes that these take, per update of the goal model
+    window_length: Size = 12  # frames in each
 
     # SAC
-    hidden_dim: Count = 64
-    """the width of the first hidden layer of the policy and the critics"""
-    second_hidden_dim: Count = 64
-    """and of the second"""
-    batch_size: Count = 128
-    """transitions per update"""
-    learning_rate: float = 3e-3
-    """Adam's learning rate"""
-    gamma: float = 0.95
-    """the discount per agent step"""
-    tau: float = 0.05
-    """how far the target critics move in an update"""
-    init_temperature: float = 0.1
-    """the first weight of the entropy bonus, which is then learned"""
-    target_entropy: float = 0.0
-    """the policy's entropy that it aims for, per action dimension"""
-    standardise: bool = True
-    """centre the stored latents and scale them, all alike, to a root-mean-square length of 1"""
+    hidden_dim: Extent = 64  # the width of the first hidden layer of the policy and the critics
+    second_hidden_dim: Extent = 64  # and of the second
+    batch_size: Extent = 128  # transitions per update
+    learning_rate: Weight = 3e-3  # Adam's learning rate
+    gamma: Share = 0.95  # the discount per agent step
+    tau: Annotated[float, "(0, 1]"] = 0.05  # how far the target critics move in an update
+    init_temperature: Positive = 0.1  # the first weight of the entropy bonus, which is then learned
+    target_entropy: float = 0.0  # the policy's entropy that it aims for, per action dimension; below ln 2
+    standardise: bool = True  # centre the stored latents and scale them, all alike, to a root-mean-square length of 1
 
 
 # fmt: off
@@ -250,42 +170,11 @@ VQVAE_DEFAULTS: dict[str, dict[str, Any]] = {
     "paper": dict(num_filters=128, model_batch_size=128),
     "debug": dict(goal_source="model"),
 }
-MAY_BE_ZERO = {
-    "seed", "threads", "keep_every", "checkpoint_seconds", "eval_every", "warmup_iterations", "model_updates",
-    "future_fraction", "proposed_fraction", "model_lr", "residual_blocks", "matching_weight", "contrastive_weight",
-    "dynamics_weight", "learning_rate", "gamma", "density_floor", "random_tail",
-}
 # fmt: on
-NEAR_STEPS, FAR_STEPS = 2, 10  # of the time-contrastive loss
 
 
-# ---- Command line: a flag beats the task's defaults, which beat the goal model's and the preset ----
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The flags that were typed, and only those."""
-    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
-    return {name: value for name, value in vars(tyro.cli(Args, args=argv)).items() if name in names}
-
-
-def make_args(**flags: Any) -> Args:
-    """Resolve flags into settings, as in `make_args(env_id="occluded-maze", lstm=True)`."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
-    if eval_only and not stored:
-        raise UserError("--eval-only needs a --run-dir that holds a run")
-    if flags.get("seed", -1) == -1:
-        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
-
-    # A command that describes no experiment takes the stored one. Any other must describe it in full.
-    if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
-        if eval_only:
-            stored.update(device="auto", compile=False, track=False, capture_video=False)
-        return checked(Args(**stored | flags))
+def preset_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    """The task's defaults beat the goal model's, which beat the preset."""
     preset = flags.get("preset", Args.preset)
     defaults = PRESETS[preset] | (VQVAE_DEFAULTS[preset] if flags.get("goal_model") == "vqvae" else {})
     defaults |= world_of(flags.get("env_id", Args.env_id)).defaults.get(preset, {})
@@ -293,311 +182,14 @@ def make_args(**flags: Any) -> Args:
         defaults["beta"] = "0.02"  # a state's squared error is far smaller than a frame's
     elif flags.get("lstm"):
         defaults["matching_weight"] = 50.0 if preset == "paper" else 10.0
-    args = checked(Args(**defaults | flags))
-    if unused := flags.keys() & without_effect(args):
-        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
-    return args
+    return defaults
 
 
 def uses_windows(args: Args) -> bool:
     return bool(args.lstm or args.matching_weight or args.contrastive_weight or args.dynamics_weight)
 
 
-def without_effect(args: Args) -> set[str]:
-    conditions = {
-        ("image_size", "conv_net"): args.encoder_type == "state",
-        ("conv_net", "latent_size", "beta", "density_samples"): args.goal_model != "vae",
-        ("halvings", "residual_blocks", "num_codes", "code_size"): args.goal_model != "vqvae",
-        ("prior_width", "prior_layers"): args.goal_model != "vqvae",
-        ("density_samples", "decoder_variance", "density_floor"): not args.skew_alpha,
-        ("warmup_model_updates",): not args.warmup_iterations,
-        ("goal_pool",): not args.proposed_fraction,
-        ("num_windows", "window_length"): not uses_windows(args),
-    }
-    return {name for names, idle in conditions.items() if idle for name in names}
-
-
-def beta_at(schedule: str, update: int) -> float:
-    """Linear between the schedule's points, and constant outside them."""
-    with suppress(ValueError):
-        points = (schedule if ":" in schedule else f"0:{schedule}").split(",")
-        updates, values = table = np.array([point.split(":") for point in points], float).T
-        if np.isfinite(table).all() and (table >= 0).all() and (np.diff(updates) > 0).all():
-            return float(np.interp(update, updates, values))
-    raise UserError(f"cannot read --beta {schedule}: give a number from 0 up, or points in order, as in 0:0,500:0.3")
-
-
-def checked(args: Args) -> Args:
-    for name, value in vars(args).items():
-        if type(value) not in (int, float) or name in ("skew_alpha", "target_entropy"):
-            continue
-        if not (0 < value < math.inf or (value == 0 and name in MAY_BE_ZERO)):
-            raise UserError(
-                f"{flag(name)} must be {'zero or more' if name in MAY_BE_ZERO else 'positive'}, not {value}"
-            )
-    beta_at(args.beta, 0)
-    pixels, quantised = args.encoder_type == "pixel", args.goal_model == "vqvae"
-    problems = {
-        "--gamma, --tau, --density-floor and --random-tail must be at most 1": (
-            max(args.gamma, args.tau, args.density_floor, args.random_tail) > 1
-        ),
-        "--skew-alpha must lie between -1 and 0": not -1 <= args.skew_alpha <= 0,
-        "--target-entropy must be below ln 2, that of uniform actions": not -math.inf
-        < args.target_entropy
-        < math.log(2),
-        "--future-fraction and --proposed-fraction must add up to at most 1": (
-            args.future_fraction + args.proposed_fraction > 1
-        ),
-        "--skew-candidates must be at most 2 ** 24, torch's limit for a weighted draw": args.skew_candidates > 2**24,
-        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
-        "the replay cannot hold an iteration's episodes: raise --buffer-size": (
-            args.buffer_size < args.horizon * max(args.initial_episodes, args.episodes_per_iteration)
-        ),
-        "the VQ-VAE, the occluder and the matching loss need frames: drop --encoder-type state": (
-            not pixels and (quantised or args.matching_weight or world_of(args.env_id).occluded)
-        ),
-        "the VAE's convolutions do not fit: make --image-size a multiple of 12, from 24 up": (
-            pixels and not quantised and (args.image_size % 12 or args.image_size < 24)
-        ),
-        "the VQ-VAE's convolutions do not fit: make --image-size a multiple of 2 ** --halvings": (
-            quantised and args.image_size % 2 ** min(args.halvings, 64)
-        ),
-        "--window-length must lie between 2 and --horizon plus 1": (
-            uses_windows(args) and not 2 <= args.window_length <= args.horizon + 1
-        ),
-        f"the contrastive loss needs distant frames: raise --window-length above {FAR_STEPS}": (
-            args.contrastive_weight and args.window_length <= FAR_STEPS
-        ),
-    }
-    for message in (message for message, applies in problems.items() if applies):
-        raise UserError(message)
-    return args
-
-
-# ---- Environments ----
-# A world is a set of functions of N true states, [N, S]. The agent gets only what `observe` makes of them.
-
-COVERAGE_BINS = 8  # along each of the two coordinates
-VIDEO_SIZE = 192
-
-
-class World:
-    action_size = 2  # actions lie between -1 and 1
-    action_repeat = 1
-    occluded = False
-    defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of `Args`, by preset
-
-    def __init__(self, args: Args) -> None:
-        self.args = args
-
-    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        raise NotImplementedError
-
-    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def at(self, coordinates: np.ndarray) -> np.ndarray:
-        """The states at rest at these coordinates, [N, 2], which lie between -1 and 1."""
-        raise NotImplementedError
-
-    def coordinates(self, state: np.ndarray) -> np.ndarray:
-        """[..., S] to [..., 2]. Coverage and evaluation goals are uniform in these."""
-        raise NotImplementedError
-
-    def position(self, state: np.ndarray) -> np.ndarray:
-        """The point whose distance from the goal's is scored."""
-        return self.coordinates(state)
-
-    def features(self, state: np.ndarray) -> np.ndarray:
-        """What the agent observes with --encoder-type state."""
-        return self.coordinates(state)
-
-    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
-        """uint8 frames, [N, size, size, 3]."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        pass
-
-    def observe(self, state: np.ndarray) -> Tensor:
-        if self.args.encoder_type == "state":
-            return torch.tensor(self.features(state), dtype=torch.float32)
-        return torch.from_numpy(self.draw(state, self.args.image_size)).permute(0, 3, 1, 2).contiguous()
-
-    def distance(self, state: np.ndarray, goal: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(self.position(state) - self.position(goal), axis=-1)
-
-
-class Maze(World):
-    """Four rooms in the square from -1 to 1. An action is the point's velocity, and it starts in a corner."""
-
-    SPEED, RADIUS, DOOR = 0.2, 0.4, (0.25, 0.75)
-
-    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(-0.9, -0.7, (count, 2))
-
-    def is_wall(self, along: np.ndarray) -> np.ndarray:
-        """Both walls lie on an axis, with a door on either side of the centre."""
-        return (np.abs(along) < self.DOOR[0]) | (np.abs(along) > self.DOOR[1])
-
-    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
-        state = state.copy()
-        for axis in (0, 1):  # one at a time, so that the point slides along a wall
-            moved = (state[:, axis] + self.SPEED * action[:, axis]).clip(-1, 1)
-            blocked = ((moved < 0) != (state[:, axis] < 0)) & self.is_wall(state[:, 1 - axis])
-            state[:, axis] = np.where(blocked, state[:, axis], moved)
-        return state
-
-    def at(self, coordinates: np.ndarray) -> np.ndarray:
-        return coordinates
-
-    def coordinates(self, state: np.ndarray) -> np.ndarray:
-        return state[..., :2]
-
-    def point_opacity(self, state: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """[N, size, size]. The soft edge shows moves of less than a pixel."""
-        squares = (x - state[:, 0, None, None]) ** 2 + (y - state[:, 1, None, None]) ** 2
-        return (2 - 2 * np.sqrt(squares) / self.RADIUS).clip(0, 1)
-
-    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
-        x = np.linspace(-1.15, 1.15, size, dtype=np.float32)  # a margin keeps the point's core in view
-        y = -x[:, None]
-        walls = ((np.abs(x) < 0.06) & self.is_wall(y)) | ((np.abs(y) < 0.06) & self.is_wall(x))
-        walls |= np.maximum(np.abs(x), np.abs(y)) > 1.06
-        point = (255 * self.point_opacity(state.astype(np.float32), x, y)).astype(np.uint8)
-        return np.stack([point, point, np.broadcast_to(np.uint8(200) * walls, point.shape)], axis=-1)
-
-
-class OccludedMaze(Maze):
-    """A bar sweeps over the maze and hides the point. Like ROLL's arm after segmentation, it shows only by that.
-
-    The third number of a state is where the bar is. Evaluation goals are shown without it.
-    """
-
-    BAR_WIDTH, BAR_SPEED, BAR_TURN = 1.2, 0.4, 1.8
-    occluded = True
-
-    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return np.column_stack([super().start(count, rng), rng.uniform(-self.BAR_TURN, self.BAR_TURN, count)])
-
-    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
-        state = super().step(state, action)
-        state[:, 2] = (state[:, 2] + self.BAR_SPEED + self.BAR_TURN) % (2 * self.BAR_TURN) - self.BAR_TURN
-        return state
-
-    def at(self, coordinates: np.ndarray) -> np.ndarray:
-        return np.column_stack([coordinates, np.full(len(coordinates), self.BAR_TURN)])
-
-    def point_opacity(self, state: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return super().point_opacity(state, x, y) * (np.abs(x - state[:, 2, None, None]) > self.BAR_WIDTH / 2)
-
-
-class Reacher(World):
-    """dm_control's two-link arm, without its target. A state is the joints' angles and then their velocities."""
-
-    LIMITS, LINK = np.radians([180, 160]), 0.12
-    action_repeat = 4
-    defaults: ClassVar = dict(
-        fast=dict(
-            horizon=25, total_timesteps=100_000, eval_every=20_000, num_eval_episodes=50, latent_size=6, num_filters=16,
-            beta="0:0,500:0.1", model_updates=120, gamma=0.8, target_entropy=-0.5,
-        ),
-        paper=dict(total_timesteps=1_240_000, eval_every=40_000),  # as many iterations as on the mazes
-    )  # fmt: skip
-
-    def __init__(self, args: Args) -> None:
-        super().__init__(args)
-        try:
-            renderer = choose_renderer(required=(renders := args.encoder_type == "pixel" or args.capture_video))
-        except ValueError as error:
-            raise UserError(str(error)) from error
-        if renders:
-            print(f"renderer: {renderer}")
-        from dm_control import suite
-
-        self.physics, self.cameras = suite.load("reacher", "easy").physics, dict[int, Any]()
-        named, visual = self.physics.named.model, self.physics.model.vis
-        named.geom_rgba["target", 3] = 0
-        # At its own thickness the arm is under a pixel wide. Its masses stay as they are, and nothing collides.
-        named.geom_size[["arm", "hand", "finger"], 0] = 0.03
-        visual.global_.offwidth = visual.global_.offheight = max(args.image_size, VIDEO_SIZE)
-        visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
-
-    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self.at(rng.uniform(-0.05, 0.05, (count, 2)))
-
-    def pose(self, state: np.ndarray) -> None:
-        """One simulator serves every episode, so nothing may carry over from the last."""
-        with self.physics.reset_context():
-            self.physics.set_state(state)
-
-    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
-        moved = []
-        for one_state, control in zip(state, action, strict=True):
-            self.pose(one_state)
-            self.physics.set_control(control)
-            self.physics.step(self.action_repeat)
-            moved.append(self.physics.get_state())
-        return np.stack(moved)
-
-    def at(self, coordinates: np.ndarray) -> np.ndarray:
-        return np.hstack([coordinates * self.LIMITS, np.zeros_like(coordinates)])
-
-    def coordinates(self, state: np.ndarray) -> np.ndarray:
-        return (((state[..., :2] + np.pi) % (2 * np.pi) - np.pi) / self.LIMITS).clip(-1, 1)
-
-    def features(self, state: np.ndarray) -> np.ndarray:
-        """The directions of the two links."""
-        angles = state[..., :2].cumsum(-1)
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
-
-    def position(self, state: np.ndarray) -> np.ndarray:
-        """The fingertip, in metres."""
-        return self.LINK * self.features(state).reshape(*state.shape[:-1], 2, 2).sum(-1)
-
-    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
-        from dm_control.mujoco import Camera
-
-        if size not in self.cameras:  # building one takes longer than drawing a small frame
-            self.cameras[size] = Camera(self.physics, size, size, camera_id=0)
-        frames, effects = [], dict(shadow=False, reflection=False, skybox=False)
-        for one_state in state:
-            self.pose(one_state)
-            frames.append(self.cameras[size].render(render_flag_overrides=effects).copy())
-        return np.stack(frames)
-
-    def close(self) -> None:
-        self.cameras.clear()
-        self.physics.free()
-
-
-WORLDS: dict[str, type[World]] = {"maze": Maze, "occluded-maze": OccludedMaze, "reacher": Reacher}
-
-
-def world_of(env_id: str) -> type[World]:
-    if env_id not in WORLDS:
-        raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}")
-    return WORLDS[env_id]
-
-
-def make_env(args: Args) -> World:
-    return world_of(args.env_id)(args)
-
-
-def count_visits(coordinates: np.ndarray) -> Tensor:
-    """[..., 2] to a histogram, [bins, bins]."""
-    counts, _ = np.histogramdd(coordinates.reshape(-1, 2), COVERAGE_BINS, [(-1, 1)] * 2)
-    return torch.from_numpy(counts)
-
-
-def coverage(visits: Tensor) -> dict[str, float]:
-    share = visits / visits.sum()
-    entropy, distance = torch.special.entr(share).sum().item(), (share - 1 / share.numel()).abs().sum().item() / 2
-    values = dict(entropy=entropy, kl=math.log(share.numel()) - entropy, total_variation=distance)
-    return {f"coverage/{name}": value for name, value in values.items()}
-
-
-# ---- Goal models ----
+# ---- Networks: the goal models ----
 # Both take float frames, [B, 3, H, W], less the background; the VAE also takes states, [B, D]. `first` holds the first
 # frames of their episodes. Outside the losses, random numbers come from NumPy, which leaves torch's generator alone.
 
@@ -812,13 +404,7 @@ class VQVAE(nn.Module):
         return self.decode(self.codebook(self.prior.sample(self.side, self.encode(first), rng)).flatten(1))
 
 
-def skew_weights(log_density: Tensor, alpha: float, floor: float) -> Tensor:
-    """The densities, raised to at least their `floor` quantile, to the power of alpha. They sum to 1."""
-    return (alpha * log_density.maximum(log_density.quantile(floor))).softmax(0)
-
-
-# ---- Auxiliary losses ----
-# N windows have L frames each. Their latents are [N, L, Z].
+# ---- Networks: ROLL's LSTM and SAC's critics ----
 
 Memory = tuple[Tensor, Tensor] | None
 
@@ -836,6 +422,49 @@ class LatentLSTM(nn.Module):
             memory = self.cell(latent, memory)
             outputs.append(memory[0])
         return self.head(torch.stack(outputs, dim=1)), memory
+
+
+class TwinLinear(nn.Module):
+    """Two independent layers in one matrix product: [2, B, inputs] to [2, B, outputs]."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(2, inputs, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.bias = nn.Parameter(torch.zeros(2, 1, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+def q_values(critics: nn.Module, latent: Tensor, goal: Tensor, action: Tensor) -> Tensor:
+    """[2, B]"""
+    return critics(torch.cat([latent, goal, action], dim=1).expand(2, -1, -1)).squeeze(2)
+
+
+# ---- Losses: the skew and SAC ----
+
+
+def skew_weights(log_density: Tensor, alpha: float, floor: float) -> Tensor:
+    """The densities, raised to at least their `floor` quantile, to the power of alpha. They sum to 1."""
+    return (alpha * log_density.maximum(log_density.quantile(floor))).softmax(0)
+
+
+def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """An action, [B, A], and its log density, [B]."""
+    action = (mean + log_std.exp() * noise).tanh()
+    log_density = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std - (1 - action.square() + 1e-6).log()
+    return action, log_density.sum(-1)
+
+
+def soft_target(batch: "Batch", next_value: Tensor, gamma: float) -> Tensor:
+    """The reward is minus the latent distance. Episodes end only by their time limit, so every target bootstraps."""
+    return gamma * next_value - (batch.next_latent - batch.goal).norm(dim=1)
+
+
+# ---- Losses: the goal model's auxiliary ones, and its beta ----
+# N windows have L frames each. Their latents are [N, L, Z].
+
+NEAR_STEPS, FAR_STEPS = 2, 10  # of the time-contrastive loss
 
 
 def blank_half(frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -872,6 +501,16 @@ def contrastive_loss(latents: Tensor) -> Tensor:
     return ((1 + distance[..., None] - distance[:, :, None]).relu() * triplets).mean(0).sum() / triplets.sum()
 
 
+def beta_at(schedule: str, update: int) -> float:
+    """Linear between the schedule's points, and constant outside them."""
+    with suppress(ValueError):
+        points = (schedule if ":" in schedule else f"0:{schedule}").split(",")
+        updates, values = table = np.array([point.split(":") for point in points], float).T
+        if np.isfinite(table).all() and (table >= 0).all() and (np.diff(updates) > 0).all():
+            return float(np.interp(update, updates, values))
+    raise UserError(f"cannot read --beta {schedule}: give a number from 0 up, or points in order, as in 0:0,500:0.3")
+
+
 # ---- Replay ----
 
 
@@ -891,6 +530,8 @@ class ModelBatch(NamedTuple):
 
 class GoalReplay(Ring):
     """A row is an episode: its T + 1 observations and then its goal, and its T actions. It holds no true state."""
+
+    NOT_SAVED = ("encoded", "latents", "proposed")  # `encode_replay` makes them again on resuming
 
     def __init__(self, obs_shape: tuple[int, ...], action_size: int, latent_size: int, args: Args, device: Any) -> None:
         self.args, length = args, args.horizon + 2
@@ -955,31 +596,9 @@ class GoalReplay(Ring):
         return Batch(self.latents[episode, step], action, self.latents[episode, step + 1], goal)
 
 
-# ---- Skew-Fit ----
+# ---- Agent ----
 
-
-class TwinLinear(nn.Module):
-    """Two independent layers in one matrix product: [2, B, inputs] to [2, B, outputs]."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(2, inputs, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
-        self.bias = nn.Parameter(torch.zeros(2, 1, outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
-
-
-def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """An action, [B, A], and its log density, [B]."""
-    action = (mean + log_std.exp() * noise).tanh()
-    log_density = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std - (1 - action.square() + 1e-6).log()
-    return action, log_density.sum(-1)
-
-
-def soft_target(batch: Batch, next_value: Tensor, gamma: float) -> Tensor:
-    """The reward is minus the latent distance. Episodes end only by their time limit, so every target bootstraps."""
-    return gamma * next_value - (batch.next_latent - batch.goal).norm(dim=1)
+MODEL, CRITIC, ACTOR = range(3)  # places in the agent's lists of losses and optimisers
 
 
 class Agent(nn.Module):
@@ -992,24 +611,24 @@ class Agent(nn.Module):
         size, hidden = self.model.latent_size, (args.hidden_dim, args.second_hidden_dim)
         self.lstm = LatentLSTM(size) if args.lstm else None
         self.dynamics = nn.Linear(size + action_size, size) if args.dynamics_weight else None
-        representation = list(self.parameters())
+        representation = list(self.parameters())  # `model_loss` trains every network above this line
         self.policy = mlp(2 * size, *hidden, 2 * action_size)
         self.critics = mlp(2 * size + action_size, *hidden, 1, layer=TwinLinear)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
         self.background = nn.Buffer(torch.zeros(obs_shape))
         self.latent_mean, self.latent_scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
-        self.to(device)
+        self.to(device)  # networks go above this line, and their optimisers below
+
         groups = (
             (representation, args.model_lr),
             (list(self.critics.parameters()), args.learning_rate),
             ([*self.policy.parameters(), self.log_alpha], args.learning_rate),
         )
-        self.optimizers = [torch.optim.Adam(group, rate, fused=device.type != "meta") for group, rate in groups]
-        compiled: Any = partial(torch.compile, mode="reduce-overhead", fullgraph=True)
-        self.losses: list[Any] = [
-            compiled(loss) if args.compile else loss for loss in (self.model_loss, self.critic_loss, self.actor_loss)
-        ]
+        self.optimizers = [torch.optim.Adam(group, rate, fused=True) for group, rate in groups]
+        self.losses: list[Any] = [self.model_loss, self.critic_loss, self.actor_loss]
+        if args.compile:
+            self.losses = [torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses]
 
     def frames(self, obs: Tensor) -> Tensor:
         """Observations as the goal model takes them."""
@@ -1074,8 +693,9 @@ class Agent(nn.Module):
 
     def model_loss(self, batch: ModelBatch, beta: Tensor) -> tuple[Tensor, Metrics]:
         loss, metrics = self.model.loss(self.frames(batch.obs), self.frames(batch.first_obs), beta)
-        for name, (weight, value) in (self.window_losses(batch) if uses_windows(self.args) else {}).items():
-            loss, metrics[name] = loss + weight * value, value
+        if uses_windows(self.args):
+            for name, (weight, value) in self.window_losses(batch).items():
+                loss, metrics[name] = loss + weight * value, value
         return loss, {name: value.detach() for name, value in metrics.items()}
 
     def soft_value(self, critics: nn.Module, latent: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
@@ -1100,7 +720,7 @@ class Agent(nn.Module):
         return loss + alpha_loss, dict(actor_loss=loss.detach(), entropy=entropy, alpha=self.log_alpha.detach().exp())
 
     def descend(self, part: int, *inputs: Any) -> Metrics:
-        """A gradient step on one of the three losses, which moves only its own optimiser's weights."""
+        """A gradient step on one loss, which moves only its own optimiser's weights. Its metrics are logged."""
         if self.args.compile:
             torch.compiler.cudagraph_mark_step_begin()
         optimizer, (loss, metrics) = self.optimizers[part], self.losses[part](*inputs)
@@ -1111,225 +731,121 @@ class Agent(nn.Module):
         return {f"losses/{name}": value.clone() for name, value in metrics.items()}
 
     def update_model(self, batch: ModelBatch, number: int) -> Metrics:
-        return self.descend(0, batch, torch.full((), beta_at(self.args.beta, number), device=self.device))
+        return self.descend(MODEL, batch, torch.full((), beta_at(self.args.beta, number), device=self.device))
 
     def update(self, batch: Batch) -> Metrics:
-        metrics = self.descend(1, batch) | self.descend(2, batch)
+        metrics = self.descend(CRITIC, batch) | self.descend(ACTOR, batch)
         with torch.no_grad():
             torch._foreach_lerp_([*self.target_critics.parameters()], [*self.critics.parameters()], self.args.tau)
         return metrics
-
-
-def q_values(critics: nn.Module, latent: Tensor, goal: Tensor, action: Tensor) -> Tensor:
-    """[2, B]"""
-    return critics(torch.cat([latent, goal, action], dim=1).expand(2, -1, -1)).squeeze(2)
-
-
-# ---- Run bookkeeping: the same text in every script ----
-
-FORMAT = 1
-MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
-
-
-def set_up_torch(args: Args) -> torch.device:
-    if args.seed >= 2**63 or args.threads >= 2**15:
-        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    try:
-        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
-        raise UserError(f"device {name} does not work here{fix}") from error
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
-    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    return torch.device(name)
-
-
-def require_finite(**values: Tensor | float) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
-            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
-
-
-def stored_settings(run_dir: str | None) -> dict[str, Any]:
-    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
-        return {}
-    with suppress(ValueError, AttributeError):
-        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
-            return settings
-    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
-
-
-def check_settings(args: Args, free: set[str]) -> None:
-    old, new = stored_settings(args.run_dir), vars(args)
-    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
-    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
-        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
-
-
-def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
-    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
-        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
-        content = buffer.getvalue()
-    path.parent.mkdir(exist_ok=True)
-    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    if backup and path.exists():
-        path.replace(backup)
-    partial_path.replace(path)
-
-
-def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
-    for path in paths:
-        try:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-                if archive.testzip():
-                    raise zipfile.BadZipFile("wrong checksum")
-            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
-                restore(state)
-                return path
-        except Exception as error:  # damage can show as nearly any exception
-            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-        else:
-            raise UserError(f"{path} has the newer format {state['format']}: update this script")
-    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
-
-
-class Run:
-    """The run directory: its lock, logs and checkpoints."""
-
-    def __init__(self, args: Args, learner: Any) -> None:
-        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
-        self.started, self.seconds = time.monotonic(), dict[str, float]()
-        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir = Path(args.run_dir or Path(args.work_dir, name))
-
-    @contextmanager
-    def open(self) -> Iterator["Run"]:
-        """Claims the directory, and restores the learner from its checkpoint, if any."""
-        try:
-            with ExitStack() as stack:
-                self.make_directory()
-                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
-                self.resume()
-                print(f"run directory: {self.dir}", flush=True)
-                if not self.learner.finished:
-                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
-                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
-                        stack.callback(signal.signal, number, previous)
-                    self.open_logs(stack)
-                    self.safe_point()
-                yield self
-        except Timeout:
-            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
-        except OSError as error:
-            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
-
-    def make_directory(self) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
-        except FileExistsError:
-            if self.args.run_dir or not self.dir.exists():
-                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
-            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
-            self.make_directory()
-
-    def resume(self) -> None:
-        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
-        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
-        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
-        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
-            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
-        if found:
-            if load_first_whole(found, self.restore) != found[0]:
-                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
-            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.learner.load_state_dict(state, self.dir)
-        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
-        self.seconds = state["seconds"]
-
-    def open_logs(self, stack: ExitStack) -> None:
-        args, step = self.args, self.learner.step
-        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
-        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
-        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
-        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
-        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
-        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
-        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
-        with suppress(OSError):
-            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
-            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
-            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
-        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
-        if args.track:
-            import wandb
-
-            if not (id_file := self.dir / "wandb_id").exists():
-                write_atomically(id_file, secrets.token_hex(8).encode())
-            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
-            self.wandb = stack.enter_context(
-                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
-            )
-            self.wandb.define_metric("*", step_metric="global_step")
-
-    def log(self, values: dict[str, float]) -> None:
-        step, seconds = self.learner.step, time.monotonic() - self.started
-        values = values | {"charts/SPS": step / seconds} | self.seconds
-        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
-        self.log_file.flush()
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.args.track:
-            self.wandb.log(values | {"global_step": step})
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
-
-    def keep_weights(self, name: str) -> None:
-        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
-
-    def safe_point(self) -> None:
-        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
-        self.bar.update(self.learner.step - self.bar.n)
-        stop_signal = self.stop_signal
-        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
-            require_finite(**self.learner.agent.state_dict())
-            os.fsync(self.log_file.fileno())
-            self.writer.flush()
-            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
-            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
-            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
-            self.learner.prune(self.dir)
-            self.saved_at = time.monotonic()
-        if stop_signal:
-            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
-            sys.exit(128 + stop_signal)
 
 
 # ---- Training ----
 
 TRAIN_STREAM, SKEW_STREAM, POOL_STREAM, EVAL_STREAM = range(4)
 CHUNK = 512  # frames that the goal model takes at once, outside its updates
-SHOWN = 8  # episodes in a video, and frames in a row of an image
 Hook = Callable[[], None]
+
+
+class Learner:
+    """All that changes during training. A checkpoint holds every attribute of it, and of what it holds."""
+
+    NOT_SAVED = ("env",)
+
+    def __init__(self, args: Args, device: torch.device, env: World) -> None:
+        self.args, self.env, self.visits = args, env, count_visits(np.zeros((0, 2)))
+        self.skew_due = self.eval_due = False
+        self.step = self.iteration_start = self.iterations = 0
+        self.updates = self.updates_owed = self.model_updates = self.model_owed = 0
+        self.unlogged, self.score, self.best_return = dict[str, float](), dict[str, float](), -math.inf
+        self.agent = make_agent(args, env, device)
+        shape, latent_size = self.agent.background.shape, self.agent.model.latent_size
+        try:
+            self.replay = GoalReplay(shape, env.action_size, latent_size, args, device)
+        except ValueError as error:
+            raise UserError(f"{error}: lower --buffer-size") from error
+
+    @property
+    def mid_iteration(self) -> bool:
+        return self.skew_due or self.updates_owed > 0
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not (self.mid_iteration or self.eval_due)
+
+    def rng(self, stream: int) -> np.random.Generator:
+        return np.random.default_rng([self.args.seed, stream, self.iterations])
+
+    def repeatable(self, stream: int) -> AbstractContextManager[None]:
+        """For a phase that starts over after a stop: the global generators then give it the same numbers again."""
+        return own_random_numbers(dataclasses.replace(self.args, seed=int(self.rng(stream).integers(2**62))))
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        return State(self).save(run_dir)
+
+    def prune(self, run_dir: Path) -> None:
+        State(self).prune(run_dir)
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        State(self).load(upgraded(state), run_dir)
+        replay = self.replay  # whose skew may have been saved on a CPU
+        replay.candidates, replay.weights = replay.candidates.to(replay.device), replay.weights.to(replay.device)
+
+
+def train_step(learner: Learner, run: "Run") -> None:
+    """One iteration of Skew-Fit, or what a stop left of it."""
+    agent, replay = learner.agent, learner.replay
+
+    # 1. Propose goals, and play an episode for each.
+    if not learner.mid_iteration:
+        with run.timing("collect"), learner.repeatable(TRAIN_STREAM):
+            collect(learner, run.safe_point)
+
+    # 2. Weigh stored frames by their density to the power of alpha.
+    if learner.skew_due:
+        with run.timing("skew"), learner.repeatable(SKEW_STREAM):
+            skew_replay(learner, run.safe_point)
+
+    # 3. Fit the goal model to frames drawn by those weights.
+    losses: Metrics = {}
+    while learner.model_owed:
+        run.safe_point()
+        with run.timing("model"):
+            losses = agent.update_model(replay.sample_frames(), learner.model_updates)
+        learner.model_updates += 1
+        learner.model_owed -= 1
+    note(learner, losses)
+
+    # 4. Train SAC to reach goals in the new latent space.
+    with run.timing("encode"), learner.repeatable(POOL_STREAM):
+        encode_replay(learner, run.safe_point)
+    while learner.updates_owed:
+        run.safe_point()
+        with run.timing("update"):
+            losses = agent.update(replay.sample())
+        learner.updates += 1
+        learner.updates_owed -= 1
+    note(learner, losses)
+    end_iteration(learner, run)
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    with closing(make_env(args)) as env:
+        learner = Learner(args, set_up_torch(args), env)
+        announce(learner)
+        with Run(args, learner).open() as run:
+            while not learner.finished:
+                if not learner.eval_due:  # a run that was stopped in an evaluation goes on with that
+                    train_step(learner, run)
+                if learner.eval_due:
+                    record_evaluation(learner, run)
+                run.safe_point()
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+# ---- Training: the phases of an iteration ----
 
 
 class Episodes(NamedTuple):
@@ -1363,86 +879,6 @@ def play(
     return Episodes(torch.stack(obs, 1), torch.from_numpy(np.stack(actions, 1)), np.stack(states, 1))
 
 
-class Learner:
-    """All that changes during training, and so all that a checkpoint holds."""
-
-    COUNTERS = ("step", "iteration_start", "iterations", "updates", "updates_owed", "model_updates", "model_owed")
-    RECORDS = ("skew_due", "eval_due", "visits", "unlogged", "score", "best_return")
-
-    def __init__(self, args: Args, device: torch.device, env: World) -> None:
-        self.args, self.env, self.visits = args, env, count_visits(np.zeros((0, 2)))
-        self.skew_due = self.eval_due = False
-        self.step = self.iteration_start = self.iterations = 0
-        self.updates = self.updates_owed = self.model_updates = self.model_owed = 0
-        self.unlogged, self.score, self.best_return = dict[str, float](), dict[str, float](), -math.inf
-        self.agent = make_agent(args, env, device)
-        shape, latent_size = self.agent.background.shape, self.agent.model.latent_size
-        try:
-            self.replay = GoalReplay(shape, env.action_size, latent_size, args, device)
-        except ValueError as error:
-            raise UserError(f"{error}: lower --buffer-size") from error
-
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.args.total_timesteps and not (self.skew_due or self.updates_owed or self.eval_due)
-
-    def rng(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng([self.args.seed, stream, self.iterations])
-
-    def state_dict(self, run_dir: Path) -> dict[str, Any]:
-        on_gpu = self.agent.device.type == "cuda"
-        return {name: getattr(self, name) for name in self.COUNTERS + self.RECORDS} | dict(
-            agent=self.agent.state_dict(),
-            optimizers=[optimizer.state_dict() for optimizer in self.agent.optimizers],
-            replay=self.replay.save(run_dir / "replay"),
-            skew=(self.replay.candidates, self.replay.weights),
-            rng=torch.get_rng_state(),
-            cuda_rng=torch.cuda.get_rng_state(self.agent.device) if on_gpu else None,
-        )
-
-    def prune(self, run_dir: Path) -> None:
-        self.replay.prune(run_dir / "replay")
-
-    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        vars(self).update({name: state[name] for name in self.COUNTERS + self.RECORDS})
-        self.agent.load_state_dict(state["agent"])
-        for optimizer, saved in zip(self.agent.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-        if self.finished:  # its replay may have been deleted to free the disk
-            return
-        self.replay.load(run_dir / "replay", state["replay"])
-        self.replay.candidates, self.replay.weights = (tensor.to(self.agent.device) for tensor in state["skew"])
-        if self.updates_owed and not self.model_owed:
-            encode_replay(self)
-        torch.set_rng_state(state["rng"])
-        if self.agent.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"], self.agent.device)
-
-
-def make_agent(args: Args, env: World, device: torch.device) -> Agent:
-    def require_memory(floats: float, flags: str) -> None:
-        if (needed := 4 * floats) > (free := free_bytes(device)):
-            raise UserError(
-                f"these settings need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free: lower {flags}"
-            )
-
-    pixels = args.image_size**2 if args.encoder_type == "pixel" else 8
-    activations, width = pixels * (12 + args.num_filters), args.hidden_dim + args.second_hidden_dim
-    episodes = max(args.initial_episodes, args.episodes_per_iteration, args.num_eval_episodes)
-    require_memory(CHUNK * activations, "--image-size or --num-filters")
-    require_memory(args.model_batch_size * 2 * activations, "--model-batch-size")
-    require_memory(args.num_windows * args.window_length * 4 * activations * uses_windows(args), "--num-windows")
-    require_memory(args.goal_pool * pixels * 2, "--goal-pool")
-    require_memory(args.batch_size * 8 * width, "--batch-size or --hidden-dim")
-    require_memory(episodes * (activations + 2 * pixels * args.horizon), "--horizon or the numbers of episodes")
-    try:
-        return Agent(env.observe(env.at(np.zeros((1, 2)))).shape[1:], env.action_size, args, device)
-    except RuntimeError as error:
-        if "allocate" not in str(error):
-            raise
-        raise UserError("the networks do not fit in memory: lower their widths, or the size of a latent") from error
-
-
 @torch.no_grad()
 def propose_goals(learner: Learner, first_obs: Tensor, rng: np.random.Generator) -> Tensor:
     """An observation to aim for, from each of these."""
@@ -1452,92 +888,6 @@ def propose_goals(learner: Learner, first_obs: Tensor, rng: np.random.Generator)
         picks = rng.choice(replay.candidates.numpy(force=True), len(first_obs), p=weights / weights.sum())
         return replay.all_obs[torch.from_numpy(picks)]
     return agent.observations(agent.model.sample(agent.frames(first_obs), rng))
-
-
-def evaluation_goals(env: World, count: int) -> np.ndarray:
-    """Uniform, and the same for every seed."""
-    return env.at(np.random.default_rng(0).uniform(-1, 1, (count, 2)))
-
-
-def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: None) -> dict[str, float]:
-    """The agent is shown each goal, and is judged by true distances. A return is minus their sum."""
-    args, rng = agent.args, np.random.default_rng([agent.args.seed, EVAL_STREAM])
-    goals, start = evaluation_goals(env, args.num_eval_episodes), env.start(args.num_eval_episodes, rng)
-    states = play(agent, env, start, goal_obs := env.observe(goals), None, each_step).states
-    distances = env.distance(states[:, 1:], goals[:, None])  # [N, T]
-    returns, frames = -distances.sum(1), agent.frames(goal_obs)
-    with torch.no_grad():
-        error = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean()
-    score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
-    score |= dict(final_distance=distances[:, -1].mean(), reconstruction=error.item())
-    score["random_final_distance"] = env.distance(random_states(env, start, rng)[0][:, -1], goals).mean()
-    if args.capture_video:
-        film: list[np.ndarray] = []
-        for episode, goal in zip(states[:SHOWN], env.draw(goals[:SHOWN], VIDEO_SIZE), strict=True):
-            film += [np.hstack([frame, goal]) for frame in env.draw(episode, VIDEO_SIZE)]
-            each_step()
-        try:
-            write_video(video, film, fps=20)
-        except OSError:
-            each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
-            raise
-    return {f"eval/{tag}": float(value) for tag, value in score.items()}
-
-
-@torch.no_grad()
-def pictures(learner: Learner) -> dict[str, Tensor]:
-    """For TensorBoard, each [channels, H, W]."""
-    agent, env, rng = learner.agent, learner.env, learner.rng(EVAL_STREAM)
-    # A log scale, with the second coordinate upward. Black cells were never visited.
-    images = dict(coverage=(learner.visits.log1p() / learner.visits.max().log1p()).T.flip(0)[None])
-    if agent.pixels:
-        goals = env.observe(evaluation_goals(env, SHOWN)).to(agent.device)
-        decoded = agent.observations(agent.model.decode(agent.model.encode(agent.frames(goals))))
-        proposed = propose_goals(learner, env.observe(env.start(4 * SHOWN, rng)), rng)
-        for name, obs in dict(reconstructions=torch.cat([goals, decoded]), proposed_goals=proposed).items():
-            images[name] = obs.unflatten(0, (-1, SHOWN)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
-    # Enlarged here, since a browser would blur them.
-    return {
-        name: F.interpolate(image[None].cpu(), scale_factor=math.ceil(512 / image.shape[2]))[0]
-        for name, image in images.items()
-    }
-
-
-def describe(step: int, score: dict[str, float]) -> str:
-    text = f"step {step}: return {score['eval/episodic_return']:.1f}, final distance {score['eval/final_distance']:.3f}"
-    text += f" (random policy {score['eval/random_final_distance']:.3f})"
-    if "coverage/entropy" in score:
-        text += f", coverage entropy {score['coverage/entropy']:.2f} of {2 * math.log(COVERAGE_BINS):.2f}"
-    return text
-
-
-def evaluate_saved(args: Args) -> dict[str, float]:
-    run_dir, state = Path(args.run_dir or ""), dict[str, Any]()
-    check_settings(args, free={"seed", "num_eval_episodes"})
-    if args.snapshot and not (run_dir / args.snapshot).is_file():
-        found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
-        raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
-    with closing(make_env(args)) as env:
-        agent = make_agent(args, env, set_up_torch(args))
-        paths = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)]
-        path = load_first_whole(paths, lambda saved: (agent.load_state_dict(saved["agent"]), state.update(saved)))
-        score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
-    print(f"{describe(state['step'], score)}, from {path}")
-    return score
-
-
-def record_evaluation(learner: Learner, run: Run) -> None:
-    # A signal may interrupt it: the evaluation is then still due after resuming.
-    with run.timing("evaluate"):
-        score = evaluate(learner.agent, learner.env, run.dir / "videos" / f"{learner.step}.mp4", run.safe_point)
-        for name, image in pictures(learner).items():
-            run.writer.add_image(f"images/{name}", image, learner.step)
-    learner.score, learner.eval_due = score | coverage(learner.visits), False
-    run.log(learner.score)
-    tqdm.write(describe(learner.step, learner.score))
-    if score["eval/episodic_return"] > learner.best_return:
-        learner.best_return = score["eval/episodic_return"]
-        run.keep_weights("best.pt")
 
 
 def collect(learner: Learner, each_step: Hook) -> None:
@@ -1614,7 +964,7 @@ def note(learner: Learner, losses: Metrics) -> None:
     learner.unlogged |= values
 
 
-def end_iteration(learner: Learner, run: Run) -> None:
+def end_iteration(learner: Learner, run: "Run") -> None:
     def passed(interval: int) -> bool:
         return interval > 0 and learner.step // interval > learner.iteration_start // interval
 
@@ -1625,31 +975,769 @@ def end_iteration(learner: Learner, run: Run) -> None:
     learner.eval_due = passed(learner.args.eval_every) or learner.step >= learner.args.total_timesteps
 
 
-def train_step(learner: Learner, run: Run) -> None:
-    """What the iteration owes next: the skew, an update of the goal model, or one of SAC. Else, the next's episodes."""
-    agent, replay, model_phase = learner.agent, learner.replay, learner.skew_due or learner.model_owed
-    if learner.skew_due:
-        with run.timing("skew"):
-            skew_replay(learner, run.safe_point)
-    elif learner.model_owed:
-        with run.timing("model"):
-            losses = agent.update_model(replay.sample_frames(), learner.model_updates)
-        learner.model_updates, learner.model_owed = learner.model_updates + 1, learner.model_owed - 1
-        if not learner.model_owed:
-            note(learner, losses)
-    elif learner.updates_owed:
-        with run.timing("update"):
-            losses = agent.update(replay.sample())
-        learner.updates, learner.updates_owed = learner.updates + 1, learner.updates_owed - 1
-        if not learner.updates_owed:
-            note(learner, losses)
-            end_iteration(learner, run)
-    else:
-        with run.timing("collect"):
-            collect(learner, run.safe_point)
-    if model_phase and not learner.model_owed:
-        with run.timing("encode"):
-            encode_replay(learner, run.safe_point)
+# ---- Evaluation ----
+
+SHOWN = 8  # episodes in a video, and frames in a row of an image
+
+
+def evaluation_goals(env: World, count: int) -> np.ndarray:
+    """Uniform, and the same for every seed."""
+    return env.at(np.random.default_rng(0).uniform(-1, 1, (count, 2)))
+
+
+def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: None) -> dict[str, float]:
+    """The agent is shown each goal, and is judged by true distances. A return is minus their sum."""
+    args, rng = agent.args, np.random.default_rng([agent.args.seed, EVAL_STREAM])
+    with own_random_numbers(args):
+        goals, start = evaluation_goals(env, args.num_eval_episodes), env.start(args.num_eval_episodes, rng)
+        states = play(agent, env, start, goal_obs := env.observe(goals), None, each_step).states
+        distances = env.distance(states[:, 1:], goals[:, None])  # [N, T]
+        returns, frames = -distances.sum(1), agent.frames(goal_obs)
+        with torch.no_grad():
+            error = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean()
+        random_ends = random_states(env, start, rng)[0][:, -1]
+    score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
+    score |= dict(final_distance=distances[:, -1].mean(), reconstruction=error.item())
+    score["random_final_distance"] = env.distance(random_ends, goals).mean()
+    if args.capture_video:
+        film: list[np.ndarray] = []
+        for episode, goal in zip(states[:SHOWN], env.draw(goals[:SHOWN], VIDEO_SIZE), strict=True):
+            film += [np.hstack([frame, goal]) for frame in env.draw(episode, VIDEO_SIZE)]
+            each_step()
+        try:
+            write_video(video, film, fps=20)
+        except OSError:
+            each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
+            raise
+    return {f"eval/{tag}": float(value) for tag, value in score.items()}
+
+
+@torch.no_grad()
+def pictures(learner: Learner) -> dict[str, Tensor]:
+    """For TensorBoard, each [channels, H, W]."""
+    agent, env, rng = learner.agent, learner.env, learner.rng(EVAL_STREAM)
+    # A log scale, with the second coordinate upward. Black cells were never visited.
+    images = dict(coverage=(learner.visits.log1p() / learner.visits.max().log1p()).T.flip(0)[None])
+    if agent.pixels:
+        goals = env.observe(evaluation_goals(env, SHOWN)).to(agent.device)
+        decoded = agent.observations(agent.model.decode(agent.model.encode(agent.frames(goals))))
+        proposed = propose_goals(learner, env.observe(env.start(4 * SHOWN, rng)), rng)
+        for name, obs in dict(reconstructions=torch.cat([goals, decoded]), proposed_goals=proposed).items():
+            images[name] = obs.unflatten(0, (-1, SHOWN)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+    # Enlarged here, since a browser would blur them.
+    return {
+        name: F.interpolate(image[None].cpu(), scale_factor=math.ceil(512 / image.shape[2]))[0]
+        for name, image in images.items()
+    }
+
+
+def record_evaluation(learner: Learner, run: "Run") -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"), own_random_numbers(learner.args):
+        score = evaluate(learner.agent, learner.env, run.dir / "videos" / f"{learner.step}.mp4", run.safe_point)
+        for name, image in pictures(learner).items():
+            run.writer.add_image(f"images/{name}", image, learner.step)
+    learner.score, learner.eval_due = score | coverage(learner.visits), False
+    run.log(learner.score)
+    tqdm.write(describe(learner.step, learner.score))
+    if score["eval/episodic_return"] > learner.best_return:
+        learner.best_return = score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+# ---- Environment ----
+
+WORLDS: dict[str, type[World]] = {"maze": Maze, "occluded-maze": OccludedMaze, "reacher": Reacher}
+COVERAGE_BINS = 8  # along each of the two coordinates
+
+
+def world_of(env_id: str) -> type[World]:
+    if env_id not in WORLDS:
+        raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}")
+    return WORLDS[env_id]
+
+
+def make_env(args: Args) -> World:
+    try:
+        return world_of(args.env_id)(args)
+    except WorldError as error:
+        raise UserError(error) from error
+
+
+def count_visits(coordinates: np.ndarray) -> Tensor:
+    """[..., 2] to a histogram, [bins, bins]."""
+    counts, _ = np.histogramdd(coordinates.reshape(-1, 2), COVERAGE_BINS, [(-1, 1)] * 2)
+    return torch.from_numpy(counts)
+
+
+def coverage(visits: Tensor) -> dict[str, float]:
+    share = visits / visits.sum()
+    entropy, distance = torch.special.entr(share).sum().item(), (share - 1 / share.numel()).abs().sum().item() / 2
+    values = dict(entropy=entropy, kl=math.log(share.numel()) - entropy, total_variation=distance)
+    return {f"coverage/{name}": value for name, value in values.items()}
+
+
+# ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
+
+# ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
+import collections
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import json
+import os
+import platform
+import random
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import typing
+import weakref
+import zipfile
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from decimal import Decimal
+from types import GenericAlias
+
+from filelock import FileLock, Timeout
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
+AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
+SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
+
+
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+@contextmanager
+def short_errors() -> typing.Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        sys.exit("error: out of memory: lower --batch-size, or the size of the networks, the frames or the replay")
+
+
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
+
+
+# -- Flags and settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(words: list[str]) -> int:
+    """An int that may be typed as 1e6."""
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+def annotations(kind: type) -> typing.Iterator[tuple[str, Any]]:
+    """What stands beside the type of each field: its bounds, or tyro's options."""
+    for name, hint in typing.get_type_hints(Flags, include_extras=True).items():
+        notes = (note for part in (hint, *typing.get_args(hint)) for note in getattr(part, "__metadata__", ()))
+        yield from ((name, note) for note in notes if isinstance(note, kind))
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    if {"-h", "--help"} & set(argv):
+        show_help(parse_flags([word for word in argv if word not in ("-h", "--help")]))
+    registry = tyro.constructors.ConstructorRegistry()
+    count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
+    registry.primitive_rule(lambda field: count if field.type is int else None)
+    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    names = {flag(name): name for name in values}
+    names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
+    names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names
+    typed = {names.get(word.split("=")[0].replace("_", "-")) for word in argv}
+    return {name: value for name, value in values.items() if name in typed}
+
+
+def show_help(flags: dict[str, Any]) -> None:
+    """A group for each comment that heads some fields, with the defaults that follow from the typed flags."""
+    with redirect_stdout(io.StringIO()):
+        defaults = vars(Flags()) | vars(make_args(**flags))
+    hints, title, groups = typing.get_type_hints(Flags, include_extras=True), "", {"Usual": list[Any]()}
+    line = r'\n\n    # (.+)|^    (\w+): .*?(?:  # (.+)|\n    """((?s:.*?))""")?$'  # a heading, or a field and its help
+    for heading, name, *texts in re.findall(line, inspect.getsource(Args) + inspect.getsource(Flags), re.MULTILINE):
+        title = heading or title
+        if name in hints:
+            hint: Any = Annotated[hints.pop(name), tyro.conf.arg(help=" ".join("".join(texts).split()))]
+            default = dataclasses.field(default_factory=partial(defaults.get, name))
+            groups.setdefault("Usual" if name in USUAL_FLAGS else title, []).append((name, hint, default))
+    section, named = partial(dataclasses.make_dataclass, "_"), partial(tyro.conf.arg, help="")
+    layout: Any = GenericAlias(tuple, tuple(Annotated[section(groups[name]), named(name=name)] for name in groups))
+    tyro.cli(layout, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+
+
+def check_bounds(args: Args) -> None:
+    for name, interval in ((name, note) for name, note in annotations(str) if note.startswith(("[", "("))):
+        value, (low, high) = getattr(args, name, None), map(float, interval[1:-1].split(","))
+        closed_ends = [low] * interval.startswith("[") + [high] * interval.endswith("]")
+        if value is not None and not (low < value < high or value in closed_ends):
+            raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    for name, value in vars(args).items():
+        if not isinstance(value, bool | int | float | str | list | tuple | dict | None):
+            raise UserError(f"args.json cannot hold a {type(value).__name__}: make {flag(name)} a number or a str")
+    if args.snapshot and not args.eval_only:
+        raise UserError("--snapshot goes with --eval-only")
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those in a run's args.json, and for each field that was added since, the value that behaves as the run did."""
+    with suppress(ValueError, AttributeError):
+        settings, defaults = json.loads((folder / "args.json").read_bytes()), vars(Args())
+        if settings.keys() >= {"preset", "env_id", "seed", "total_timesteps"}:
+            tuples = {name for name in settings if isinstance(defaults.get(name), tuple) and settings[name] is not None}
+            new = [field for field in dataclasses.fields(Args) if field.name not in settings]
+            added = {field.name: field.metadata.get("before", defaults[field.name]) for field in new}
+            return settings | {name: tuple(settings[name]) for name in tuples}, added
+    raise UserError(f"{folder / 'args.json'} is damaged: restore it, or use another --run-dir")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not Path(run_dir, "args.json").exists():
+        return {}
+    settings, added = read_settings(Path(run_dir))
+    if unknown := sorted(settings.keys() - vars(Args()).keys()):
+        raise UserError(f"{run_dir} is from another script, which has {flag(unknown[0])}: open it with that one")
+    return settings | added
+
+
+def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if stored := stored_settings(flags.get("run_dir")):
+        for name, value in read_settings(Path(flags["run_dir"]))[1].items():
+            print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    if flags.get("seed") == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
+    if flags.get("eval_only"):
+        if not stored:
+            raise UserError("--eval-only needs a --run-dir that holds a run")
+        stored.update(device="auto", compile=False, track=False, capture_video=False)
+    return flags, stored
+
+
+def check_settings(args: Args, free: set[str]) -> None:
+    old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
+    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
+        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+# -- The device, and the global random generators
+
+PAUSED_GENERATORS: list[dict[str, Any]] = []  # training's, while an evaluation draws its own numbers
+
+
+def chosen_device(args: Args) -> torch.device:
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device)
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63:
+        raise UserError("--seed must be below 2 ** 63")
+    try:
+        device = chosen_device(args)
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=device)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {args.device} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    seed_generators(args.seed)
+    return device
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    states = dict(python=random.getstate(), numpy=np.random.get_state(), cpu=torch.get_rng_state())
+    return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    setters: dict[str, Any] = dict(python=random.setstate, numpy=np.random.set_state, cpu=torch.set_rng_state)
+    setters.setdefault(device.type, lambda state: getattr(torch, device.type).set_rng_state(state, device))
+    for name, setter in setters.items():
+        if states.get(name) is not None:
+            setter(states[name])
+
+
+@contextmanager
+def own_random_numbers(args: Args) -> typing.Iterator[None]:
+    """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
+    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
+    seed_generators(args.seed + 1)
+    try:
+        yield
+    finally:
+        set_generators(PAUSED_GENERATORS.pop(), chosen_device(args))
+
+
+# -- What a checkpoint holds
+
+PLAIN = (bool, int, float, str, bytes, type(None))
+MODULE_INTERNALS = set(vars(nn.Module()))
+
+
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple | set | collections.deque):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+
+
+def is_data(value: Any) -> bool:
+    return all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | np.generic) for leaf in leaves(value))
+
+
+def packed(value: Any) -> Any:
+    """Data in the few types that torch.load takes without running code. A tuple's first item may name another."""
+    if isinstance(value, np.ndarray | np.generic):
+        np.save(buffer := io.BytesIO(), value, allow_pickle=False)
+        return "<numpy>", buffer.getvalue()
+    if isinstance(value, Tensor):
+        return value.detach() if value.is_cpu else ("<device>", value.detach())
+    if isinstance(value, dict):
+        return {packed(key): packed(item) for key, item in value.items()}
+    if isinstance(value, set | collections.deque):
+        return ("<set>", packed([*value])) if isinstance(value, set) else ("<deque>", packed([*value]), value.maxlen)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(packed, value))
+    if type(value) not in PLAIN:
+        raise UserError(f"a checkpoint cannot hold a {type(value).__name__}: keep numbers, text, arrays or tensors")
+    return value
+
+
+def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
+    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    again = partial(restored, device=device, filled=filled)
+    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    match saved, current:
+        case ("<numpy>", content), _:
+            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+        case ("<set>", items), _:
+            return set(again(items, None))
+        case ("<deque>", items, length), _:
+            return collections.deque(again(items, None), length)
+        case ("<device>", tensor), _:
+            return again(tensor.to(device), current)
+        case Tensor(), Tensor() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not current.equal(saved.to(current.device)):
+                current.detach().copy_(saved)
+            return current
+        case dict(), _:
+            refill = current if isinstance(current, dict) else {}
+            entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
+            refill.clear()
+            refill.update(entries)
+            filled.add(id(refill))
+            return refill
+        case list() | tuple(), _:
+            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            return getattr(current, "_make", type(saved))(map(again, saved, old))
+    return current if type(current) is type(saved) in PLAIN and current == saved else saved
+
+
+class State:
+    """Finds a learner's state by looking: each of its attributes, and of what they hold, under a path like `agent.x`.
+
+    Data is saved as it is. A part tells its own state: a network, an optimiser, a scheduler, a generator or a replay.
+    Other objects are looked into. Only code, and the attributes that a class lists in `NOT_SAVED`, are left out.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self.learner, self.device, self.seen = learner, chosen_device(learner.args), {id(learner)}
+        self.parts, self.replays = dict[str, Any](), dict[str, Any]()
+        self.data, self.holders = dict[str, tuple[Any, Any]](), dict[str, Any]()  # where each datum lies, and its key
+        self.look_into(learner, "")
+
+    def look_into(self, owner: Any, prefix: str) -> None:
+        self.holders[prefix] = holder = (
+            owner if isinstance(owner, dict | list | tuple | collections.deque) else vars(owner)
+        )
+        left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
+        if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
+            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
+            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
+                self.seen.add(id(child))
+                self.look_into(child, f"{prefix}{name}.")
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            is_code = inspect.isroutine(value) or isinstance(value, partial | type)
+            if key in left_out or id(value) in self.seen or is_code:
+                continue
+            if is_data(value):
+                self.data[f"{prefix}{key}"] = holder, key
+            elif not isinstance(value, Args | Path | torch.device | torch.dtype):
+                self.look_at(value, f"{prefix}{key}")
+
+    def look_at(self, value: Any, path: str) -> None:
+        self.seen.add(id(value))
+        is_replay = hasattr(value, "prune") and hasattr(value, "folder")
+        if is_replay and value.folder is not None:
+            self.replays[path] = value
+        if isinstance(value, np.random.Generator | torch.Generator) or hasattr(value, "state_dict"):
+            self.parts[path] = value
+            if not (is_replay or isinstance(value, nn.Module)):
+                return
+        is_plain_object = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+        if not (is_plain_object or isinstance(value, nn.Module | dict | list | tuple | collections.deque)):
+            raise UserError(f"a checkpoint cannot hold {path}: give it a state_dict, or list it in NOT_SAVED")
+        self.look_into(value, f"{path}.")
+
+    def save(self, run_dir: Path) -> dict[str, Any]:
+        state = {path: packed(holder[key]) for path, (holder, key) in self.data.items()}
+        state |= {"<data>": list(self.data), "<parts>": list(self.parts)}
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                state[path] = part.state_dict()
+            elif isinstance(part, np.random.Generator):
+                state[path] = packed(part.bit_generator.state)
+            else:
+                state[path] = packed(part.get_state() if isinstance(part, torch.Generator) else part.state_dict())
+        state |= {f"{path} files": part.save(run_dir / (part.folder or path)) for path, part in self.replays.items()}
+        return state | {"<generators>": packed((PAUSED_GENERATORS or [generator_states(self.device)])[0])}
+
+    def load(self, state: dict[str, Any], run_dir: Path) -> None:
+        """Format 1 has no lists of paths, and is taken once the learner has renamed its entries."""
+        unpack = partial(restored, device=self.device, filled=set())
+        differing = self.parts.keys() ^ state.get("<parts>", self.parts.keys() & state)
+        for path in state.get("<data>", self.data.keys() & state):  # some may have been first set during training
+            key = path.split(".")[-1]
+            holder, key = self.data.get(path) or (self.holders.get(path.removesuffix(key), ()), key)
+            if path not in self.data and not isinstance(holder, dict):
+                differing.add(path)
+            elif path not in self.data and key not in holder:
+                holder[key] = unpack(state[path], None)
+            elif path in self.data and (value := unpack(state[path], holder[key])) is not holder[key]:
+                holder[key] = value
+        if differing:
+            raise UserError(f"only one of the script and the checkpoint has {min(differing)}: {AFTER_AN_EDIT}")
+        for path, (holder, key) in self.data.items():
+            if "<data>" in state and path not in state and holder[key] is not None:
+                print(f"note: the checkpoint is older than {path}, which starts afresh")
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                load_every_weight(part, state[path])
+            elif isinstance(part, np.random.Generator):
+                part.bit_generator.state = unpack(state[path], None)
+            else:
+                load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
+                load(unpack(state[path], None))
+        for path, part in () if self.learner.finished else self.replays.items():  # a finished run's may be deleted
+            part.load(run_dir / (part.folder or path), state[f"{path} files"])
+        format_1 = dict(cpu=state.get("cpu_rng", state.get("rng")), cuda=state.get("cuda_rng"))
+        set_generators(unpack(state.get("<generators>", format_1), None), self.device)
+
+    def prune(self, run_dir: Path) -> None:
+        for path, part in self.replays.items():
+            part.prune(run_dir / (part.folder or path))
+
+    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a checkpoint has this optimiser, and all that it trains."""
+        held = [leaf for holder, key in self.data.values() for leaf in leaves(holder[key])]
+        held += [weight for part in self.parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        return id(optimizer) in self.seen and {*map(id, trained)} <= {*map(id, held)}
+
+
+# -- Files of weights
+
+
+def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
+    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
+        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    path.parent.mkdir(exist_ok=True)
+    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if backup and path.exists():
+        path.replace(backup)
+    partial_path.replace(path)
+
+
+def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] > FORMAT:
+                raise UserError(f"{path} has the newer format {state['format']}: update this script")
+            restore(state)
+            return path
+        except UserError:
+            raise
+        except Exception as error:  # damage can show as nearly any exception
+            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
+    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+def load_saved(source: Path, snapshot: str | None = None) -> tuple[dict[str, Any], Path]:
+    """The content of a file of weights, or of a run directory's checkpoint or snapshot, and the file that was read."""
+    if snapshot and not (source / snapshot).is_file():
+        found = ", ".join(str(path.relative_to(source)) for path in sorted(source.rglob("*.pt")))
+        raise UserError(f"{source} has no {snapshot}: give --snapshot one of {found}")
+    files = [source / name for name in ([snapshot] if snapshot else CHECKPOINTS)] if source.is_dir() else [source]
+    if not (files := [path for path in files if path.exists()]):
+        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
+    state: dict[str, Any] = {}
+    return state, load_first_whole(files, state.update)
+
+
+def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(saved)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
+
+
+def note_changed_script(run_dir: Path) -> None:
+    if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
+        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
+
+
+# -- The run directory
+
+
+class Run:
+    """The run directory: its lock, logs and checkpoints."""
+
+    def __init__(self, args: Args, learner: Any) -> None:
+        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
+        self.started, self.seconds = time.monotonic(), dict[str, float]()
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir, self.held_optimizers = Path(args.run_dir or Path(args.work_dir, name)), weakref.WeakSet[Any]()
+
+    @contextmanager
+    def open(self) -> typing.Iterator["Run"]:
+        """Claims the directory, and restores the learner from its checkpoint, if any."""
+        try:
+            with ExitStack() as stack:
+                self.make_directory()
+                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
+                self.resume()
+                print(f"run directory: {self.dir}", flush=True)
+                if not self.learner.finished:
+                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                        stack.callback(signal.signal, number, previous)
+                    stack.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
+                    self.open_logs(stack)
+                    self.safe_point()
+                yield self
+        except Timeout:
+            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
+        except OSError as error:
+            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer not in self.held_optimizers and not getattr(optimizer, "temporary", False):
+            if not State(self.learner).holds(optimizer):
+                raise UserError(
+                    f"no checkpoint would hold this {type(optimizer).__name__}: make it, and all that it trains, "
+                    "attributes of the agent in Agent.__init__. If it may start afresh, set its `temporary` to True"
+                )
+            self.held_optimizers.add(optimizer)
+
+    def make_directory(self) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
+        except FileExistsError:
+            if self.args.run_dir or not self.dir.exists():
+                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
+            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
+            self.make_directory()
+
+    def resume(self) -> None:
+        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
+        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
+        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
+        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
+            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
+        if found:
+            note_changed_script(self.dir)
+            if load_first_whole(found, self.restore) != found[0]:
+                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+        else:
+            write_atomically(self.dir / "script.py", SOURCE)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        own = state.get("<run>", state)  # format 1 has these beside the learner's
+        self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
+
+    def open_logs(self, stack: ExitStack) -> None:
+        args, step = self.args, self.learner.step
+        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
+        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
+        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
+        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
+        with suppress(OSError):
+            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
+            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
+            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        if args.track:
+            import wandb
+
+            if not (id_file := self.dir / "wandb_id").exists():
+                write_atomically(id_file, secrets.token_hex(8).encode())
+            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
+            self.wandb = stack.enter_context(
+                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            )
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, float]) -> None:
+        step, seconds = self.learner.step, time.monotonic() - self.started
+        values = values | {"charts/SPS": step / seconds} | self.seconds
+        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
+        self.log_file.flush()
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.args.track:
+            self.wandb.log(values | {"global_step": step})
+
+    @contextmanager
+    def timing(self, phase: str) -> typing.Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+
+    def keep_weights(self, name: str) -> None:
+        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+
+    def safe_point(self) -> None:
+        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
+        self.bar.update(self.learner.step - self.bar.n)
+        stop_signal = self.stop_signal
+        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            require_finite(**self.learner.agent.state_dict())
+            os.fsync(self.log_file.fileno())
+            self.writer.flush()
+            log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
+            state = self.learner.state_dict(self.dir)
+            state["<run>"] = dict(log_bytes=log_bytes, elapsed=elapsed, seconds=self.seconds)
+            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
+            self.learner.prune(self.dir)
+            self.saved_at = time.monotonic()
+        if stop_signal:
+            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            sys.exit(128 + stop_signal)
+
+
+# ---- End of shared text ----
+
+
+# ---- This script's command line: a flag beats a stored run, which beats the task's defaults and the preset ----
+
+Flags = Args
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(env_id="occluded-maze", lstm=True)`."""
+    flags, stored = typed_and_stored(flags)
+    args = checked(Args(**(stored or preset_defaults(flags)) | flags))
+    if unused := flags.keys() & without_effect(args):
+        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
+    return args
+
+
+def without_effect(args: Args) -> set[str]:
+    conditions = {
+        ("image_size", "conv_net"): args.encoder_type == "state",
+        ("conv_net", "latent_size", "beta", "density_samples"): args.goal_model != "vae",
+        ("halvings", "residual_blocks", "num_codes", "code_size"): args.goal_model != "vqvae",
+        ("prior_width", "prior_layers"): args.goal_model != "vqvae",
+        ("density_samples", "decoder_variance", "density_floor"): not args.skew_alpha,
+        ("warmup_model_updates",): not args.warmup_iterations,
+        ("goal_pool",): not args.proposed_fraction,
+        ("num_windows", "window_length"): not uses_windows(args),
+    }
+    return {name for names, idle in conditions.items() if idle for name in names}
+
+
+def checked(args: Args) -> Args:
+    check_bounds(args)
+    beta_at(args.beta, 0)
+    pixels, quantised = args.encoder_type == "pixel", args.goal_model == "vqvae"
+    if not -math.inf < args.target_entropy < math.log(2):
+        raise UserError("--target-entropy must be below ln 2, that of uniform actions")
+    if args.future_fraction + args.proposed_fraction > 1:
+        raise UserError("--future-fraction and --proposed-fraction must add up to at most 1")
+    if args.buffer_size < args.horizon * max(args.initial_episodes, args.episodes_per_iteration):
+        raise UserError("the replay cannot hold an iteration's episodes: raise --buffer-size")
+    if not pixels and (quantised or args.matching_weight or world_of(args.env_id).occluded):
+        raise UserError("the VQ-VAE, the occluder and the matching loss need frames: drop --encoder-type state")
+    if pixels and not quantised and (args.image_size % 12 or args.image_size < 24):
+        raise UserError("the VAE's convolutions do not fit: make --image-size a multiple of 12, from 24 up")
+    if quantised and args.image_size % 2 ** min(args.halvings, 64):
+        raise UserError("the VQ-VAE's convolutions do not fit: make --image-size a multiple of 2 ** --halvings")
+    if uses_windows(args) and not 2 <= args.window_length <= args.horizon + 1:
+        raise UserError("--window-length must lie between 2 and --horizon plus 1")
+    if args.contrastive_weight and args.window_length <= FAR_STEPS:
+        raise UserError(f"the contrastive loss needs distant frames: raise --window-length above {FAR_STEPS}")
+    return args
+
+
+# ---- This script's runs: starting, evaluating, and reading those of earlier releases ----
+
+
+def describe(step: int, score: dict[str, float]) -> str:
+    text = f"step {step}: return {score['eval/episodic_return']:.1f}, final distance {score['eval/final_distance']:.3f}"
+    text += f" (random policy {score['eval/random_final_distance']:.3f})"
+    if "coverage/entropy" in score:
+        text += f", coverage entropy {score['coverage/entropy']:.2f} of {2 * math.log(COVERAGE_BINS):.2f}"
+    return text
+
+
+def make_agent(args: Args, env: World, device: torch.device) -> Agent:
+    return Agent(env.observe(env.at(np.zeros((1, 2)))).shape[1:], env.action_size, args, device)
 
 
 def announce(learner: Learner) -> None:
@@ -1660,25 +1748,31 @@ def announce(learner: Learner) -> None:
     print(f"replay: {learner.replay.capacity:,} episodes, {learner.replay.nbytes / 1e9:.2f} GB when full")
 
 
-def train(args: Args) -> dict[str, float]:
-    """Train, or resume, and return the last evaluation."""
+def evaluate_saved(args: Args) -> dict[str, float]:
+    device, run_dir = set_up_torch(args), Path(args.run_dir or "")
+    check_settings(args, free={"seed", "num_eval_episodes"})
+    note_changed_script(run_dir)
     with closing(make_env(args)) as env:
-        learner = Learner(args, set_up_torch(args), env)
-        announce(learner)
-        with Run(args, learner).open() as run:
-            while not learner.finished:
-                (record_evaluation if learner.eval_due else train_step)(learner, run)
-                run.safe_point()
-    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
-    return learner.score
+        agent, (state, path) = make_agent(args, env, device), load_saved(run_dir, args.snapshot)
+        load_every_weight(agent, state["agent"])
+        score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    print(f"{describe(state['step'], score)}, from {path}")
+    return score
+
+
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of format 1, with its entries under today's paths."""
+    if "<parts>" in state:
+        return state
+    candidates, weights = state["skew"]
+    state = state | {"replay files": state["replay"], "replay.candidates": candidates, "replay.weights": weights}
+    return state | {f"agent.optimizers.{part}": saved for part, saved in enumerate(state["optimizers"])}
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with short_errors():
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
         (evaluate_saved if args.eval_only else train)(args)
-    except UserError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import inspect
 import math
+import random
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution, 
 from torch.nn.utils import parameters_to_vector
 
 import skewfit
+from solorl_tasks import goal_reacher
 
 CPU, FRAME = torch.device("cpu"), (3, 24, 24)
 AUXILIARY = "--lstm --contrastive-weight 1 --dynamics-weight 1"
@@ -109,6 +111,16 @@ def test_reacher_follows_dm_control_and_scores_its_fingertip(rng):
     assert torch.equal(frames[0], frames[2])
     assert (frames[0] - frames[1]).abs().max() > 50
     env.close()
+
+
+def test_a_missing_renderer_is_named_and_leaves_nothing(monkeypatch):
+    def choose_renderer(required):
+        raise ValueError("install a renderer")
+
+    monkeypatch.setattr(goal_reacher, "choose_renderer", choose_renderer)
+    with pytest.raises(SystemExit, match=r"^error: install a renderer"):
+        skewfit.main(["--env-id", "reacher"])
+    assert not list(Path().iterdir())
 
 
 def test_coverage_is_measured_against_uniform():
@@ -379,7 +391,7 @@ def test_each_update_moves_all_of_its_own_weights_and_no_others(flags):
 
 
 @pytest.mark.parametrize("flags", VARIANTS)
-def test_the_updates_trace_as_whole_graphs_and_never_read_from_the_device(flags, monkeypatch):
+def test_the_updates_trace_as_whole_graphs_and_never_read_from_the_device(flags, monkeypatch, fused_on_meta):
     compile_, results = torch.compile, []
     monkeypatch.setattr(
         torch, "compile", lambda loss, mode, fullgraph: compile_(loss, backend="eager", fullgraph=fullgraph)
@@ -482,6 +494,13 @@ class Killed(BaseException):
 )
 def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
     flags = f"--buffer-size 200 --warmup-model-updates 2 --model-updates 2 --updates-per-iteration 2 {flags}"
+    frames = skewfit.Agent.frames
+
+    def noisy_frames(agent, obs):
+        """As in a copy that draws from the global generators in every phase."""
+        return frames(agent, obs) + 0.01 * (torch.rand(()) + np.random.rand() + random.random())
+
+    monkeypatch.setattr(skewfit.Agent, "frames", noisy_frames)
     train(f"--run-dir unbroken {flags}")
     safe_point, kills = skewfit.Run.safe_point, set()
 
@@ -501,8 +520,23 @@ def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
         with suppress(Killed):
             train(f"--run-dir run {flags}")
             break
-    assert {caller for caller, *_ in kills} == {"play", "skew_replay", "encode_replay", "train"}
+    assert {caller for caller, *_ in kills} == {"play", "skew_replay", "encode_replay", "train_step", "train"}
     assert_same_run("run", "unbroken")
+
+
+def test_a_phase_that_may_start_over_draws_new_numbers_in_each_iteration():
+    learner, draws = collected(), []
+    for learner.iterations, stream in ((1, 0), (1, 0), (1, 1), (2, 0)):
+        with learner.repeatable(stream):
+            draws.append(torch.rand(()).item())
+    assert draws[0] == draws[1]
+    assert len(set(draws)) == 3
+
+
+def test_a_checkpoint_holds_the_skew_but_no_cached_latents():
+    train("--run-dir run", steps=100)
+    saved = {path for path in checkpoint("run") if path.startswith("replay.")}
+    assert saved == {"replay.candidates", "replay.weights"}
 
 
 def test_tensorboard_has_the_pictures_and_the_video_has_the_goals():
@@ -545,7 +579,8 @@ def test_the_paper_preset_has_the_published_sizes(model, size):
         ("--buffer-size 1e12", "--buffer-size"),
         ("--image-size 1.2e6", "--image-size"),
         ("--num-eval-episodes 1e12", "episodes"),
-        ("--latent-size 1e12", "memory"),
+        ("--latent-size 1e12", "--latent-size"),
+        ("--goal-model vqvae --prior-layers 1e9", "--prior-layers"),
     ],
 )
 def test_bad_settings_are_named_and_leave_nothing(flags, cause):

@@ -1,0 +1,76 @@
+"""What skewfit.py asks of a task."""
+
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+VIDEO_SIZE = 192
+
+
+class Settings(Protocol):
+    """The part of the script's `Args` that concerns a world."""
+
+    @property
+    def encoder_type(self) -> str: ...
+
+    image_size: int
+    horizon: int
+    capture_video: bool
+
+
+class WorldError(Exception):
+    """A world cannot be made on this machine. The message names the fix."""
+
+
+class World:
+    """A set of functions of N true states, [N, S]. The agent gets only what `observe` makes of them.
+
+    No checkpoint holds a world, so whatever changes during an episode belongs in the state.
+    """
+
+    action_size = 2  # actions lie between -1 and 1
+    action_repeat = 1
+    occluded = False
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of the script's `Args`, by preset
+
+    def __init__(self, args: Settings) -> None:
+        self.args = args
+
+    def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        raise NotImplementedError
+
+    def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def at(self, coordinates: np.ndarray) -> np.ndarray:
+        """The states at rest at these coordinates, [N, 2], which lie between -1 and 1."""
+        raise NotImplementedError
+
+    def coordinates(self, state: np.ndarray) -> np.ndarray:
+        """[..., S] to [..., 2]. Coverage and evaluation goals are uniform in these."""
+        raise NotImplementedError
+
+    def position(self, state: np.ndarray) -> np.ndarray:
+        """The point whose distance from the goal's is scored."""
+        return self.coordinates(state)
+
+    def features(self, state: np.ndarray) -> np.ndarray:
+        """What the agent observes with --encoder-type state."""
+        return self.coordinates(state)
+
+    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
+        """uint8 frames, [N, size, size, 3]."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    def observe(self, state: np.ndarray) -> Tensor:
+        if self.args.encoder_type == "state":
+            return torch.tensor(self.features(state), dtype=torch.float32)
+        return torch.from_numpy(self.draw(state, self.args.image_size)).permute(0, 3, 1, 2).contiguous()
+
+    def distance(self, state: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(self.position(state) - self.position(goal), axis=-1)
