@@ -2,38 +2,24 @@
 
     python dreamer.py
 
-That learns cartpole-swingup from state in under 30 minutes on one CPU core; three seeds scored 817, 849 and 857.
-`--preset paper` is the agent behind the published dm_control curves, with the current networks and with one
-environment for its sixteen. The default preset departs from it in
-- what it sees: longer action repeats, and small, cheaply rendered frames less their mean, through MLPs;
-- its networks: small, with LayerNorm and half the two-hot bins;
-- its updates: fewer, on short sequences, at a far higher learning rate and with more weight on the decoder;
-- its policy: a shorter horizon, a lower discount, a slower actor and a larger entropy bonus.
-docs/dreamer.md gives the flag and the reason for each, and explains training from stored episodes.
+Top to bottom:
+- Settings: `Args` and the presets. A new field is a new flag.
+- Networks, then the targets and the optimiser.
+- Agent: `world_model_losses`, `behaviour_losses`, their sum in `loss`, and `update`. A network, optimiser or counter
+  that is an attribute of it is saved.
+- Training: `collect`, `train_step`, `train` and `evaluate`.
+- Environment: the wrappers and `make_env`.
+- Below the ruled line, the command line, the run directory and the reading of stored episodes.
+
+docs/dreamer.md has the scores, where the default preset departs from the paper, and how to train offline.
 To learn from a text or video prompt instead of a reward, see genrl.py.
 """
 
 import copy
-import ctypes
-import dataclasses
-import importlib.metadata
-import importlib.util
-import io
-import json
 import math
-import os
-import platform
-import re
-import secrets
-import signal
-import subprocess
-import sys
-import time
-import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import partial
 from itertools import chain, pairwise
@@ -45,167 +31,102 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 from common.episodes import Dataset, EpisodeFile, Rows, write_episode
-from common.replay import SequenceReplay, Sequences, free_bytes
+from common.replay import SequenceReplay, Sequences
 from common.video import choose_renderer, write_video
 
+# ---- Settings ----
 
-class UserError(Exception):
-    """Something the user can fix. It is shown without a traceback."""
-
-
-def parse_count(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(Decimal(words[0]))
-
-
-Count = Annotated[  # an int that may be typed as 1e6
-    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
-]
+# An interval beside a type is checked. A plain int or float may have any value.
+Count = Annotated[int, "[0, inf)"]
+Size = Annotated[int, "[1, inf)"]
+Weight = Annotated[float, "[0, inf)"]
+Positive = Annotated[float, "(0, inf)"]
+Share = Annotated[float, "[0, 1]"]
 
 
 @dataclass
 class Args:
-    """DreamerV3, online or from stored episodes. The defaults shown are the fast preset's, on cartpole from state."""
+    """DreamerV3, online or from stored episodes."""
 
-    preset: Literal["fast", "paper", "debug"] = "fast"
-    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
-    exp_name: str = Path(__file__).stem
-    """the name of this experiment"""
-    seed: int = 1
-    """the seed of the whole run; -1 draws one"""
-    device: str = "auto"
-    """auto (CUDA if present), cpu, cuda:N or mps"""
-    threads: int = 1
-    """torch's CPU threads; 0 leaves the choice to torch"""
-    compile: bool = False
-    """compile the loss, with CUDA graphs on a GPU"""
-    track: bool = False
-    """also log to Weights & Biases"""
-    wandb_project_name: str = "solorl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    capture_video: bool = False
-    """save each evaluation's best and worst episodes, and open-loop predictions, as mp4 files"""
-    run_dir: str | None = None
-    """where the run's files go; a run found there is resumed"""
-    work_dir: str = "runs"
-    """the folder for new runs, when --run-dir is not given"""
-    eval_only: bool = False
-    """evaluate the run in --run-dir and change nothing"""
-    snapshot: str | None = None
-    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/50000.pt"""
-    keep_every: Count = 0
-    """environment steps between numbered snapshots of the weights; 0 keeps none"""
-    checkpoint_seconds: float = 60.0
-    """seconds between checkpoints"""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """of the matrix products; auto is bfloat16 on a GPU that has it"""
+    # Run
+    preset: Literal["fast", "paper", "debug"] = "fast"  # fast learns in minutes on a CPU; debug is a smoke test
+    exp_name: str = Path(__file__).stem  # the name of this experiment
+    seed: Count = 1  # the seed of the whole run; -1 draws one
+    device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
+    compile: bool = False  # compile the loss, with CUDA graphs on a GPU
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "solorl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    capture_video: bool = False  # film each evaluation's best and worst episodes, and open-loop predictions
+    run_dir: str | None = None  # where the run's files go; a run found there is resumed
+    work_dir: str = "runs"  # the folder for new runs, when --run-dir is not given
+    eval_only: bool = False  # evaluate the run in --run-dir, and change no training state
+    snapshot: str | None = None  # with --eval-only: other weights in the run directory, such as best.pt
+    keep_every: Count = 0  # environment steps between numbered snapshots of the weights; 0 keeps none
+    checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of matrix products; auto is bfloat16 if a GPU has it
 
     # Task
     env_id: str = "dm_control/cartpole-swingup-v0"
     """any Gymnasium environment with continuous or discrete actions; with --data-dir, 'none' evaluates nothing"""
-    encoder_type: Literal["pixel", "state"] = "state"
-    """what the agent observes"""
-    sensors: str = ""
-    """the entries of a dict observation that make the state, in order and joined by commas; the default is all"""
-    action_repeat: int = 8
-    """environment steps per agent step; the default depends on the task"""
-    image_size: int = 32
-    """the side of the frames that the agent sees"""
-    render_size: int = 64
-    """the side at which dm_control draws them"""
-    cheap_render: bool = True
-    """render dm_control with coarse shapes and no shadows, reflections or sky"""
-    frame_stack: int = 1
-    """frames seen at once"""
-    random_shift: int = 0
-    """move each training sequence by up to this many pixels"""
+    encoder_type: Literal["pixel", "state"] = "state"  # what the agent observes
+    sensors: str = ""  # the entries of a dict observation that make the state, in order, joined by commas; or else all
+    action_repeat: Size = 8  # environment steps per agent step; the default depends on the task
+    image_size: Annotated[int, "[1, 8192]"] = 32  # the side of the frames that the agent sees
+    render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
+    cheap_render: bool = True  # render dm_control with coarse shapes and no shadows, reflections or sky
+    frame_stack: Annotated[int, "[1, 1e4]"] = 1  # frames seen at once
+    random_shift: Annotated[int, "[0, 1e6]"] = 0  # move each training sequence by up to this many pixels
 
-    # Data and snapshots
-    save_episodes: Literal["none", "train", "eval", "all"] = "none"
-    """write these episodes as .npz files in the run directory"""
-    data_dir: str | None = None
-    """train offline, from every .npz episode below this folder"""
-    data_limit: Count = 0
-    """read only the last files, with at most this many rows in all; 0 reads everything"""
-    relabel_rewards: bool = False
-    """compute the task's rewards from the data's `physics`, as ExORL does"""
-    init_from: str | None = None
-    """start with the weights of another run: its directory, or a .pt file in it"""
+    # Data and weights
+    save_episodes: Literal["none", "train", "eval", "all"] = "none"  # write these as .npz files in the run directory
+    data_dir: str | None = None  # train offline, from every .npz episode below this folder
+    data_limit: Count = 0  # read only the last files, with at most this many rows in all; 0 reads everything
+    relabel_rewards: bool = False  # compute the task's rewards from the data's `physics`, as ExORL does
+    init_from: str | None = None  # start with the weights of another run: its directory, or a .pt file in it
     reset: str = ""
     """parts that start afresh all the same, joined by commas: world_model (or its dynamics, reward), actor, critic"""
-    freeze: str = ""
-    """parts that do not learn, named in the same way"""
+    freeze: str = ""  # parts that do not learn, named in the same way
 
-    # Schedule, in environment steps
-    total_timesteps: Count = 100_000
-    """the step budget, action repeat included; offline, as many updates are made as online"""
-    learning_starts: Count = 4_000
-    """steps before the first update"""
-    eval_every: Count = 20_000
-    """steps between evaluations; the last step always has one"""
-    log_every: Count = 1_000
-    """steps between logs of the losses"""
-    num_eval_episodes: int = 10
-    """episodes per evaluation"""
+    # Schedule
+    total_timesteps: Size = 100_000
+    """the budget. All of these count environment steps, action repeat included; offline, as many updates are made"""
+    learning_starts: Count = 4_000  # steps before the first update
+    eval_every: Size = 20_000  # steps between evaluations; the last step always has one
+    log_every: Size = 1_000  # steps between logs of the losses
+    num_eval_episodes: Size = 10  # episodes per evaluation
 
-    # Networks
-    deter_dim: int = 128
-    """the size of the recurrent state, a multiple of 8"""
-    hidden_dim: int = 128
-    """the width of the MLPs and of the RSSM's layers"""
-    latents: int = 32
-    """random variables in the latent state"""
-    classes: int = 4
-    """the values that each takes, if categorical"""
-    latent_type: Literal["categorical", "gaussian"] = "categorical"
-    """their distribution"""
-    layer_norm: bool = True
-    """use LayerNorm for the paper's RMSNorm, which has no fused kernel on a CPU"""
-    image_net: Literal["mlp", "conv"] = "mlp"
-    """conv is the paper's; mlp reads and draws each frame's difference from the mean frame"""
-    conv_depth: int = 4
-    """the convolutions have 2, 3, 4 and 4 times this many channels"""
-    bins: int = 127
-    """an odd number of two-hot bins. Fewer cover less: 255 reach 4.9e8, and 127 reach 20,000"""
+    # Network
+    deter_dim: Annotated[int, "[1, 1e6]"] = 128  # the size of the recurrent state, a multiple of 8
+    hidden_dim: Annotated[int, "[1, 1e6]"] = 128  # the width of the MLPs and of the RSSM's layers
+    latents: Annotated[int, "[1, 1e6]"] = 32  # random variables in the latent state
+    classes: Annotated[int, "[1, 1e6]"] = 4  # the values that each takes, if categorical
+    latent_type: Literal["categorical", "gaussian"] = "categorical"  # their distribution
+    layer_norm: bool = True  # use LayerNorm for the paper's RMSNorm, which has no fused kernel on a CPU
+    image_net: Literal["mlp", "conv"] = "mlp"  # conv is the paper's; mlp reads and draws frames less their mean
+    conv_depth: Annotated[int, "[1, 1e6]"] = 4  # the convolutions have 2, 3, 4 and 4 times this many channels
+    bins: Annotated[int, "[3, 255]"] = 127  # an odd number of two-hot bins: 255 reach 4.9e8, and 127 reach 20,000
 
     # Learning
-    buffer_size: Count = 100_000
-    """observations in replay, online: one per agent step and one per reset"""
-    batch_size: Count = 16
-    """sequences per update"""
-    batch_length: int = 12
-    """agent steps per sequence"""
+    buffer_size: Size = 100_000  # observations in replay, online: one per agent step and one per reset
+    batch_size: Annotated[int, "[1, 1e7]"] = 16  # sequences per update
+    batch_length: Annotated[int, "[2, 1e6]"] = 12  # agent steps per sequence
     replay_context: bool = True
     """start each sequence from the latent state last seen there, instead of zeros. Checkpoints then hold them all"""
-    train_ratio: float = 128.0
-    """replayed steps per agent step; the default is 16 times the action repeat"""
-    learning_rate: float = 2e-3
-    """of all the networks but the actor"""
-    actor_rate: float = 0.25
-    """the actor's learning rate, as a share of that"""
-    warmup: Count = 100
-    """updates over which the learning rate rises from zero"""
-    reconstruction_weight: float = 10.0
-    """the weight of the decoder's loss"""
-    free_nats: float = 1.0
-    """the KL divergence that costs nothing"""
-    imagination_horizon: int = 10
-    """agent steps imagined from each replayed state"""
-    gamma: float = 0.97
-    """the discount per agent step"""
-    return_lambda: float = 0.95
-    """how far returns look ahead before they trust the critic"""
-    entropy_weight: float = 3e-3
-    """the weight of the actor's entropy bonus"""
+    train_ratio: Positive = 128.0  # replayed steps per agent step; in the fast preset, 16 times the action repeat
+    learning_rate: Positive = 2e-3  # of all the networks but the actor
+    actor_rate: Positive = 0.25  # the actor's learning rate, as a share of that
+    warmup: Count = 100  # updates over which the learning rate rises from zero
+    reconstruction_weight: Positive = 10.0  # the weight of the decoder's loss
+    free_nats: Weight = 1.0  # the KL divergence that costs nothing
+    imagination_horizon: Annotated[int, "[1, 1e5]"] = 10  # agent steps imagined from each replayed state
+    gamma: Annotated[float, "(0, 1]"] = 0.97  # the discount per agent step
+    return_lambda: Share = 0.95  # how far returns look ahead before they trust the critic
+    entropy_weight: Weight = 3e-3  # the weight of the actor's entropy bonus
 
 
 # fmt: off
@@ -227,395 +148,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_length=6, train_ratio=8.0, warmup=5, imagination_horizon=3,
     ),
 }
-PIXEL_ONLY = {"image_size", "render_size", "cheap_render", "frame_stack", "random_shift", "image_net", "conv_depth"}
-EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render", "sensors")
-WEIGHT_SETTINGS = {*SIZES["1M"], *EPISODE_SETTINGS, "latent_type", "encoder_type", "frame_stack", "gamma"}
 ACTION_REPEATS = dict(cartpole=8)  # other domains take 4, and other environments 1
+# The agent's attributes, under the names that --reset and --freeze take.
 DYNAMICS = ("encoder", "rssm", "decoder", "continue_head", "scaler")
 PARTS = dict(
     world_model=(*DYNAMICS, "reward_head"), dynamics=DYNAMICS, reward=("reward_head",), actor=("actor", "return_range"),
     critic=("critic", "slow_critic"),
 )
-USUAL_TASKS = dict(
-    acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
-    hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",
-    point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
-)
 # fmt: on
-
-
-# ---- Command line: a flag beats what the data or the starting run implies, which beats the preset ----
-
-NO_ENV = "none"
-
-
-@dataclass
-class Flags(Args):
-    __doc__ = Args.__doc__
-
-    domain_name: str | None = None
-    """a dm_control domain, instead of --env-id"""
-    task_name: str | None = None
-    """its task; the default is the domain's usual one"""
-    size: Literal["1M", "12M", "25M", "50M", "200M"] | None = None
-    """one of the paper's model sizes, instead of the preset's"""
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The flags that were typed, and only those."""
-    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
-    return {name: value for name, value in vars(tyro.cli(Flags, args=argv)).items() if name in names}
-
-
-def make_args(**flags: Any) -> Args:
-    """Resolve flags into settings, as in `make_args(domain_name="walker", seed=2)`."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    stored, eval_only, typed = stored_settings(flags.get("run_dir")), flags.get("eval_only"), set(flags)
-    if eval_only and not stored:
-        raise UserError("--eval-only needs a --run-dir that holds a run")
-    if flags.get("seed", -1) == -1:
-        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
-    if flags.keys() & {"domain_name", "task_name"}:
-        if "env_id" in flags:
-            raise UserError("give either --env-id or --domain-name and --task-name")
-        domain = flags.pop("domain_name", "cartpole")
-        if domain not in USUAL_TASKS:
-            raise UserError(f"unknown domain {domain}: choose from {', '.join(USUAL_TASKS)}")
-        flags["env_id"] = f"dm_control/{domain}-{flags.pop('task_name', USUAL_TASKS[domain])}-v0"
-
-    flags = SIZES.get(flags.pop("size", ""), {}) | flags
-    # A command that describes no experiment takes the stored one. Any other must describe it in full.
-    inherits = stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"})
-    defaults = stored if inherits else preset_defaults(flags, stored)
-    if eval_only:
-        defaults |= dict(device="auto", compile=False, track=False, capture_video=False)
-        if stored["env_id"] == NO_ENV and not dm_domain(flags.get("env_id", NO_ENV)):
-            defaults["action_repeat"] = 1
-    args = Args(**defaults | flags)
-    if args.encoder_type == "state" and (unused := typed & PIXEL_ONLY):
-        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect without --encoder-type pixel")
-    if args.learning_starts >= args.total_timesteps:
-        print("note: the budget ends before --learning-starts, so nothing will be learned")
-    return checked(args)
-
-
-def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    preset, env_id = flags.get("preset", Args.preset), flags.get("env_id", Args.env_id)
-    repeat = ACTION_REPEATS.get(dm_domain(env_id), 4)
-    defaults = vars(Args(action_repeat=repeat)) | PRESETS[preset] | ({} if dm_domain(env_id) else dict(action_repeat=1))
-    inherited = {}
-    if source := flags.get("init_from"):
-        folders = [Path(source), *Path(source).parents][:3]  # as far up as from snapshots/STEP.pt
-        found = (stored_settings(str(folder)) for folder in folders if (folder / "args.json").exists())
-        settings = stored or next(found, {})  # a run that has started no longer needs its source
-        inherited = {name: settings[name] for name in WEIGHT_SETTINGS & settings.keys() if settings[name] != NO_ENV}
-    if flags.get("data_dir"):
-        with data_errors():
-            data = Dataset(Path(flags["data_dir"]), max(0, flags.get("data_limit", 0)))
-            defaults |= guess_settings(data, inherited | flags) | inherited | known_settings(data)
-        defaults |= {name: inherited[name] for name in inherited.keys() & {"image_size"}}
-    else:
-        defaults |= inherited
-    if preset == "fast":  # so that a budget costs the same on every task
-        defaults["train_ratio"] = 16.0 * (defaults | flags)["action_repeat"]
-    for name in sorted(name for name in inherited if inherited[name] != (defaults | flags)[name]):
-        print(f"note: the weights of --init-from were learned with {flag(name)} {inherited[name]}")
-    return defaults
-
-
-def guess_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
-    """Other tools render in full, and repeat dm_control's actions twice, but for ExORL."""
-    pixels = flags.get("encoder_type", "pixel" if data.has_frames else "state") == "pixel"
-    env_id, keys = flags.get("env_id", NO_ENV), data.obs_keys(pixels)
-    # Remembered latent states could take more memory than the data.
-    settings: dict[str, Any] = dict(
-        env_id=NO_ENV, encoder_type="pixel" if pixels else "state", replay_context=False, cheap_render=False
-    )
-    if pixels:
-        settings["render_size"] = data.obs_shape(keys, pixels)[0]
-    elif env_id == NO_ENV and keys != ["observation"]:  # an environment that is named later must keep this order
-        settings["sensors"] = ",".join(keys)
-    if env_id == NO_ENV or dm_domain(env_id):
-        settings["action_repeat"] = 1 if "physics" in data.first.headers else 2
-    return settings
-
-
-def known_settings(data: Dataset) -> dict[str, Any]:
-    """Those stored in our own files. Gymnasium imports a module that an id names, which a file must not cause."""
-    settings, env_id = dict(data.about), data.about.get("env_id", "")
-    if env_id and (":" in env_id or not (dm_domain(env_id) or env_id in gym.registry)):
-        print(f"note: the data is from {settings.pop('env_id')}, which is used only if --env-id names it")
-    return settings
-
-
-@contextmanager
-def data_errors() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(error) from error
-
-
-def listed(names: str) -> list[str]:
-    return names.replace(",", " ").split()
-
-
-def modules_of(parts: str) -> set[str]:
-    """The agent's attributes that a --reset or --freeze names."""
-    names = listed(parts.replace("-", "_"))
-    if unknown := set(names) - PARTS.keys():
-        raise UserError(f"no part {min(unknown)!r} to reset or freeze: use {', '.join(PARTS)}")
-    return {module for name in names for module in PARTS[name]}
-
-
-def checked(args: Args) -> Args:
-    may_be_zero = {"seed", "threads", "keep_every", "checkpoint_seconds", "learning_starts", "random_shift", "warmup"}
-    may_be_zero |= {"data_limit", "free_nats", "return_lambda", "entropy_weight"}
-    for name, value in vars(args).items():
-        if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and name in may_be_zero)):
-            raise UserError(
-                f"{flag(name)} must be {'zero or more' if name in may_be_zero else 'positive'}, not {value}"
-            )
-    convolves = args.encoder_type == "pixel" and args.image_net == "conv"
-    frozen, reset = modules_of(args.freeze), modules_of(args.reset)
-    problems = {
-        "--gamma and --return-lambda must be at most 1": max(args.gamma, args.return_lambda) > 1,
-        f"--deter-dim must be a multiple of {BLOCKS}": args.deter_dim % BLOCKS,
-        "--bins must be odd, from 3 to 255": args.bins % 2 == 0 or not 3 <= args.bins <= 255,
-        "--batch-length must be at least 2": args.batch_length < 2,
-        "convolutions need an --image-size that is a multiple of 16": convolves and args.image_size % 16,
-        "--conv-depth must be even": convolves and args.conv_depth % 2,
-        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
-        "--reset and --freeze go with --init-from": (frozen or reset) and not args.init_from,
-        "--freeze leaves nothing to learn: name fewer parts": frozen == modules_of(",".join(PARTS)),
-        "--data-limit and --env-id none go with --data-dir": (args.data_limit or args.env_id == NO_ENV)
-        and not args.data_dir,
-        "--relabel-rewards needs --data-dir and a dm_control task": args.relabel_rewards
-        and not (args.data_dir and dm_domain(args.env_id)),
-        "saved episodes would join the data: keep the run outside --data-dir": args.data_dir
-        and args.save_episodes != "none"
-        and Path(args.run_dir or args.work_dir).resolve().is_relative_to(Path(args.data_dir).resolve()),
-        "offline there are no training episodes: use --save-episodes eval": args.data_dir
-        and args.save_episodes == "train",
-    }
-    for problem, found in problems.items():
-        if found:
-            raise UserError(problem)
-    return args
-
-
-# ---- Environment ----
-
-VIDEO_SIZE = 256
-FALLBACK_TIME_LIMIT = 1000
-
-
-def dm_domain(env_id: str) -> str:
-    """Empty for environments outside dm_control."""
-    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
-
-
-def uses_mujoco(env_id: str) -> bool:
-    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
-
-
-def has_images(env: gym.Env) -> bool:
-    space = env.observation_space
-    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
-
-
-class ActionRepeat(gym.Wrapper):
-    def __init__(self, env: gym.Env, repeat: int) -> None:
-        super().__init__(env)
-        self.repeat = repeat
-
-    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        rewards = []
-        for _ in range(self.repeat):
-            obs, reward, terminated, truncated, info = self.env.step(action)
-            rewards.append(float(reward))
-            if terminated or truncated:
-                break
-        return obs, sum(rewards), bool(terminated), bool(truncated), info | {"env_steps": len(rewards)}
-
-
-class UnitActions(gym.ActionWrapper):
-    """Maps flat actions in [-1, 1] onto the bounds. An unbounded side lies 2 from the other, or at -1 and 1."""
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        box = env.action_space
-        if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
-            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
-        has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
-        self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
-        self.high = np.where(has_high, box.high, self.low + 2)
-        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
-
-    def action(self, action: np.ndarray) -> np.ndarray:
-        scaled = self.low + (action.reshape(self.low.shape) + 1) / 2 * (self.high - self.low)
-        return scaled.clip(self.low, self.high).astype(self.low.dtype)
-
-
-class OneHotActions(gym.ActionWrapper):
-    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
-        super().__init__(env)
-        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
-
-    def action(self, action: np.ndarray) -> int:
-        return self.start + int(action.argmax())
-
-
-class States(gym.ObservationWrapper):
-    """Observes one vector. dm_control's sensors keep their own order, as in ExORL's data; Gymnasium sorts them."""
-
-    def __init__(self, env: gym.Env, sensors: list[str]) -> None:
-        super().__init__(env)
-        self.space = env.observation_space
-        spaces = self.space.spaces if isinstance(self.space, gym.spaces.Dict) else {}
-        if unknown := set(sensors) - spaces.keys():
-            raise UserError(f"the environment has no sensor {min(unknown)!r}: give --sensors some of {list(spaces)}")
-        self.sensors = sensors or list(getattr(env.unwrapped, "observation_spec", spaces.keys)() if spaces else [])
-        if self.sensors:
-            self.space = gym.spaces.Dict([(key, spaces[key]) for key in self.sensors])
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),), np.float32)
-
-    def observation(self, observation: Any) -> np.ndarray:
-        return np.asarray(gym.spaces.flatten(self.space, observation), np.float32)
-
-
-class Pixels(gym.ObservationWrapper):
-    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
-
-    def __init__(self, env: gym.Env, size: int) -> None:
-        super().__init__(env)
-        self.size, self.has_images = size, has_images(env)
-        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
-
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        image = torch.from_numpy(np.array(self.frame(observation))).permute(2, 0, 1)
-        return F.interpolate(image[None], self.size, mode="bilinear", antialias=True)[0].numpy()
-
-    def frame(self, observation: np.ndarray) -> Any:
-        return observation if self.has_images else self.env.render()
-
-
-class DmControlPixels(Pixels):
-    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
-
-    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
-        super().__init__(env, args.image_size)
-        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
-        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
-        visual = env.get_wrapper_attr("physics").model.vis
-        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
-        if args.cheap_render:
-            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        from dm_control.mujoco import Camera
-
-        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
-        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
-        return self.observation(obs), info
-
-    def frame(self, observation: np.ndarray) -> Any:
-        assert self.camera is not None
-        return self.camera.render(render_flag_overrides=self.render_flags)
-
-
-def make_env(args: Args) -> gym.Env:
-    pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
-    renders = pixels or args.capture_video
-    options: dict[str, Any] = dict(render_mode="rgb_array") if renders and domain else {}
-    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
-    if uses_mujoco(args.env_id):
-        try:
-            renderer = choose_renderer(required=renders)
-        except ValueError as error:
-            raise UserError(error) from error
-    if domain:
-        import shimmy  # noqa: F401 (registers the dm_control ids)
-        from dm_control.suite import quadruped
-
-        if renderer is None:
-            quadruped.Physics.contexts = None  # or its escape task opens a GL context at every reset
-        if args.env_id not in gym.registry:
-            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
-            choices = tasks or get_close_matches(args.env_id, gym.registry)
-            raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
-        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
-        if domain == "lqr":
-            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
-    try:
-        env = gym.make(args.env_id, disable_env_checker=True, **options)
-        if not domain and (args.capture_video or (pixels and not has_images(env))):
-            env.close()
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
-                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
-            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
-            env.reset(seed=0)
-            env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UserError(f"cannot make {args.env_id}: {error}") from error
-    if not pixels and not env.observation_space.is_np_flattenable:
-        raise UserError(
-            f"{args.env_id} has observations of no fixed size: use --encoder-type pixel, or another --env-id"
-        )
-    if env.spec and env.spec.max_episode_steps is None:
-        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
-    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
-    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
-    if not pixels:
-        return States(env, listed(args.sensors))
-    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
-
-
-class Shapes(NamedTuple):
-    obs: tuple[int, ...]
-    action_dim: int
-    discrete: bool
-
-
-def shapes_of(env: gym.Env) -> Shapes:
-    observations, actions = env.observation_space, env.action_space
-    assert observations.shape and actions.shape
-    return Shapes(observations.shape, actions.shape[0], isinstance(actions, gym.spaces.MultiBinary))
-
-
-class Episode:
-    """One episode in progress. Its seed and its actions are enough to rebuild all but the agent's latent state."""
-
-    def __init__(self, env: gym.Env, seed: tuple[int, ...]) -> None:
-        self.seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self.env, self.frames = env, [torch.tensor(env.reset(seed=self.seed)[0])]
-        self.actions, self.rewards = [torch.zeros(shapes_of(env).action_dim)], [0.0]  # that led to each frame
-        self.latent: Tensor | None = None
-        self.length, self.terminated, self.done = 0, False, False
-
-    def step(self, action: Tensor) -> int:
-        """Returns the environment steps taken."""
-        obs, reward, self.terminated, truncated, info = self.env.step(action.numpy())
-        self.frames.append(torch.tensor(obs))
-        self.actions.append(action)
-        self.rewards.append(float(reward))
-        self.length += info["env_steps"]
-        self.done = self.terminated or truncated
-        return info["env_steps"]
-
-    def stack(self, size: int, row: int = -1) -> Tensor:
-        """The frames up to a row, [K, ...]."""
-        return torch.stack([self.frames[max(0, row % len(self.frames) - back)] for back in reversed(range(size))])
-
-    def save(self, path: Path, args: Args) -> None:
-        row = torch.arange(len(self.frames))
-        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
-        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
-        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
 
 
 # ---- Networks ----
@@ -952,37 +492,50 @@ class ReturnRange(nn.Module):
         return (high - low).clamp(min=1)
 
 
-class LaProp(nn.Module):
+class LaProp(torch.optim.Optimizer):
     """Clips each gradient by its tensor's norm, divides by the running RMS, and only then applies momentum."""
 
     def __init__(self, weights: list[Tensor], learning_rates: list[float], warmup: int) -> None:
-        super().__init__()
-        self.weights, self.learning_rates, self.warmup = weights, learning_rates, warmup
-        self.sizes = [weight.numel() for weight in weights]
+        super().__init__([dict(params=[w], lr=rate) for w, rate in zip(weights, learning_rates, strict=True)], {})
+        self.weights, self.sizes, self.warmup = weights, [weight.numel() for weight in weights], warmup
         # One flat vector for all the tensors, since the small ones cost more in calls than in arithmetic.
-        self.momentum, self.square = (nn.Buffer(weights[0].new_zeros(sum(self.sizes))) for _ in range(2))
-        self.count = nn.Buffer(weights[0].new_zeros(()))
+        zeros = weights[0].new_zeros(sum(self.sizes))
+        self.state[weights[0]] = dict(momentum=zeros, square=zeros.clone(), count=zeros.new_zeros(()))
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor]) -> Tensor:
+    def step(self, gradients: Sequence[Tensor]) -> Tensor:  # type: ignore[override]
         """Returns the norm of the gradient before clipping."""
+        momentum, square, count = (self.state[self.weights[0]][name] for name in ("momentum", "square", "count"))
         norms, weight_norms = (torch.stack(torch._foreach_norm(list(each))) for each in (gradients, self.weights))
         excess = (norms / (0.3 * weight_norms.clamp(min=1e-3))).clamp(min=1)
         gradient = torch.cat([each.flatten() for each in torch._foreach_div(list(gradients), excess.unbind())])
-        warmed = (self.count / self.warmup).clamp(max=1) if self.warmup else 1
-        self.count.add_(1)
-        self.square.lerp_(gradient.square(), 1 - 0.999)
-        self.momentum.lerp_(gradient / ((self.square / (1 - 0.999**self.count)).sqrt_() + 1e-20), 1 - 0.9)
-        steps = (self.momentum * (warmed / (1 - 0.9**self.count))).split(self.sizes)
-        torch._foreach_mul_(steps, self.learning_rates)
+        warmed = (count / self.warmup).clamp(max=1) if self.warmup else 1
+        count.add_(1)
+        square.lerp_(gradient.square(), 1 - 0.999)
+        momentum.lerp_(gradient / ((square / (1 - 0.999**count)).sqrt_() + 1e-20), 1 - 0.9)
+        steps = (momentum * (warmed / (1 - 0.9**count))).split(self.sizes)
+        torch._foreach_mul_(steps, [group["lr"] for group in self.param_groups])
         torch._foreach_sub_(self.weights, [step.view_as(each) for step, each in zip(steps, self.weights, strict=True)])
         return norms.norm()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if len(state_dict["state"][0]["momentum"]) != sum(self.sizes):
+            raise UserError(f"the checkpoint's optimiser trained other weights than this one does: {AFTER_AN_EDIT}")
+        super().load_state_dict(state_dict)
 
 
 # ---- Agent ----
 
 
+class Shapes(NamedTuple):
+    obs: tuple[int, ...]
+    action_dim: int
+    discrete: bool
+
+
 class Agent(nn.Module):
+    NOT_SAVED = ("shapes", "frozen", "mixed", "compiled_loss")
+
     def __init__(self, shapes: Shapes, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.shapes, width = args, device, shapes, args.hidden_dim
@@ -1001,19 +554,21 @@ class Agent(nn.Module):
         self.critic, self.frozen = TwoHot(size, 3, args), modules_of(args.freeze)
         self.return_range = ReturnRange(rate=0.0) if "actor" in self.frozen else ReturnRange()
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        for module in self.modules():
+        for module in self.modules():  # networks go above this line
             if isinstance(module, NormAct):
                 module.subtracts_mean = args.layer_norm
         for name in self.frozen:
             getattr(self, name).requires_grad_(False)
-        self.to(device)
+        self.to(device)  # and an optimiser of their own, if they need one, below this
 
         suits_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.mixed = args.precision == "bfloat16" or (args.precision == "auto" and suits_bfloat16)
         self.compiled_loss = torch.compile(self.loss, mode="reduce-overhead", fullgraph=True) if args.compile else None
 
     def make_optimizer(self) -> LaProp:
-        args, weights = self.args, {name: p for name, p in self.named_parameters() if p.requires_grad}
+        """It descends `loss`, for every weight that no optimiser among the agent's attributes has taken."""
+        args, taken = self.args, taken_weights(self, State(self).parts.values())
+        weights = {name: p for name, p in self.named_parameters() if p.requires_grad and name not in taken}
         rates = [args.learning_rate * (args.actor_rate if name.startswith("actor.") else 1) for name in weights]
         return LaProp(list(weights.values()), rates, args.warmup)
 
@@ -1026,7 +581,7 @@ class Agent(nn.Module):
         return self.encoder(targets).unflatten(0, obs.shape[:2]), targets
 
     @torch.no_grad()
-    def act(self, episode: Episode, generator: torch.Generator | None = None) -> Tensor:
+    def act(self, episode: "Episode", generator: torch.Generator | None = None) -> Tensor:
         """Update the episode's latent state and choose an action, [A]. Evaluation brings its own random stream."""
         obs, action = (
             x[None, None].to(self.device) for x in (episode.stack(frame_stack(self.args)), episode.actions[-1])
@@ -1093,7 +648,7 @@ class Agent(nn.Module):
         )
 
     def loss(self, batch: Sequences) -> tuple[Tensor, dict[str, Tensor], Tensor]:
-        """The sum to descend, its terms with two statistics, and the posterior states."""
+        """The sum to descend, its terms with two statistics, and the posterior states. Each term is logged."""
         with self.autocast():
             terms, states = self.world_model_losses(batch)
             if not self.frozen >= {"actor", "critic"}:
@@ -1108,7 +663,7 @@ class Agent(nn.Module):
             torch.compiler.cudagraph_mark_step_begin()
         batch = replay.sample(self.args.batch_size)
         total, terms, states = (self.compiled_loss or self.loss)(batch)
-        terms["gradient_norm"] = optimizer.step(torch.autograd.grad(total, optimizer.weights))
+        terms["gradient_norm"] = optimizer.step(gradients_of(total, optimizer.weights, self))
         if "critic" not in self.frozen:
             slow, live = ([p.data for p in net.parameters()] for net in (self.slow_critic, self.critic))
             torch._foreach_lerp_(slow, live, SLOW_CRITIC_RATE)
@@ -1131,32 +686,454 @@ class Agent(nn.Module):
         return list(torch.cat(sides, 2).cpu().numpy())
 
 
-# ---- Run bookkeeping: the same text in every script ----
+# ---- Training ----
 
-FORMAT = 1
+TRAIN_STREAM, EVAL_STREAM = 0, 1
+OPEN_LOOP_STEPS = 50
+
+
+@dataclass
+class Learner:
+    """All that changes during training. A checkpoint holds every attribute of it, and of what it holds."""
+
+    args: Args
+    agent: Agent
+    optimizer: LaProp
+    replay: SequenceReplay
+    episode: "Episode | None"  # offline there is none
+    data_checksum: int | None
+    step: int = 0
+    episodes: int = 0
+    updates: int = 0
+    updates_owed: float = 0.0
+    eval_due: bool = False
+    best_return: float = -math.inf
+    losses: dict[str, float] = field(default_factory=dict)
+    score: dict[str, float] = field(default_factory=dict)
+    first_norms: dict[str, float] = field(default_factory=dict)  # of the weights that `optimizer` does not train
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not self.eval_due
+
+    def start_episode(self, env: gym.Env) -> "Episode":
+        self.episode = Episode(env, (self.args.seed, TRAIN_STREAM, self.episodes))
+        return self.episode
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        return State(self).save(run_dir)
+
+    def prune(self, run_dir: Path) -> None:
+        State(self).prune(run_dir)
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        state, self.step, self.eval_due = upgraded(state, self), state["step"], state["eval_due"]
+        if state["data_checksum"] != self.data_checksum:
+            if not self.finished:
+                raise UserError(f"the episodes in {self.args.data_dir} have changed: restore them, or use --init-from")
+            state = state | dict(replay=self.replay.state_dict())  # a finished run samples no more
+        if self.episode:
+            self.episodes = state["episodes"]
+            episode = self.start_episode(self.episode.env)
+            for action in state["episode.actions"][1:]:  # which brings the environment back to where it was
+                episode.step(action)
+        State(self).load(state, run_dir)
+
+
+def updates_per_step(args: Args) -> float:
+    """Per agent step."""
+    return args.train_ratio / (args.batch_size * args.batch_length)
+
+
+def collect(learner: Learner, episode: "Episode", run: "Run") -> None:
+    """Act once, and store what happened."""
+    args, replay = learner.args, learner.replay
+    action = learner.agent.act(episode)
+    if args.replay_context and episode.latent is not None:
+        replay.remember(torch.tensor([[replay.num_rows - 1]], device=replay.device), episode.latent[None])
+    learner.step += episode.step(action)
+    replay.add(action, episode.rewards[-1], episode.frames[-1], episode.terminated)
+    if episode.done:
+        run.log({"charts/episodic_return": sum(episode.rewards), "charts/episodic_length": episode.length})
+        if args.save_episodes in ("train", "all"):
+            episode.save(run.dir / "episodes" / "train" / f"{learner.episodes:06d}.npz", args)
+        learner.episodes += 1
+        replay.start_episode(learner.start_episode(episode.env).frames[0])
+
+
+def train_step(learner: Learner, run: "Run") -> None:
+    """Act once, unless offline, and learn from replay."""
+    args, agent, replay, before = learner.args, learner.agent, learner.replay, learner.step
+    with run.timing("collect"):
+        if learner.episode:
+            collect(learner, learner.episode, run)
+        else:
+            learner.step += args.action_repeat
+
+    with run.timing("update"):
+        if before >= args.learning_starts and replay.num_rows >= args.batch_length:
+            learner.updates_owed += updates_per_step(args)
+        losses: dict[str, Tensor] = {}
+        while learner.updates_owed >= 1:
+            if learner.updates == 0 and not agent.scaler.fitted:
+                agent.scaler.fit(replay.sample(64).obs[:, :, -1].flatten(0, 1))
+            losses = agent.update(replay, learner.optimizer)
+            learner.updates += 1
+            learner.updates_owed -= 1
+        if losses:  # read in one transfer
+            learner.losses = dict(zip(losses, torch.stack(list(losses.values())).tolist(), strict=True))
+            require_finite(**learner.losses)
+
+    def passed(interval: int) -> bool:
+        return interval > 0 and learner.step // interval > before // interval
+
+    if passed(args.log_every) and learner.losses:
+        run.log(learner.losses | {"charts/updates": learner.updates})
+    if passed(args.keep_every):
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    learner.eval_due = passed(args.eval_every) or learner.step >= args.total_timesteps
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    device = set_up_torch(args)
+    with ExitStack() as stack:
+        eval_env = None if args.env_id == NO_ENV else stack.enter_context(make_env(args))
+        # Offline, the environment only tells its spaces.
+        learner = make_learner(args, eval_env if args.data_dir else stack.enter_context(make_env(args)), device)
+        with Run(args, learner).open() as run:
+            while not learner.finished:
+                if learner.eval_due:
+                    record_evaluation(learner, eval_env, run)
+                else:
+                    train_step(learner, run)
+                run.safe_point()
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def evaluate(
+    agent: Agent, env: gym.Env, run_dir: Path, name: str, each_step: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Run the policy's likeliest action on fixed seeds, with a random stream of its own for the latent states."""
+    args, episodes = agent.args, []
+    with own_random_numbers(args):
+        for number in range(args.num_eval_episodes):
+            episodes.append(episode := Episode(env, (args.seed, EVAL_STREAM, number)))
+            generator = torch.Generator(agent.device).manual_seed(episode.seed)
+            while not episode.done:
+                episode.step(agent.act(episode, generator))
+                each_step()
+            if args.save_episodes in ("eval", "all") and not args.eval_only:
+                episode.save(run_dir / "episodes" / "eval" / f"{name}-{number}.npz", args)
+        returns = [sum(episode.rewards) for episode in episodes]
+        if args.capture_video:
+            film(agent, episodes[np.argmax(returns)], episodes[np.argmin(returns)], run_dir / "videos", name, each_step)
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    return {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+
+
+def film(
+    agent: Agent, best: "Episode", worst: "Episode", folder: Path, name: str, each_step: Callable[[], None]
+) -> None:
+    """Play two episodes again, since drawing them all would take far longer, and predict the best one's start."""
+    args, env = agent.args, best.env
+    step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
+    for rank, episode in dict(best=best, worst=worst).items():
+        env.reset(seed=episode.seed)
+        frames: list[Any] = []
+        for action in episode.actions[1:]:
+            env.step(action.numpy())
+            frames.append(env.render())
+            each_step()
+        save_video(folder / f"{name}-{rank}.mp4", frames, 1 / (step_seconds * args.action_repeat), each_step)
+    obs = torch.stack([best.stack(frame_stack(args), row) for row in range(min(len(best.frames), OPEN_LOOP_STEPS))])
+    frames = agent.open_loop(obs, torch.stack(best.actions[: len(obs)]))
+    save_video(folder / f"{name}-open-loop.mp4", frames, 10, each_step)
+
+
+def record_evaluation(learner: Learner, env: gym.Env | None, run: "Run") -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        if env:
+            learner.score = evaluate(learner.agent, env, run.dir, str(learner.step), run.safe_point)
+        elif learner.args.capture_video:
+            window = learner.replay.windows(torch.zeros(1, dtype=torch.int64, device=learner.agent.device))
+            with own_random_numbers(learner.args):
+                frames = learner.agent.open_loop(window.obs[:, 0], window.action[:, 0])
+            save_video(run.dir / "videos" / f"{learner.step}-open-loop.mp4", frames, 10, run.safe_point)
+    learner.eval_due = False
+    run.log(learner.score)
+    tqdm.write(describe(learner.step, learner.score))
+    if learner.score.get("eval/episodic_return", -math.inf) > learner.best_return:
+        learner.best_return = learner.score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+    check_added_networks(learner)
+
+
+# ---- Environment ----
+
+VIDEO_SIZE = 256
+FALLBACK_TIME_LIMIT = 1000
+NO_ENV = "none"
+EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render", "sensors")
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for environments outside dm_control."""
+    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def has_images(env: gym.Env) -> bool:
+    space = env.observation_space
+    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+
+
+class ActionRepeat(gym.Wrapper):
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        rewards = []
+        for _ in range(self.repeat):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            rewards.append(float(reward))
+            if terminated or truncated:
+                break
+        return obs, sum(rewards), bool(terminated), bool(truncated), info | {"env_steps": len(rewards)}
+
+
+class UnitActions(gym.ActionWrapper):
+    """Maps flat actions in [-1, 1] onto the bounds. An unbounded side lies 2 from the other, or at -1 and 1."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        box = env.action_space
+        if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
+            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
+        has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
+        self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
+        self.high = np.where(has_high, box.high, self.low + 2)
+        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        scaled = self.low + (action.reshape(self.low.shape) + 1) / 2 * (self.high - self.low)
+        return scaled.clip(self.low, self.high).astype(self.low.dtype)
+
+
+class OneHotActions(gym.ActionWrapper):
+    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
+        super().__init__(env)
+        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
+
+    def action(self, action: np.ndarray) -> int:
+        return self.start + int(action.argmax())
+
+
+class States(gym.ObservationWrapper):
+    """Observes one vector. dm_control's sensors keep their own order, as in ExORL's data; Gymnasium sorts them."""
+
+    def __init__(self, env: gym.Env, sensors: list[str]) -> None:
+        super().__init__(env)
+        self.space = env.observation_space
+        spaces = self.space.spaces if isinstance(self.space, gym.spaces.Dict) else {}
+        if unknown := set(sensors) - spaces.keys():
+            raise UserError(f"the environment has no sensor {min(unknown)!r}: give --sensors some of {list(spaces)}")
+        self.sensors = sensors or list(getattr(env.unwrapped, "observation_spec", spaces.keys)() if spaces else [])
+        if self.sensors:
+            self.space = gym.spaces.Dict([(key, spaces[key]) for key in self.sensors])
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),), np.float32)
+
+    def observation(self, observation: Any) -> np.ndarray:
+        return np.asarray(gym.spaces.flatten(self.space, observation), np.float32)
+
+
+class Pixels(gym.ObservationWrapper):
+    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env)
+        self.size, self.has_images = size, has_images(env)
+        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        image = torch.from_numpy(np.array(self.frame(observation))).permute(2, 0, 1)
+        return F.interpolate(image[None], self.size, mode="bilinear", antialias=True)[0].numpy()
+
+    def frame(self, observation: np.ndarray) -> Any:
+        return observation if self.has_images else self.env.render()
+
+
+class DmControlPixels(Pixels):
+    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
+
+    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
+        super().__init__(env, args.image_size)
+        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
+        if args.cheap_render:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
+        return self.observation(obs), info
+
+    def frame(self, observation: np.ndarray) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags)
+
+
+def make_env(args: Args) -> gym.Env:
+    pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
+    renders = pixels or args.capture_video
+    options: dict[str, Any] = dict(render_mode="rgb_array") if renders and domain else {}
+    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
+    if uses_mujoco(args.env_id):
+        try:
+            renderer = choose_renderer(required=renders)
+        except ValueError as error:
+            raise UserError(error) from error
+    if domain:
+        import shimmy  # noqa: F401 (registers the dm_control ids)
+        from dm_control.suite import quadruped
+
+        if renderer is None:
+            quadruped.Physics.contexts = None  # or its escape task opens a GL context at every reset
+        if args.env_id not in gym.registry:
+            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
+            choices = tasks or get_close_matches(args.env_id, gym.registry)
+            raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
+        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
+        if domain == "lqr":
+            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
+    try:
+        env = gym.make(args.env_id, disable_env_checker=True, **options)
+        if not domain and (args.capture_video or (pixels and not has_images(env))):
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
+            env.reset(seed=0)
+            env.render()  # a missing graphics package shows only now
+    except (gym.error.Error, ImportError, ValueError) as error:
+        raise UserError(f"cannot make {args.env_id}: {error}") from error
+    if not pixels and not env.observation_space.is_np_flattenable:
+        raise UserError(
+            f"{args.env_id} has observations of no fixed size: use --encoder-type pixel, or another --env-id"
+        )
+    if env.spec and env.spec.max_episode_steps is None:
+        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
+    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
+    if not pixels:
+        return States(env, listed(args.sensors))
+    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
+
+
+def shapes_of(env: gym.Env) -> Shapes:
+    observations, actions = env.observation_space, env.action_space
+    assert observations.shape and actions.shape
+    return Shapes(observations.shape, actions.shape[0], isinstance(actions, gym.spaces.MultiBinary))
+
+
+class Episode:
+    """One episode in progress. Its seed and its actions are enough to rebuild all but the agent's latent state."""
+
+    NOT_SAVED = ("env", "frames")
+
+    def __init__(self, env: gym.Env, seed: tuple[int, ...]) -> None:
+        self.seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.env, self.frames = env, [torch.tensor(env.reset(seed=self.seed)[0])]
+        self.actions, self.rewards = [torch.zeros(shapes_of(env).action_dim)], [0.0]  # that led to each frame
+        self.latent: Tensor | None = None
+        self.length, self.terminated, self.done = 0, False, False
+
+    def step(self, action: Tensor) -> int:
+        """Returns the environment steps taken."""
+        obs, reward, self.terminated, truncated, info = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action)
+        self.rewards.append(float(reward))
+        self.length += info["env_steps"]
+        self.done = self.terminated or truncated
+        return info["env_steps"]
+
+    def stack(self, size: int, row: int = -1) -> Tensor:
+        """The frames up to a row, [K, ...]."""
+        return torch.stack([self.frames[max(0, row % len(self.frames) - back)] for back in reversed(range(size))])
+
+    def save(self, path: Path, args: Args) -> None:
+        row = torch.arange(len(self.frames))
+        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
+        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
+        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
+
+
+# ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
+
+# ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
+import collections
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import json
+import os
+import platform
+import random
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import typing
+import weakref
+import zipfile
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from decimal import Decimal
+from types import GenericAlias
+
+from filelock import FileLock, Timeout
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
 MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
+AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
+SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
 
 
-def set_up_torch(args: Args) -> torch.device:
-    if args.seed >= 2**63 or args.threads >= 2**15:
-        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+@contextmanager
+def short_errors() -> typing.Iterator[None]:
     try:
-        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
-        raise UserError(f"device {name} does not work here{fix}") from error
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
-    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    return torch.device(name)
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        sys.exit("error: out of memory: lower --batch-size, or the size of the networks, the frames or the replay")
 
 
 def require_finite(**values: Tensor | float) -> None:
@@ -1165,20 +1142,343 @@ def require_finite(**values: Tensor | float) -> None:
             raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
 
 
-def stored_settings(run_dir: str | None) -> dict[str, Any]:
-    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
-        return {}
+# -- Flags and settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(words: list[str]) -> int:
+    """An int that may be typed as 1e6."""
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+def annotations(kind: type) -> typing.Iterator[tuple[str, Any]]:
+    """What stands beside the type of each field: its bounds, or tyro's options."""
+    for name, hint in typing.get_type_hints(Flags, include_extras=True).items():
+        notes = (note for part in (hint, *typing.get_args(hint)) for note in getattr(part, "__metadata__", ()))
+        yield from ((name, note) for note in notes if isinstance(note, kind))
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    if {"-h", "--help"} & set(argv):
+        show_help(parse_flags([word for word in argv if word not in ("-h", "--help")]))
+    registry = tyro.constructors.ConstructorRegistry()
+    count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
+    registry.primitive_rule(lambda field: count if field.type is int else None)
+    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    names = {flag(name): name for name in values}
+    names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
+    names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names
+    typed = {names.get(word.split("=")[0].replace("_", "-")) for word in argv}
+    return {name: value for name, value in values.items() if name in typed}
+
+
+def show_help(flags: dict[str, Any]) -> None:
+    """A group for each comment that heads some fields, with the defaults that follow from the typed flags."""
+    with redirect_stdout(io.StringIO()):
+        defaults = vars(Flags()) | vars(make_args(**flags))
+    hints, title, groups = typing.get_type_hints(Flags, include_extras=True), "", {"Usual": list[Any]()}
+    line = r'\n\n    # (.+)|^    (\w+): .*?(?:  # (.+)|\n    """((?s:.*?))""")?$'  # a heading, or a field and its help
+    for heading, name, *texts in re.findall(line, inspect.getsource(Args) + inspect.getsource(Flags), re.MULTILINE):
+        title = heading or title
+        if name in hints:
+            hint: Any = Annotated[hints.pop(name), tyro.conf.arg(help=" ".join("".join(texts).split()))]
+            default = dataclasses.field(default_factory=partial(defaults.get, name))
+            groups.setdefault("Usual" if name in USUAL_FLAGS else title, []).append((name, hint, default))
+    section, named = partial(dataclasses.make_dataclass, "_"), partial(tyro.conf.arg, help="")
+    layout: Any = GenericAlias(tuple, tuple(Annotated[section(groups[name]), named(name=name)] for name in groups))
+    tyro.cli(layout, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+
+
+def check_bounds(args: Args) -> None:
+    for name, interval in ((name, note) for name, note in annotations(str) if note.startswith(("[", "("))):
+        value, (low, high) = getattr(args, name, None), map(float, interval[1:-1].split(","))
+        closed_ends = [low] * interval.startswith("[") + [high] * interval.endswith("]")
+        if value is not None and not (low < value < high or value in closed_ends):
+            raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    for name, value in vars(args).items():
+        if not isinstance(value, bool | int | float | str | list | tuple | dict | None):
+            raise UserError(f"args.json cannot hold a {type(value).__name__}: make {flag(name)} a number or a str")
+    if args.snapshot and not args.eval_only:
+        raise UserError("--snapshot goes with --eval-only")
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those in a run's args.json, and for each field that was added since, the value that behaves as the run did."""
     with suppress(ValueError, AttributeError):
-        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
-            return settings
-    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
+        settings, defaults = json.loads((folder / "args.json").read_bytes()), vars(Args())
+        if settings.keys() >= {"preset", "env_id", "seed", "total_timesteps"}:
+            tuples = {name for name in settings if isinstance(defaults.get(name), tuple) and settings[name] is not None}
+            new = [field for field in dataclasses.fields(Args) if field.name not in settings]
+            added = {field.name: field.metadata.get("before", defaults[field.name]) for field in new}
+            return settings | {name: tuple(settings[name]) for name in tuples}, added
+    raise UserError(f"{folder / 'args.json'} is damaged: restore it, or use another --run-dir")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not Path(run_dir, "args.json").exists():
+        return {}
+    settings, added = read_settings(Path(run_dir))
+    if unknown := sorted(settings.keys() - vars(Args()).keys()):
+        raise UserError(f"{run_dir} is from another script, which has {flag(unknown[0])}: open it with that one")
+    return settings | added
+
+
+def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if stored := stored_settings(flags.get("run_dir")):
+        for name, value in read_settings(Path(flags["run_dir"]))[1].items():
+            print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    if flags.get("seed") == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
+    if flags.get("eval_only"):
+        if not stored:
+            raise UserError("--eval-only needs a --run-dir that holds a run")
+        stored.update(device="auto", compile=False, track=False, capture_video=False)
+    return flags, stored
 
 
 def check_settings(args: Args, free: set[str]) -> None:
-    old, new = stored_settings(args.run_dir), vars(args)
+    old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+# -- The device, and the global random generators
+
+PAUSED_GENERATORS: list[dict[str, Any]] = []  # training's, while an evaluation draws its own numbers
+
+
+def chosen_device(args: Args) -> torch.device:
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device)
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63:
+        raise UserError("--seed must be below 2 ** 63")
+    try:
+        device = chosen_device(args)
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=device)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {args.device} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    seed_generators(args.seed)
+    return device
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    states = dict(python=random.getstate(), numpy=np.random.get_state(), cpu=torch.get_rng_state())
+    return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    setters: dict[str, Any] = dict(python=random.setstate, numpy=np.random.set_state, cpu=torch.set_rng_state)
+    setters.setdefault(device.type, lambda state: getattr(torch, device.type).set_rng_state(state, device))
+    for name, setter in setters.items():
+        if states.get(name) is not None:
+            setter(states[name])
+
+
+@contextmanager
+def own_random_numbers(args: Args) -> typing.Iterator[None]:
+    """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
+    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
+    seed_generators(args.seed + 1)
+    try:
+        yield
+    finally:
+        set_generators(PAUSED_GENERATORS.pop(), chosen_device(args))
+
+
+# -- What a checkpoint holds
+
+PLAIN = (bool, int, float, str, bytes, type(None))
+MODULE_INTERNALS = set(vars(nn.Module()))
+
+
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple | set | collections.deque):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+
+
+def is_data(value: Any) -> bool:
+    return all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | np.generic) for leaf in leaves(value))
+
+
+def packed(value: Any) -> Any:
+    """Data in the few types that torch.load takes without running code. A tuple's first item may name another."""
+    if isinstance(value, np.ndarray | np.generic):
+        np.save(buffer := io.BytesIO(), value, allow_pickle=False)
+        return "<numpy>", buffer.getvalue()
+    if isinstance(value, Tensor):
+        return value.detach() if value.is_cpu else ("<device>", value.detach())
+    if isinstance(value, dict):
+        return {packed(key): packed(item) for key, item in value.items()}
+    if isinstance(value, set | collections.deque):
+        return ("<set>", packed([*value])) if isinstance(value, set) else ("<deque>", packed([*value]), value.maxlen)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(packed, value))
+    if type(value) not in PLAIN:
+        raise UserError(f"a checkpoint cannot hold a {type(value).__name__}: keep numbers, text, arrays or tensors")
+    return value
+
+
+def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
+    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    again = partial(restored, device=device, filled=filled)
+    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    match saved, current:
+        case ("<numpy>", content), _:
+            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+        case ("<set>", items), _:
+            return set(again(items, None))
+        case ("<deque>", items, length), _:
+            return collections.deque(again(items, None), length)
+        case ("<device>", tensor), _:
+            return again(tensor.to(device), current)
+        case Tensor(), Tensor() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not current.equal(saved.to(current.device)):
+                current.detach().copy_(saved)
+            return current
+        case dict(), _:
+            refill = current if isinstance(current, dict) else {}
+            entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
+            refill.clear()
+            refill.update(entries)
+            filled.add(id(refill))
+            return refill
+        case list() | tuple(), _:
+            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            return getattr(current, "_make", type(saved))(map(again, saved, old))
+    return current if type(current) is type(saved) in PLAIN and current == saved else saved
+
+
+class State:
+    """Finds a learner's state by looking: each of its attributes, and of what they hold, under a path like `agent.x`.
+
+    Data is saved as it is. A part tells its own state: a network, an optimiser, a scheduler, a generator or a replay.
+    Other objects are looked into. Only code, and the attributes that a class lists in `NOT_SAVED`, are left out.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self.learner, self.device, self.seen = learner, chosen_device(learner.args), {id(learner)}
+        self.parts, self.replays = dict[str, Any](), dict[str, Any]()
+        self.data, self.holders = dict[str, tuple[Any, Any]](), dict[str, Any]()  # where each datum lies, and its key
+        self.look_into(learner, "")
+
+    def look_into(self, owner: Any, prefix: str) -> None:
+        self.holders[prefix] = holder = (
+            owner if isinstance(owner, dict | list | tuple | collections.deque) else vars(owner)
+        )
+        left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
+        if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
+            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
+            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
+                self.seen.add(id(child))
+                self.look_into(child, f"{prefix}{name}.")
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            is_code = inspect.isroutine(value) or isinstance(value, partial | type)
+            if key in left_out or id(value) in self.seen or is_code:
+                continue
+            if is_data(value):
+                self.data[f"{prefix}{key}"] = holder, key
+            elif not isinstance(value, Args | Path | torch.device | torch.dtype):
+                self.look_at(value, f"{prefix}{key}")
+
+    def look_at(self, value: Any, path: str) -> None:
+        self.seen.add(id(value))
+        is_replay = hasattr(value, "prune") and hasattr(value, "folder")
+        if is_replay and value.folder is not None:
+            self.replays[path] = value
+        if isinstance(value, np.random.Generator | torch.Generator) or hasattr(value, "state_dict"):
+            self.parts[path] = value
+            if not (is_replay or isinstance(value, nn.Module)):
+                return
+        is_plain_object = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+        if not (is_plain_object or isinstance(value, nn.Module | dict | list | tuple | collections.deque)):
+            raise UserError(f"a checkpoint cannot hold {path}: give it a state_dict, or list it in NOT_SAVED")
+        self.look_into(value, f"{path}.")
+
+    def save(self, run_dir: Path) -> dict[str, Any]:
+        state = {path: packed(holder[key]) for path, (holder, key) in self.data.items()}
+        state |= {"<data>": list(self.data), "<parts>": list(self.parts)}
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                state[path] = part.state_dict()
+            elif isinstance(part, np.random.Generator):
+                state[path] = packed(part.bit_generator.state)
+            else:
+                state[path] = packed(part.get_state() if isinstance(part, torch.Generator) else part.state_dict())
+        state |= {f"{path} files": part.save(run_dir / (part.folder or path)) for path, part in self.replays.items()}
+        return state | {"<generators>": packed((PAUSED_GENERATORS or [generator_states(self.device)])[0])}
+
+    def load(self, state: dict[str, Any], run_dir: Path) -> None:
+        """Format 1 has no lists of paths, and is taken once the learner has renamed its entries."""
+        unpack = partial(restored, device=self.device, filled=set())
+        differing = self.parts.keys() ^ state.get("<parts>", self.parts.keys() & state)
+        for path in state.get("<data>", self.data.keys() & state):  # some may have been first set during training
+            key = path.split(".")[-1]
+            holder, key = self.data.get(path) or (self.holders.get(path.removesuffix(key), ()), key)
+            if path not in self.data and not isinstance(holder, dict):
+                differing.add(path)
+            elif path not in self.data and key not in holder:
+                holder[key] = unpack(state[path], None)
+            elif path in self.data and (value := unpack(state[path], holder[key])) is not holder[key]:
+                holder[key] = value
+        if differing:
+            raise UserError(f"only one of the script and the checkpoint has {min(differing)}: {AFTER_AN_EDIT}")
+        for path, (holder, key) in self.data.items():
+            if "<data>" in state and path not in state and holder[key] is not None:
+                print(f"note: the checkpoint is older than {path}, which starts afresh")
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                load_every_weight(part, state[path])
+            elif isinstance(part, np.random.Generator):
+                part.bit_generator.state = unpack(state[path], None)
+            else:
+                load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
+                load(unpack(state[path], None))
+        for path, part in () if self.learner.finished else self.replays.items():  # a finished run's may be deleted
+            part.load(run_dir / (part.folder or path), state[f"{path} files"])
+        format_1 = dict(cpu=state.get("cpu_rng", state.get("rng")), cuda=state.get("cuda_rng"))
+        set_generators(unpack(state.get("<generators>", format_1), None), self.device)
+
+    def prune(self, run_dir: Path) -> None:
+        for path, part in self.replays.items():
+            part.prune(run_dir / (part.folder or path))
+
+    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a checkpoint has this optimiser, and all that it trains."""
+        held = [leaf for holder, key in self.data.values() for leaf in leaves(holder[key])]
+        held += [weight for part in self.parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        return id(optimizer) in self.seen and {*map(id, trained)} <= {*map(id, held)}
+
+
+# -- Files of weights
 
 
 def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
@@ -1201,14 +1501,43 @@ def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]
             with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
                 if archive.testzip():
                     raise zipfile.BadZipFile("wrong checksum")
-            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
-                restore(state)
-                return path
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] > FORMAT:
+                raise UserError(f"{path} has the newer format {state['format']}: update this script")
+            restore(state)
+            return path
+        except UserError:
+            raise
         except Exception as error:  # damage can show as nearly any exception
             tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-        else:
-            raise UserError(f"{path} has the newer format {state['format']}: update this script")
     raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+def load_saved(source: Path, snapshot: str | None = None) -> tuple[dict[str, Any], Path]:
+    """The content of a file of weights, or of a run directory's checkpoint or snapshot, and the file that was read."""
+    if snapshot and not (source / snapshot).is_file():
+        found = ", ".join(str(path.relative_to(source)) for path in sorted(source.rglob("*.pt")))
+        raise UserError(f"{source} has no {snapshot}: give --snapshot one of {found}")
+    files = [source / name for name in ([snapshot] if snapshot else CHECKPOINTS)] if source.is_dir() else [source]
+    if not (files := [path for path in files if path.exists()]):
+        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
+    state: dict[str, Any] = {}
+    return state, load_first_whole(files, state.update)
+
+
+def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(saved)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
+
+
+def note_changed_script(run_dir: Path) -> None:
+    if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
+        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
+
+
+# -- The run directory
 
 
 class Run:
@@ -1218,10 +1547,10 @@ class Run:
         self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
         self.started, self.seconds = time.monotonic(), dict[str, float]()
         name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir = Path(args.run_dir or Path(args.work_dir, name))
+        self.dir, self.held_optimizers = Path(args.run_dir or Path(args.work_dir, name)), weakref.WeakSet[Any]()
 
     @contextmanager
-    def open(self) -> Iterator["Run"]:
+    def open(self) -> typing.Iterator["Run"]:
         """Claims the directory, and restores the learner from its checkpoint, if any."""
         try:
             with ExitStack() as stack:
@@ -1233,6 +1562,7 @@ class Run:
                     for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
                         previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
                         stack.callback(signal.signal, number, previous)
+                    stack.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
                     self.open_logs(stack)
                     self.safe_point()
                 yield self
@@ -1240,6 +1570,15 @@ class Run:
             raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
         except OSError as error:
             raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer not in self.held_optimizers and not getattr(optimizer, "temporary", False):
+            if not State(self.learner).holds(optimizer):
+                raise UserError(
+                    f"no checkpoint would hold this {type(optimizer).__name__}: make it, and all that it trains, "
+                    "attributes of the agent in Agent.__init__. If it may start afresh, set its `temporary` to True"
+                )
+            self.held_optimizers.add(optimizer)
 
     def make_directory(self) -> None:
         try:
@@ -1257,14 +1596,17 @@ class Run:
         if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
             raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
         if found:
+            note_changed_script(self.dir)
             if load_first_whole(found, self.restore) != found[0]:
                 found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
             print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+        else:
+            write_atomically(self.dir / "script.py", SOURCE)
 
     def restore(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state, self.dir)
-        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
-        self.seconds = state["seconds"]
+        own = state.get("<run>", state)  # format 1 has these beside the learner's
+        self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
         args, step = self.args, self.learner.step
@@ -1304,7 +1646,7 @@ class Run:
             self.wandb.log(values | {"global_step": step})
 
     @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
+    def timing(self, phase: str) -> typing.Iterator[None]:
         start = time.monotonic()
         yield
         self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
@@ -1320,8 +1662,9 @@ class Run:
             require_finite(**self.learner.agent.state_dict())
             os.fsync(self.log_file.fileno())
             self.writer.flush()
-            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
-            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
+            log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
+            state = self.learner.state_dict(self.dir)
+            state["<run>"] = dict(log_bytes=log_bytes, elapsed=elapsed, seconds=self.seconds)
             write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
             self.learner.prune(self.dir)
             self.saved_at = time.monotonic()
@@ -1330,77 +1673,247 @@ class Run:
             sys.exit(128 + stop_signal)
 
 
-# ---- Training ----
+# ---- End of shared text ----
+# ---- Shared text: starting from another run ----
 
-TRAIN_STREAM, EVAL_STREAM = 0, 1
-OPEN_LOOP_STEPS = 50
+
+def settings_beside(source: str) -> dict[str, Any]:
+    """Those of the run that --init-from points into, which may be a copy's. Empty for a lone file of weights."""
+    for folder in [Path(source), *Path(source).parents][:3]:  # as far up as from snapshots/STEP.pt
+        if (folder / "args.json").exists():
+            settings, added = read_settings(folder)
+            return {name: (settings | added)[name] for name in vars(Args())}
+    return {}
+
+
+def adopt_weights(agent: nn.Module, saved: dict[str, Tensor], source: Path, reset: typing.Container[str] = ()) -> None:
+    """For --init-from: take the weights that the agent also has, but for its `reset` attributes, and say which."""
+    own = agent.state_dict()
+    shared = [name for name in own if name in saved and name.split(".")[0] not in reset]
+    for name in (name for name in shared if saved[name].shape != own[name].shape):
+        raise UserError(f"{source} does not fit at {name}: match its sizes and spaces, or give that layer a new name")
+    if not own.keys() & saved.keys():
+        raise UserError(f"{source} has none of this agent's weights: give --init-from a run of this script or a copy")
+    agent.load_state_dict(own | {name: saved[name] for name in shared})
+    outcomes = {"loaded": set(shared), "left out": saved.keys() - own.keys(), "left new": own.keys() - shared}
+    for outcome, names in outcomes.items():
+        others = {name.split(".")[0] for name in (own | saved).keys() - names}  # a whole attribute is named once
+        if shown := sorted({name if name.split(".")[0] in others else name.split(".")[0] for name in names}):
+            print(f"--init-from {outcome}: {', '.join(shown)}")
+
+
+def has_checkpoint(run_dir: str | None) -> bool:
+    return bool(run_dir) and any(Path(run_dir or "", name).exists() for name in CHECKPOINTS)
+
+
+# ---- End of shared text ----
+
+
+# ---- This script's command line: a flag beats a stored run, then the data, the starting run and the preset ----
+
+# fmt: off
+PIXEL_ONLY = {"image_size", "render_size", "cheap_render", "frame_stack", "random_shift", "image_net", "conv_depth"}
+WEIGHT_SETTINGS = {*SIZES["1M"], *EPISODE_SETTINGS, "latent_type", "encoder_type", "frame_stack", "gamma"}
+USUAL_TASKS = dict(
+    acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
+    hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",
+    point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
+)
+# fmt: on
 
 
 @dataclass
-class Learner:
-    """All that changes during training, and so all that a checkpoint holds. Offline there is no episode."""
+class Flags(Args):
+    __doc__ = Args.__doc__
 
-    args: Args
-    agent: Agent
-    optimizer: LaProp
-    replay: SequenceReplay
-    episode: Episode | None
-    data_checksum: int | None
-    step: int = 0
-    episodes: int = 0
-    updates: int = 0
-    updates_owed: float = 0.0
-    eval_due: bool = False
-    best_return: float = -math.inf
-    losses: dict[str, float] = dataclasses.field(default_factory=dict)
-    score: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Task
+    domain_name: str | None = None  # a dm_control domain, instead of --env-id
+    task_name: str | None = None  # its task; the default is the domain's usual one
 
-    COUNTERS = ("step", "episodes", "updates", "updates_owed", "eval_due", "best_return", "losses", "score")
+    # Network
+    size: Literal["1M", "12M", "25M", "50M", "200M"] | None = None  # one of the paper's sizes, instead of the preset's
 
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.args.total_timesteps and not self.eval_due
 
-    def start_episode(self, env: gym.Env) -> Episode:
-        self.episode = Episode(env, (self.args.seed, TRAIN_STREAM, self.episodes))
-        return self.episode
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(domain_name="walker", seed=2)`."""
+    flags, stored = typed_and_stored(flags)
+    source = settings_beside(flags["init_from"]) if flags.get("init_from") and not stored else {}
+    earlier_id = (stored or source).get("env_id", NO_ENV)
+    name_the_task(flags, Args.env_id if earlier_id == NO_ENV else earlier_id)
+    if flags.get("eval_only") and earlier_id == NO_ENV and not dm_domain(flags.get("env_id", NO_ENV)):
+        stored["action_repeat"] = 1  # the stored one was a guess for dm_control
+    pixel_flags = flags.keys() & PIXEL_ONLY
+    flags = SIZES.get(flags.pop("size", ""), {}) | flags
+    args = Args(**(stored or preset_defaults(flags, source)) | flags)
+    if args.encoder_type == "state" and pixel_flags:
+        print(f"note: {', '.join(map(flag, sorted(pixel_flags)))}: no effect without --encoder-type pixel")
+    if args.learning_starts >= args.total_timesteps:
+        print("note: the budget ends before --learning-starts, so nothing will be learned")
+    return checked(args)
 
-    def state_dict(self, run_dir: Path) -> dict[str, Any]:
-        device, episode = self.agent.device, self.episode
-        state = {name: getattr(self, name) for name in self.COUNTERS} | dict(
-            agent=self.agent.state_dict(),
-            optimizer=self.optimizer.state_dict(),
-            sampler=self.replay.state_dict(),
-            data_checksum=self.data_checksum,
-            cpu_rng=torch.get_rng_state(),
-            cuda_rng=torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+
+def name_the_task(flags: dict[str, Any], earlier_id: str) -> None:
+    """Turn --domain-name and --task-name into an --env-id. One alone keeps what it can of the earlier run's."""
+    if not flags.keys() & {"domain_name", "task_name"}:
+        return
+    if "env_id" in flags:
+        raise UserError("give either --env-id or --domain-name and --task-name")
+    domain = flags.pop("domain_name", dm_domain(earlier_id))
+    if domain not in USUAL_TASKS:
+        raise UserError(f"no domain {domain or earlier_id}: for --domain-name, choose from {', '.join(USUAL_TASKS)}")
+    usual_task = earlier_id.split("-")[1] if domain == dm_domain(earlier_id) else USUAL_TASKS[domain]
+    flags["env_id"] = f"dm_control/{domain}-{flags.pop('task_name', usual_task)}-v0"
+
+
+def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """For a new run. `stored` holds the settings of the run that --init-from names."""
+    preset, env_id = flags.get("preset", Args.preset), flags.get("env_id", Args.env_id)
+    repeat = ACTION_REPEATS.get(dm_domain(env_id), 4)
+    defaults = vars(Args(action_repeat=repeat)) | PRESETS[preset] | ({} if dm_domain(env_id) else dict(action_repeat=1))
+    inherited = {name: stored[name] for name in WEIGHT_SETTINGS & stored.keys() if stored[name] != NO_ENV}
+    if flags.get("data_dir"):
+        with data_errors():
+            data = Dataset(Path(flags["data_dir"]), max(0, flags.get("data_limit", 0)))
+            defaults |= guess_settings(data, inherited | flags) | inherited | known_settings(data)
+        defaults |= {name: inherited[name] for name in inherited.keys() & {"image_size"}}
+    else:
+        defaults |= inherited
+    if preset == "fast":  # so that a budget costs the same on every task
+        defaults["train_ratio"] = 16.0 * (defaults | flags)["action_repeat"]
+    for name in sorted(name for name in inherited if inherited[name] != (defaults | flags)[name]):
+        print(f"note: the weights of --init-from were learned with {flag(name)} {inherited[name]}")
+    return defaults
+
+
+def guess_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
+    """Other tools render in full, and repeat dm_control's actions twice, but for ExORL."""
+    pixels = flags.get("encoder_type", "pixel" if data.has_frames else "state") == "pixel"
+    env_id, keys = flags.get("env_id", NO_ENV), data.obs_keys(pixels)
+    # Remembered latent states could take more memory than the data.
+    settings: dict[str, Any] = dict(
+        env_id=NO_ENV, encoder_type="pixel" if pixels else "state", replay_context=False, cheap_render=False
+    )
+    if pixels:
+        settings["render_size"] = data.obs_shape(keys, pixels)[0]
+    elif env_id == NO_ENV and keys != ["observation"]:  # an environment that is named later must keep this order
+        settings["sensors"] = ",".join(keys)
+    if env_id == NO_ENV or dm_domain(env_id):
+        settings["action_repeat"] = 1 if "physics" in data.first.headers else 2
+    return settings
+
+
+def known_settings(data: Dataset) -> dict[str, Any]:
+    """Those stored in our own files. Gymnasium imports a module that an id names, which a file must not cause."""
+    settings, env_id = dict(data.about), data.about.get("env_id", "")
+    if env_id and (":" in env_id or not (dm_domain(env_id) or env_id in gym.registry)):
+        print(f"note: the data is from {settings.pop('env_id')}, which is used only if --env-id names it")
+    return settings
+
+
+@contextmanager
+def data_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(error) from error
+
+
+def listed(names: str) -> list[str]:
+    return names.replace(",", " ").split()
+
+
+def modules_of(parts: str) -> set[str]:
+    """The agent's attributes that a --reset or --freeze names."""
+    names = listed(parts.replace("-", "_"))
+    if unknown := set(names) - PARTS.keys():
+        raise UserError(f"no part {min(unknown)!r} to reset or freeze: use {', '.join(PARTS)}")
+    return {module for name in names for module in PARTS[name]}
+
+
+def checked(args: Args) -> Args:
+    check_bounds(args)
+    convolves = args.encoder_type == "pixel" and args.image_net == "conv"
+    frozen, reset = modules_of(args.freeze), modules_of(args.reset)
+    problems = {
+        f"--deter-dim must be a multiple of {BLOCKS}": args.deter_dim % BLOCKS,
+        "--bins must be odd": args.bins % 2 == 0,
+        "convolutions need an --image-size that is a multiple of 16": convolves and args.image_size % 16,
+        "--conv-depth must be even": convolves and args.conv_depth % 2,
+        "--reset and --freeze go with --init-from": (frozen or reset) and not args.init_from,
+        "--freeze leaves nothing to learn: name fewer parts": frozen == modules_of(",".join(PARTS)),
+        "--data-limit and --env-id none go with --data-dir": (args.data_limit or args.env_id == NO_ENV)
+        and not args.data_dir,
+        "--relabel-rewards needs --data-dir and a dm_control task": args.relabel_rewards
+        and not (args.data_dir and dm_domain(args.env_id)),
+        "saved episodes would join the data: keep the run outside --data-dir": args.data_dir
+        and args.save_episodes != "none"
+        and Path(args.run_dir or args.work_dir).resolve().is_relative_to(Path(args.data_dir).resolve()),
+        "offline there are no training episodes: use --save-episodes eval": args.data_dir
+        and args.save_episodes == "train",
+    }
+    for problem, found in problems.items():
+        if found:
+            raise UserError(problem)
+    return args
+
+
+# ---- Networks that a copy adds: each is trained by one optimiser, or the run says so ----
+
+
+def holders(names: Iterable[str]) -> str:
+    """The attributes of the agent that hold these weights."""
+    return ", ".join(sorted({name.split(".")[0] for name in names}))
+
+
+def taken_weights(agent: Agent, parts: Iterable[Any]) -> set[str]:
+    """The names of the weights that belong to the optimisers among these parts.
+
+    One that trains an added network together with some of PARTS, as a head with the encoder, takes only the former.
+    """
+    names, taken = {id(weight): name for name, weight in agent.named_parameters()}, set[str]()
+    for optimizer in (part for part in parts if isinstance(part, torch.optim.Optimizer)):
+        held = {names.get(id(weight), "") for group in optimizer.param_groups for weight in group["params"]}
+        taken |= {name for name in held if name.split(".")[0] not in chain(*PARTS.values())} or held
+    return taken - {""}
+
+
+def gradients_of(loss: Tensor, weights: list[Tensor], agent: Agent) -> Sequence[Tensor]:
+    gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+    if unused := {id(weight) for weight, gradient in zip(weights, gradients, strict=True) if gradient is None}:
+        name = next(name for name, weight in agent.named_parameters() if id(weight) in unused)
+        raise UserError(
+            f"nothing trains {name}: use it in Agent.loss, give it an optimiser in Agent.__init__, "
+            "or call requires_grad_(False) on it"
         )
-        if episode:
-            state |= dict(replay=self.replay.save(run_dir / "replay"), latent=episode.latent)
-            state |= dict(actions=torch.stack(episode.actions))
-        return state
+    return gradients
 
-    def prune(self, run_dir: Path) -> None:
-        self.replay.prune(run_dir / "replay")
 
-    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        vars(self).update({name: state[name] for name in self.COUNTERS})
-        self.agent.load_state_dict(state["agent"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        if self.finished:  # its replay may have been deleted to free the disk
-            return
-        if state["data_checksum"] != self.data_checksum:
-            raise UserError(f"the episodes in {self.args.data_dir} have changed: restore them, or use --init-from")
-        if self.episode:
-            self.replay.load(run_dir / "replay", state["replay"])
-            episode = self.start_episode(self.episode.env)
-            for action in state["actions"][1:]:
-                episode.step(action)
-            episode.latent = state["latent"]
-        self.replay.load_state_dict(state["sampler"])
-        torch.set_rng_state(state["cpu_rng"])
-        if self.agent.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"], self.agent.device)
+def norms_of_other_weights(learner: Learner) -> dict[str, float]:
+    """Of those that could learn, but not from `learner.optimizer`, as in a network that lies in a plain list."""
+    trained = set(map(id, learner.optimizer.weights))
+    return {
+        f"{path.removeprefix('agent.')}.{name}".removeprefix("agent."): weight.detach().cpu().double().norm().item()
+        for path, part in State(learner).parts.items()
+        if isinstance(part, nn.Module)
+        for name, weight in part.named_parameters()
+        if weight.requires_grad and id(weight) not in trained
+    }
+
+
+def check_added_networks(learner: Learner) -> None:
+    agent, norms = learner.agent, norms_of_other_weights(learner)
+    taken = taken_weights(agent, (part for part in State(learner).parts.values() if part is not learner.optimizer))
+    if twice := [name for name in taken - norms.keys() if agent.get_parameter(name).requires_grad]:
+        raise UserError(f"two optimisers train {holders(twice)}: make its own an attribute in Agent.__init__")
+    # Only a note, since an optimiser may be meant to start late.
+    if learner.updates and (idle := [name for name in norms if norms[name] == learner.first_norms.get(name)]):
+        tqdm.write(
+            f"note: nothing has trained {holders(idle)} so far. Agent.loss trains no network that has its own "
+            "optimiser, or that lies in a plain list instead of an nn.ModuleList"
+        )
+
+
+# ---- This script's runs: starting, evaluating, and reading those of earlier releases ----
 
 
 def save_video(path: Path, frames: list[Any], fps: float, each_step: Callable[[], None]) -> None:
@@ -1411,56 +1924,14 @@ def save_video(path: Path, frames: list[Any], fps: float, each_step: Callable[[]
         raise
 
 
-def evaluate(
-    agent: Agent, env: gym.Env, run_dir: Path, name: str, each_step: Callable[[], None] = lambda: None
-) -> dict[str, float]:
-    """Run the policy's likeliest action on fixed seeds, with a random stream of its own for the latent states."""
-    args, episodes = agent.args, []
-    for number in range(args.num_eval_episodes):
-        episodes.append(episode := Episode(env, (args.seed, EVAL_STREAM, number)))
-        generator = torch.Generator(agent.device).manual_seed(episode.seed)
-        while not episode.done:
-            episode.step(agent.act(episode, generator))
-            each_step()
-        if args.save_episodes in ("eval", "all") and not args.eval_only:
-            episode.save(run_dir / "episodes" / "eval" / f"{name}-{number}.npz", args)
-    returns = [sum(episode.rewards) for episode in episodes]
-    if args.capture_video:
-        step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
-        fps, best = 1 / (step_seconds * args.action_repeat), episodes[np.argmax(returns)]
-        for rank, episode in dict(best=best, worst=episodes[np.argmin(returns)]).items():
-            env.reset(seed=episode.seed)  # played again, since drawing every episode would take far longer
-            frames: list[Any] = []
-            for action in episode.actions[1:]:
-                env.step(action.numpy())
-                frames.append(env.render())
-                each_step()
-            save_video(run_dir / "videos" / f"{name}-{rank}.mp4", frames, fps, each_step)
-        obs = torch.stack([best.stack(frame_stack(args), row) for row in range(min(len(best.frames), OPEN_LOOP_STEPS))])
-        frames = agent.open_loop(obs, torch.stack(best.actions[: len(obs)]))
-        save_video(run_dir / "videos" / f"{name}-open-loop.mp4", frames, 10, each_step)
-    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
-    return {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
-
-
 def describe(step: int, score: dict[str, float]) -> str:
     if not score:
         return f"step {step}: not evaluated, for want of an --env-id"
     return f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
 
 
-def updates_per_step(args: Args) -> float:
-    """Per agent step."""
-    return args.train_ratio / (args.batch_size * args.batch_length)
-
-
 def make_agent(args: Args, shapes: Shapes, device: torch.device) -> Agent:
-    try:
-        agent = Agent(shapes, args, device)
-    except RuntimeError as error:
-        if "allocate" not in str(error):
-            raise
-        raise UserError("the networks do not fit in memory: lower --size, --deter-dim or --hidden-dim") from error
+    agent = Agent(shapes, args, device)
     parameters = sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad)
     repeat = args.action_repeat
     print(f"{args.env_id} from {args.encoder_type}, preset {args.preset}, seed {args.seed}, device {device}")
@@ -1472,24 +1943,18 @@ def make_agent(args: Args, shapes: Shapes, device: torch.device) -> Agent:
 
 
 def copy_weights(agent: Agent, source: Path, reset: set[str]) -> None:
-    """Take all but the reset modules from another run."""
-    paths = [
-        path for path in ([source / name for name in CHECKPOINTS] if source.is_dir() else [source]) if path.exists()
-    ]
-    if not paths:
-        raise UserError(f"no checkpoint at {source}: give --init-from a run directory, or a .pt file in one")
-    saved: dict[str, Tensor] = {}
-    load_first_whole(paths, lambda state: saved.update(state["agent"]))
-    load_weights(agent, saved, source, reset)
+    """Take all but the reset modules from another run, which may be a copy's."""
+    state, path = load_saved(source)
+    adopt_weights(agent, state["agent"], path, reset)
 
 
 def load_weights(agent: Agent, saved: dict[str, Tensor], source: Path, reset: set[str]) -> None:
+    """Unlike `copy_weights`, this wants the very same networks, apart from the reset ones."""
     own = agent.state_dict()
-    kept = [name for name in own | saved if name.split(".")[0] not in reset]
-    for name in kept:
-        if name not in saved or name not in own or saved[name].shape != own[name].shape:
-            raise UserError(f"{source} does not fit at {name}: match its sizes and its environment's spaces")
-    agent.load_state_dict(own | {name: saved[name] for name in kept})
+    kept = {name: weight for name, weight in saved.items() if name.split(".")[0] not in reset}
+    if misfits := [name for name in kept if name in own and kept[name].shape != own[name].shape]:
+        raise UserError(f"{source} does not fit at {misfits[0]}: match its sizes and its environment's spaces")
+    load_every_weight(agent, {name: own[name] for name in own if name.split(".")[0] in reset} | kept)
 
 
 def make_replay(args: Args, agent: Agent, capacity: int, fix: str) -> SequenceReplay:
@@ -1548,6 +2013,7 @@ def load_data(args: Args, env: gym.Env | None, device: torch.device) -> tuple[Ag
         )
     agent = make_agent(args, shapes, device)
     replay = make_replay(args, agent, data.rows, f"Change --data-limit or the episodes in {data.folder}.")
+    replay.folder = None  # a resumed run reads the episodes again
     relabel = partial(task_rewards, env, args.action_repeat) if env and args.relabel_rewards else None
     for rows in data.read(keys, args.image_size if pixels else None, shapes.action_dim, relabel):
         replay.extend(*rows)
@@ -1563,13 +2029,13 @@ def make_learner(args: Args, env: gym.Env | None, device: torch.device) -> Learn
     else:
         with data_errors():
             agent, replay, checksum = load_data(args, env, device)
-    floats_per_row = frame_stack(args) * math.prod(agent.shapes.obs) + args.imagination_horizon * agent.state_dim
-    if (batch_bytes := 8 * args.batch_size * args.batch_length * floats_per_row) > free_bytes(device):
-        raise UserError(f"a batch needs over {batch_bytes / 1e9:.1f} GB, more than is free: lower --batch-size")
-    resumes = args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS)
-    if args.init_from and not resumes:
+    if args.init_from and not has_checkpoint(args.run_dir):
         copy_weights(agent, Path(args.init_from), modules_of(args.reset))
-    return Learner(args, agent, agent.make_optimizer(), replay, episode, checksum)
+    learner = Learner(args, agent, agent.make_optimizer(), replay, episode, checksum)
+    learner.first_norms = norms_of_other_weights(learner)
+    if learner.first_norms:
+        print(f"not trained by Agent.loss: {holders(learner.first_norms)}")
+    return learner
 
 
 def evaluate_saved(args: Args) -> dict[str, float]:
@@ -1577,109 +2043,31 @@ def evaluate_saved(args: Args) -> dict[str, float]:
     if args.env_id == NO_ENV:
         raise UserError(f"{run_dir} was trained without an environment: name one with --env-id")
     check_settings(args, free={"seed", "num_eval_episodes", "env_id", "action_repeat"})
+    note_changed_script(run_dir)
     with make_env(args) as env:
-        agent, state = make_agent(args, shapes_of(env), device), dict[str, Any]()
-        if args.snapshot and not (run_dir / args.snapshot).is_file():
-            found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
-            raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
-        paths = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)]
-        path = load_first_whole(paths, state.update)
+        agent, (state, path) = make_agent(args, shapes_of(env), device), load_saved(run_dir, args.snapshot)
         load_weights(agent, state["agent"], path, reset=set())
         score = evaluate(agent, env, run_dir, f"eval-{state['step']}")
     print(f"{describe(state['step'], score)}, from {path}")
     return score
 
 
-def record_evaluation(learner: Learner, env: gym.Env | None, run: Run) -> None:
-    # A signal may interrupt it: the evaluation is then still due after resuming.
-    with run.timing("evaluate"):
-        if env:
-            learner.score = evaluate(learner.agent, env, run.dir, str(learner.step), run.safe_point)
-        elif learner.args.capture_video:
-            window = learner.replay.windows(torch.zeros(1, dtype=torch.int64, device=learner.agent.device))
-            frames = learner.agent.open_loop(window.obs[:, 0], window.action[:, 0])
-            save_video(run.dir / "videos" / f"{learner.step}-open-loop.mp4", frames, 10, run.safe_point)
-    learner.eval_due = False
-    run.log(learner.score)
-    tqdm.write(describe(learner.step, learner.score))
-    if learner.score.get("eval/episodic_return", -math.inf) > learner.best_return:
-        learner.best_return = learner.score["eval/episodic_return"]
-        run.keep_weights("best.pt")
-
-
-def collect(learner: Learner, episode: Episode, run: Run) -> None:
-    """Act once, and store what happened."""
-    args, replay = learner.args, learner.replay
-    action = learner.agent.act(episode)
-    if args.replay_context and episode.latent is not None:
-        replay.remember(torch.tensor([[replay.num_rows - 1]], device=replay.device), episode.latent[None])
-    learner.step += episode.step(action)
-    replay.add(action, episode.rewards[-1], episode.frames[-1], episode.terminated)
-    if episode.done:
-        run.log({"charts/episodic_return": sum(episode.rewards), "charts/episodic_length": episode.length})
-        if args.save_episodes in ("train", "all"):
-            episode.save(run.dir / "episodes" / "train" / f"{learner.episodes:06d}.npz", args)
-        learner.episodes += 1
-        replay.start_episode(learner.start_episode(episode.env).frames[0])
-
-
-def train_step(learner: Learner, run: Run) -> None:
-    """Act once, unless offline, and learn from replay."""
-    args, agent, replay, before = learner.args, learner.agent, learner.replay, learner.step
-    with run.timing("collect"):
-        if learner.episode:
-            collect(learner, learner.episode, run)
-        else:
-            learner.step += args.action_repeat
-
-    with run.timing("update"):
-        if before >= args.learning_starts and replay.num_rows >= args.batch_length:
-            learner.updates_owed += updates_per_step(args)
-        losses: dict[str, Tensor] = {}
-        while learner.updates_owed >= 1:
-            if learner.updates == 0 and not agent.scaler.fitted:
-                agent.scaler.fit(replay.sample(64).obs[:, :, -1].flatten(0, 1))
-            losses = agent.update(replay, learner.optimizer)
-            learner.updates += 1
-            learner.updates_owed -= 1
-        if losses:  # read in one transfer
-            learner.losses = dict(zip(losses, torch.stack(list(losses.values())).tolist(), strict=True))
-            require_finite(**learner.losses)
-
-    def passed(interval: int) -> bool:
-        return interval > 0 and learner.step // interval > before // interval
-
-    if passed(args.log_every) and learner.losses:
-        run.log(learner.losses | {"charts/updates": learner.updates})
-    if passed(args.keep_every):
-        run.keep_weights(f"snapshots/{learner.step}.pt")
-    learner.eval_due = passed(args.eval_every) or learner.step >= args.total_timesteps
-
-
-def train(args: Args) -> dict[str, float]:
-    """Train, or resume, and return the last evaluation."""
-    device = set_up_torch(args)
-    with ExitStack() as stack:
-        eval_env = None if args.env_id == NO_ENV else stack.enter_context(make_env(args))
-        # Offline, the environment only tells its spaces.
-        learner = make_learner(args, eval_env if args.data_dir else stack.enter_context(make_env(args)), device)
-        with Run(args, learner).open() as run:
-            while not learner.finished:
-                if learner.eval_due:
-                    record_evaluation(learner, eval_env, run)
-                else:
-                    train_step(learner, run)
-                run.safe_point()
-    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
-    return learner.score
+def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
+    """A checkpoint of format 1, with its entries under today's paths."""
+    if "<parts>" in state:
+        return state
+    moments = dict(state={0: dict(state["optimizer"])})
+    renamed = dict(optimizer=learner.optimizer.state_dict() | moments, replay=state["sampler"])
+    if learner.episode:
+        renamed |= {"episode.actions": list(state["actions"]), "episode.latent": state["latent"]}
+        renamed |= {"replay files": state["replay"]}
+    return state | renamed
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with short_errors():
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
         (evaluate_saved if args.eval_only else train)(args)
-    except UserError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

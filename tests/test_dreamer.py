@@ -7,9 +7,10 @@ import numpy as np
 import probes
 import pytest
 import torch
+from edits import edited_copy, load
 from layouts import LAYOUTS, save, trajectory
 from moviepy import VideoFileClip
-from runs import ROOT, assert_same_run, checkpoint, finish, metrics
+from runs import ROOT, assert_same_run, checkpoint, finish, metrics, stopped_at
 from torch.distributions import Categorical, Normal, kl_divergence
 
 import dreamer
@@ -75,6 +76,7 @@ def test_the_fast_preset_updates_every_12_environment_steps_on_any_task(flags):
         ("--bins 8", "--bins"),
         ("--gamma 1.5", "--gamma"),
         ("--batch-length 1", "--batch-length"),
+        ("--imagination-horizon 1e12", "--imagination-horizon"),
         ("--buffer-size 3", "--buffer-size"),
         ("--buffer-size 1e13", "GB free"),
         (f"{CONV} --image-size 20", "multiple of 16"),
@@ -254,6 +256,13 @@ def test_the_optimiser_clips_then_normalises_then_applies_momentum():
     torch.testing.assert_close([weight.double() for weight in weights], expected, atol=1e-4, rtol=0)
 
 
+def test_a_scheduler_sets_the_optimisers_rates():
+    optimizer = dreamer.LaProp([weight := torch.nn.Parameter(torch.ones(1))], [0.1], warmup=0)
+    torch.optim.lr_scheduler.ConstantLR(optimizer, factor=0.5)
+    optimizer.step([torch.ones(1)])
+    assert weight.item() == pytest.approx(0.95, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("term", "reached"),
     [
@@ -341,7 +350,7 @@ def test_offline_replay_holds_what_the_online_replay_held():
     assert (args.env_id, args.encoder_type, args.action_repeat) == ("dm_control/cartpole-swingup-v0", "pixel", 8)
     agent, offline, _ = dreamer.load_data(args, None, torch.device("cpu"))
     online = dreamer.make_replay(args, agent, 200, "")
-    online.load(Path("online/replay"), checkpoint("online")["replay"])
+    online.load(Path("online/replay"), checkpoint("online")["replay files"])
     torch.testing.assert_close(*(replay.windows(torch.arange(121)) for replay in (online, offline)), rtol=0, atol=0)
 
 
@@ -354,10 +363,12 @@ def test_foreign_data_trains_with_no_simulator_and_resumes(layout, pixels, monke
     assert_same_run("run", "unbroken")
     assert "not evaluated" in capsys.readouterr().out
     assert Path("run/videos/600-open-loop.mp4").exists()
+    assert not Path("run/replay").exists()
     min(Path("data").iterdir()).unlink()
-    with pytest.raises(UserError, match="no usable"):
-        debug("--data-dir data --total-timesteps 800 --eval-every 440")
-    assert "the episodes in data have changed" in capsys.readouterr().out
+    debug()
+    assert "already finished" in capsys.readouterr().out
+    with pytest.raises(UserError, match="the episodes in data have changed"):
+        debug("--total-timesteps 800")
 
 
 @pytest.mark.parametrize(
@@ -439,6 +450,13 @@ def test_parts_are_kept_reset_and_frozen_by_name(source, reset, freeze):
     ) - {"scaler"}
 
 
+def test_init_from_says_which_parts_it_took(source, capsys):
+    debug(f"--init-from {source} --reset reward,actor --total-timesteps 1")
+    shown = capsys.readouterr().out
+    assert "loaded: continue_head, critic, decoder, encoder, rssm, scaler, slow_critic\n" in shown
+    assert "left new: actor, return_range, reward_head\n" in shown
+
+
 def test_weights_that_do_not_fit_are_named(source):
     with pytest.raises(UserError, match="does not fit at encoder"):
         debug(f"--init-from {source}/best.pt --domain-name cartpole")
@@ -456,6 +474,87 @@ def test_a_run_takes_the_settings_of_its_source_and_then_outlives_it(source, cap
     shutil.rmtree("source")
     args = settings(f"--preset debug --run-dir run {command}")
     assert (args.env_id, args.action_repeat, args.gamma, args.hidden_dim) == ("Cue-v0", 1, 0.5, 8)
+
+
+# ---- Networks that a copy adds ----
+
+CUE = f"--preset debug --device cpu --env-id Cue-v0 {SHORT} --keep-every 8 --run-dir"
+HEAD = "agent.my_head = nn.Linear(agent.state_dim, 1)\n"
+OWN_OPTIMIZER = "agent.my_optimizer = torch.optim.SGD(agent.my_head.parameters(), 0.5)\n"
+
+
+def copy_with_a_term(head="self.my_head", **edits):
+    """A copy whose loss has one more term, from this network."""
+    text, last = Path(edited_copy("dreamer", **edits).__file__).read_text(), "            reconstruction=error,\n"
+    return load(text.replace(last, f"{last}            mine=({head}(states) - 1).square().mean(),\n"))
+
+
+def trained_parts(script, run_dir="run"):
+    script.main([*CUE.split(), run_dir])
+    return differing_parts(checkpoint(run_dir)["agent"], checkpoint(run_dir, "snapshots/8.pt")["agent"])
+
+
+def test_a_network_in_the_loss_is_trained_and_resumed_with_the_rest(capsys):
+    script = copy_with_a_term(setup=HEAD)
+    assert "my_head" in trained_parts(script, "unbroken")
+    assert "losses/mine" in checkpoint("unbroken")["losses"]
+    with stopped_at(script, 50):
+        trained_parts(script)
+    trained_parts(script)
+    assert_same_run("run", "unbroken")
+    assert "my_head" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("in_loss", [False, True])
+def test_a_network_with_its_own_optimiser_is_trained_by_that_alone(in_loss, capsys):
+    edits = dict(
+        setup=HEAD + OWN_OPTIMIZER, update="agent.my_head.bias.grad = torch.ones(1); agent.my_optimizer.step()"
+    )
+    trained_parts(copy_with_a_term(**edits) if in_loss else edited_copy("dreamer", **edits))
+    first, last = checkpoint("run", "snapshots/8.pt")["agent"], checkpoint("run")["agent"]
+    assert last["my_head.weight"].equal(first["my_head.weight"])
+    assert (first["my_head.bias"] - last["my_head.bias"]).item() == pytest.approx(0.5 * checkpoint("run")["updates"])
+    assert "not trained by Agent.loss: my_head\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("networks", "left_out"), [(["my_head", "encoder"], "my_head"), (["actor"], "actor")])
+def test_an_added_optimiser_shares_a_released_network_with_an_added_one_or_else_takes_it(networks, left_out):
+    agent = agent_and_replay()[0]
+    agent.my_head = torch.nn.Linear(1, 1)
+    agent.my_optimizers = [torch.optim.SGD([p for name in networks for p in getattr(agent, name).parameters()])]
+    trained = set(map(id, agent.make_optimizer().weights))
+    others = {name.split(".")[0] for name, p in agent.named_parameters() if id(p) not in trained}
+    assert others == {left_out, "slow_critic"}
+
+
+def test_a_network_that_nothing_could_train_stops_the_first_update_unless_it_is_fixed():
+    with pytest.raises(SystemExit, match=r"nothing trains my_head\.weight"):
+        trained_parts(edited_copy("dreamer", setup=HEAD))
+    mended = edited_copy("dreamer", setup=f"{HEAD}agent.my_head.requires_grad_(False)")
+    with pytest.raises(SystemExit, match=r"trained other weights.*start a new run"):
+        trained_parts(mended)
+    assert "my_head" not in trained_parts(mended, "new")
+
+
+@pytest.mark.parametrize(
+    ("head", "setup"),
+    [("self.my_head", HEAD + OWN_OPTIMIZER), ("self.my_head[0]", "agent.my_head = [nn.Linear(agent.state_dim, 1)]")],
+    ids=["its optimiser never steps", "in a plain list"],
+)
+def test_a_network_that_stays_as_it_began_is_named(head, setup, capsys):
+    trained_parts(copy_with_a_term(head, setup=setup))
+    assert "nothing has trained my_head so far" in capsys.readouterr().out
+
+
+def test_an_optimiser_that_is_made_too_late_to_take_its_network_is_refused():
+    with pytest.raises(SystemExit, match="two optimisers train my_head"):
+        trained_parts(copy_with_a_term(setup=HEAD, update=OWN_OPTIMIZER))
+
+
+def test_the_scripts_own_optimiser_is_refused_in_a_local_variable():
+    update = "LaProp([agent.rssm.all_blocks], [0.1], 0).step([agent.rssm.all_blocks])"
+    with pytest.raises(SystemExit, match="no checkpoint would hold this LaProp"):
+        trained_parts(edited_copy("dreamer", update=update))
 
 
 # ---- Devices ----
