@@ -1,47 +1,30 @@
 """GenRL: a behaviour from a text or video prompt, with no reward (Mazzaglia et al., 2024, https://arxiv.org/abs/2406.18043).
 
-    python genrl.py
+    python genrl.py --prompt "a red triangle"
 
-That collects data, embeds it with SigLIP and learns "a red triangle" in about four minutes on one CPU core. Three seeds
-scored 0.96, 0.96 and 1.00, where random actions score 0 and an expert 1. "A blue circle" then scored 0.99 or more in
-each model. It needs the `genrl` extra. `--preset paper` has the published settings, whose scale has not been run.
-The default preset departs from it in
-- what it sees: small frames less their mean, through MLPs, and fewer and smaller ones for the encoder;
-- its size: narrow networks, small batches and far fewer updates, at higher learning rates;
-- its policy: a lower discount and a quicker target critic;
-- off dm_control: more noise for the aligner;
-- on dm_control: a longer action repeat, far more weight on the decoder, and an actor whose input is not detached.
-Both pool an image model over frames in place of InternVideo2, and collect with random actions.
-docs/genrl.md gives the flag and the reason for each, and the smaller differences.
+Top to bottom:
+- Settings: `Args`, the presets and the tasks' prompts. A new field is a new flag.
+- Networks: the world model, the connector, the aligner, the actor and the critic. Then rewards and returns.
+- Agent: `pretraining_loss` and `behaviour_loss`. A network, optimiser or counter that is an attribute of it is saved.
+- Training: `stages` (data, embed, pretrain, behaviour), their loops, and `evaluate`.
+- Data and embeddings: the batches, and the encoders of frames and prompts, whose default needs the `genrl` extra.
+- Environment: the wrappers and `make_env`. The built-in task is in solorl_tasks/shapes.py.
+- Below the ruled line, the command line, the run directory and the reading of files.
+
+docs/genrl.md has the scores, and where the presets depart from the paper.
 """
 
 import copy
-import ctypes
-import dataclasses
-import importlib.metadata
-import importlib.util
-import inspect
-import io
-import json
 import math
-import os
-import platform
-import re
-import secrets
-import signal
-import subprocess
-import sys
-import time
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from decimal import Decimal
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache, partial
-from itertools import islice, pairwise, product
+from itertools import islice, pairwise
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -49,190 +32,122 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from filelock import FileLock, Timeout
-from PIL import Image, ImageDraw, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 from common.episodes import Dataset, EpisodeFile, Rows, write_episode
 from common.replay import SequenceReplay, free_bytes
 from common.video import choose_renderer, write_video
+from solorl_tasks.shapes import COLOURS, MORPH_GOALS, SHAPES, Morph  # noqa: F401 (programs import them from here)
 
+# ---- Settings ----
 
-class UserError(Exception):
-    """Something the user can fix. It is shown without a traceback."""
-
-
-def parse_count(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(Decimal(words[0]))
-
-
-Count = Annotated[  # an int that may be typed as 1e6
-    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
-]
+# An interval beside a type is checked. A plain int or float may have any value.
+Count = Annotated[int, "[0, inf)"]
+Size = Annotated[int, "[1, inf)"]
+Weight = Annotated[float, "[0, inf)"]
+Positive = Annotated[float, "(0, inf)"]
+Share = Annotated[float, "[0, 1]"]
 
 
 @dataclass
 class Args:
-    """GenRL: collect, embed, pretrain, then learn from a prompt. The defaults shown are the fast preset's."""
+    """GenRL: collect, embed, pretrain, then learn from a prompt. No stage that learns acts, so a step is an update."""
 
-    preset: Literal["fast", "paper", "debug"] = "fast"
-    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
-    exp_name: str = Path(__file__).stem
-    """the name of this experiment"""
-    seed: int = 1
-    """the seed of the whole run; -1 draws one"""
-    device: str = "auto"
-    """auto (CUDA if present), cpu, cuda:N or mps"""
-    threads: int = 1
-    """torch's CPU threads; 0 leaves the choice to torch"""
-    compile: bool = False
-    """compile the losses, with CUDA graphs on a GPU"""
-    track: bool = False
-    """also log to Weights & Biases"""
-    wandb_project_name: str = "solorl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    capture_video: bool = False
-    """save each evaluation's first episode as an mp4 file"""
-    run_dir: str | None = None
-    """where the run's files go; a run found there is resumed"""
-    work_dir: str = "runs"
-    """the folder for new runs, when --run-dir is not given"""
-    eval_only: bool = False
-    """evaluate the run in --run-dir and change nothing"""
-    snapshot: str | None = None
-    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/3000.pt"""
-    keep_every: Count = 0
-    """updates between numbered snapshots of the weights; 0 keeps none"""
-    checkpoint_seconds: float = 60.0
-    """seconds between checkpoints"""
+    # Run
+    preset: Literal["fast", "paper", "debug"] = "fast"  # fast learns in minutes on a CPU; debug is a smoke test
+    exp_name: str = Path(__file__).stem  # the name of this experiment
+    seed: Count = 1  # the seed of the whole run; -1 draws one
+    device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
+    compile: bool = False  # compile the losses, with CUDA graphs on a GPU
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "solorl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    capture_video: bool = False  # save each evaluation's first episode as an mp4 file
+    run_dir: str | None = None  # where the run's files go; a run found there is resumed
+    work_dir: str = "runs"  # the folder for new runs, when --run-dir is not given
+    eval_only: bool = False  # evaluate the run in --run-dir, and change no training state
+    snapshot: str | None = None  # with --eval-only: other weights in the run directory, such as best.pt
+    keep_every: Count = 0  # updates between numbered snapshots of the weights; 0 keeps none
+    checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Task
     env_id: str = "morph/red-triangle-v0"
     """morph/{red,green,blue}-{circle,triangle}-v0, or any Gymnasium environment that draws; 'none' evaluates nothing"""
-    action_repeat: int = 1
-    """environment steps per agent step; the default depends on the task"""
-    image_size: int = 32
-    """the side of the frames that the agent sees"""
-    render_size: int = 64
-    """the side at which dm_control draws them"""
-    cheap_render: bool = True
-    """render dm_control with coarse shapes and no shadows, reflections or sky"""
-    random_return: float | None = None
-    """the return whose normalised score is 0; the default is the task's, if known"""
-    expert_return: float | None = None
-    """the return whose normalised score is 1"""
+    action_repeat: Size = 1  # environment steps per agent step; the default depends on the task
+    image_size: Annotated[int, "[1, 4096]"] = 32  # the side of the frames that the agent sees
+    render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
+    cheap_render: bool = True  # render dm_control with coarse shapes and no shadows, reflections or sky
+    random_return: float | None = None  # the return whose normalised score is 0; the default is the task's, if known
+    expert_return: float | None = None  # the return whose normalised score is 1
 
-    # Prompt: one of the first three, or else the task's own
-    prompt: str | None = None
-    """the behaviour, in words"""
-    prompt_file: str | None = None
-    """a video, an image, or an embedding: a run's prompt.json, or a .npy vector that matches the data's clip_video"""
-    task_reward: bool = False
-    """follow the rewards stored in the data, as the world model predicts them"""
-    aligner: bool = True
-    """pass embeddings through the aligner before the connector turns them into states"""
+    # Prompt
+    prompt: str | None = None  # the behaviour, in words. Give this or one of the next two, or the task's own is used
+    prompt_file: str | None = None  # a video, an image, a run's prompt.json, or a .npy vector that matches clip_video
+    task_reward: bool = False  # follow the rewards stored in the data, as the world model predicts them
+    aligner: bool = True  # pass embeddings through the aligner before the connector turns them into states
     score: Literal["max_cosine", "cosine", "neg_mse", "exp_neg_mse", "neg_kl", "max_like", "combo"] = "max_cosine"
     """how an imagined state is compared with its target"""
     alignment: Literal["sequence", "initial", "none"] = "sequence"
     """the targets start where a rollout best matches their first 8 states, or their first one, or at once"""
 
     # Data and embeddings
-    data_dir: str | None = None
-    """learn from every .npz episode below this folder, instead of collecting"""
-    data_limit: Count = 0
-    """read only the last files, with at most this many rows in all; 0 reads everything"""
-    collect_episodes: Count = 128
-    """episodes of random actions to collect, without --data-dir"""
-    collect_length: Count = 23
-    """agent steps after which each is cut off"""
+    data_dir: str | None = None  # learn from every .npz episode below this folder, instead of collecting
+    data_limit: Count = 0  # read only the last files, with at most this many rows in all; 0 reads everything
+    collect_episodes: Size = 128  # episodes of random actions to collect, without --data-dir
+    collect_length: Size = 23  # agent steps after which each is cut off
     encoder: str = "google/siglip-base-patch16-224"
     """a Hugging Face model's name or folder; or stored (the data's clip_video), thumbnail (4 x 4 pixels) or none"""
-    encoder_size: int = 112
-    """the side at which that model sees frames"""
-    embed_every: int = 4
-    """embed one frame in this many, from 1 to 8"""
-    cache_dir: str | None = None
-    """where embeddings are kept; the default is `embeddings` in the data's folder"""
+    encoder_size: Annotated[int, "[1, 4096]"] = 112  # the side at which that model sees frames
+    embed_every: Annotated[int, "[1, 8]"] = 4  # embed one frame in this many
+    cache_dir: str | None = None  # where embeddings are kept; the default is `embeddings` in the data's folder
 
     # Starting from another run
-    init_from: str | None = None
-    """start with the weights and the data of another run: its directory, or a .pt file in it"""
-    reset: str = ""
-    """parts that start afresh all the same, joined by commas: world_model, connector, aligner, actor, critic"""
-    freeze: str = ""
-    """parts that do not learn, named in the same way"""
+    init_from: str | None = None  # start with the weights and the data of another run: its directory, or a .pt in it
+    reset: str = ""  # parts that start afresh, joined by commas: world_model, connector, aligner, actor, critic
+    freeze: str = ""  # parts that do not learn, named in the same way
 
-    # Schedule. No stage that learns steps the environment, so a step is an update.
-    total_timesteps: Count = 1700
-    """updates in all: those after pretraining learn the behaviour. The default moves with --pretrain-updates"""
+    # Schedule
+    total_timesteps: Size = 1700  # updates in all, pretraining included. The default moves with --pretrain-updates
     pretrain_updates: Count = 1500
     """of the world model, connector and aligner; with --init-from the default is 0, unless one of them is reset"""
-    eval_every: Count = 50
-    """updates between evaluations, after pretraining; the last step always has one"""
-    log_every: Count = 100
-    """updates between logs of the losses"""
-    num_eval_episodes: int = 10
-    """episodes per evaluation"""
+    eval_every: Size = 50  # updates between evaluations, after pretraining; the last step always has one
+    log_every: Size = 100  # updates between logs of the losses
+    num_eval_episodes: Size = 10  # episodes per evaluation
 
     # Networks
-    deter_dim: int = 128
-    """the size of the recurrent states"""
-    hidden_dim: int = 128
-    """the width of the MLPs and of the RSSMs' layers; the aligner has half of it"""
-    mlp_layers: int = 2
-    """hidden layers of the actor, the critic and the reward head"""
-    latents: int = 16
-    """categorical variables in the latent state"""
-    classes: int = 8
-    """the values that each takes"""
-    conv_depth: int = 0
+    deter_dim: Annotated[int, "[1, 1e6]"] = 128  # the size of the recurrent states
+    hidden_dim: Annotated[int, "[4, 1e6]"] = 128  # the width of the MLPs and the RSSMs' layers; the aligner has half
+    mlp_layers: Annotated[int, "[1, 1e4]"] = 2  # hidden layers of the actor, the critic and the reward head
+    latents: Annotated[int, "[1, 1e6]"] = 16  # categorical variables in the latent state
+    classes: Annotated[int, "[2, 1e6]"] = 8  # the values that each takes
+    conv_depth: Annotated[int, "[0, 1e4]"] = 0
     """the channels of the first convolution, for 64 px frames; 0 uses MLPs on the difference from the mean frame"""
-    bins: int = 127
-    """an odd number of two-hot bins. Fewer cover less: 255 reach 4.9e8, and 127 reach 20,000"""
+    bins: Annotated[int, "[3, 255]"] = 127  # an odd number of two-hot bins: 255 reach 4.9e8, and 127 reach 20,000
 
     # Pretraining
-    batch_size: Count = 16
-    """sequences per update"""
-    batch_length: int = 16
-    """agent steps per sequence, a multiple of 8"""
-    learning_rate: float = 2e-3
-    """of the world model, the connector and the aligner"""
-    reconstruction_weight: float = 1.0
-    """the weight of the decoder's loss"""
-    free_nats: float = 1.0
-    """the KL divergence that costs the world model nothing"""
-    aligner_noise: float = 0.7
-    """the share of a random direction in the embeddings that the aligner learns to restore"""
+    batch_size: Annotated[int, "[1, 1e7]"] = 16  # sequences per update
+    batch_length: Size = 16  # agent steps per sequence, a multiple of 8
+    learning_rate: Positive = 2e-3  # of the world model, the connector and the aligner
+    reconstruction_weight: Positive = 1.0  # the weight of the decoder's loss
+    free_nats: Weight = 1.0  # the KL divergence that costs the world model nothing
+    aligner_noise: Share = 0.7  # the share of a random direction in the embeddings that the aligner learns to restore
 
     # Behaviour
     starts: Literal["data", "uniform", "connector", "mix"] = "data"
     """where imagination starts. All but the first are data-free: uniform latents, the connector's, or half of each"""
-    num_starts: Count = 64
-    """rollouts per update"""
-    warmup_steps: int = 5
-    """steps that data-free starts first take in the world model"""
-    warmup_random_share: float = 0.5
-    """the share of them that take those with random actions, instead of the policy's"""
-    imagination_horizon: int = 16
-    """agent steps per rollout"""
+    num_starts: Annotated[int, "[1, 1e7]"] = 64  # rollouts per update
+    warmup_steps: Annotated[int, "[0, 1e6]"] = 5  # steps that data-free starts first take in the world model
+    warmup_random_share: Share = 0.5  # the share of them that take those with random actions, instead of the policy's
+    imagination_horizon: Annotated[int, "[2, 1e5]"] = 16  # agent steps per rollout
     detach_actor_input: bool = True
     """leave out of the actor's gradient how later actions respond to earlier ones; an unstable task needs that in"""
-    behaviour_learning_rate: float = 1e-3
-    """of the actor and the critic"""
-    behaviour_grad_clip: float = 100.0
-    """the largest gradient norm of the actor, and of the critic; unstable dynamics give spikes that undo a policy"""
-    gamma: float = 0.9
-    """the discount per agent step"""
-    return_lambda: float = 0.95
-    """how far returns look ahead before they trust the critic"""
-    slow_critic_every: Count = 10
-    """updates between copies of the critic to the one that returns bootstrap from"""
+    behaviour_learning_rate: Positive = 1e-3  # of the actor and the critic
+    behaviour_grad_clip: Positive = 100.0  # the largest gradient norm of each; unstable dynamics give spikes
+    gamma: Annotated[float, "(0, 1]"] = 0.9  # the discount per agent step
+    return_lambda: Share = 0.95  # how far returns look ahead before they trust the critic
+    slow_critic_every: Size = 10  # updates between copies of the critic to the one that returns bootstrap from
 
 
 class Task(NamedTuple):
@@ -244,8 +159,6 @@ class Task(NamedTuple):
 CHUNK = 8  # the frames that one embedding describes
 NO_ENV = NO_ENCODER = "none"
 STORED, STORED_KEY, THUMBNAIL = "stored", "clip_video", "thumbnail"
-COLOURS, SHAPES = dict(red=(230, 20, 20), green=(20, 180, 20), blue=(10, 90, 230)), ("circle", "triangle")
-MORPH_GOALS = {f"morph/{colour}-{shape}-v0": (colour, shape) for colour, shape in product(COLOURS, SHAPES)}
 
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
@@ -282,415 +195,14 @@ TASKS = {env_id: Task(f"a {colour} {shape}", 3.8, 47.8) for env_id, (colour, sha
     "dm_control/walker-stand-v0": Task("standing up straight", 150, 970),
     "dm_control/walker-walk-v0": Task("walk fast clean", 45, 960),
 }
-EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render")
-WEIGHT_SETTINGS = (
-    *EPISODE_SETTINGS, "encoder", "encoder_size", "embed_every", "deter_dim", "hidden_dim", "mlp_layers", "latents",
-    "classes", "conv_depth", "bins",
-)
-MODEL_PARTS, BEHAVIOUR_PARTS = ("world_model", "connector", "aligner"), ("actor", "critic")
 # fmt: on
 
 
-# ---- Command line: a flag beats what the data or the starting run implies, which beats the preset ----
-
-Stage = Literal["data", "embed", "pretrain"]
-OWN_EPISODES = Path("episodes", "train")
-
-
-@dataclass
-class Flags(Args):
-    __doc__ = Args.__doc__
-
-    stop_after: Stage | None = None
-    """stop there; pretraining ends by decoding the prompt to prompt.mp4. Go on later with --run-dir"""
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The flags that were typed, and only those."""
-    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
-    return {name: value for name, value in vars(tyro.cli(Flags, args=argv)).items() if name in names}
-
-
-def make_args(**flags: Any) -> Args:
-    """Resolve flags into settings, as in `make_args(prompt="a blue circle", seed=2)`."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
-    if eval_only and not stored:
-        raise UserError("--eval-only needs a --run-dir that holds a run")
-    if flags.get("seed", -1) == -1:
-        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
-    # A command that describes no experiment takes the stored one. Any other must describe it in full.
-    inherits = stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"})
-    defaults = stored if inherits else preset_defaults(flags, stored)
-    if eval_only:
-        defaults |= dict(device="auto", compile=False, track=False, capture_video=False) | foreign_repeat(stored, flags)
-    args = checked(Args(**defaults | flags))
-    for name in sorted(flags.keys() & idle_settings(args)):
-        print(f"note: {flag(name)} has no effect with these settings")
-    if args.total_timesteps <= args.pretrain_updates:
-        print(f"note: the first {args.pretrain_updates} updates pretrain, so this budget learns no behaviour")
-    return args
-
-
-def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    implied: dict[str, Any] = dict(encoder=NO_ENCODER) if flags.get("task_reward") else {}
-    inherited = source_settings(flags, stored) if flags.get("init_from") else {}
-    if data_dir := flags.get("data_dir"):
-        with data_errors():
-            implied = data_settings(Dataset(Path(data_dir), max(0, flags.get("data_limit", 0))), flags) | implied
-    chosen = vars(Args()) | implied | inherited | flags
-    preset, env_id = chosen["preset"], chosen["env_id"]
-    defaults = vars(Args()) | PRESETS[preset] | (DM_CONTROL_DEFAULTS[preset] if dm_domain(env_id) else {})
-    behaviour_updates = defaults["total_timesteps"] - defaults["pretrain_updates"]
-    defaults |= implied | inherited
-    return defaults | dict(total_timesteps=(defaults | flags)["pretrain_updates"] + behaviour_updates)
-
-
-def run_folder(source: Path) -> str | None:
-    folders = [source, *source.parents][:3]  # as far up as from snapshots/STEP.pt
-    return next((str(folder) for folder in folders if (folder / "args.json").exists()), None)
-
-
-def source_settings(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """What a run takes from --init-from, beside the weights. One that has started needs only the source's data."""
-    folder = run_folder(Path(flags["init_from"]))
-    settings = stored or stored_settings(folder)
-    inherited = {name: settings[name] for name in ("preset", *WEIGHT_SETTINGS) if name in settings}
-    if not parts(flags.get("reset", "")) & set(MODEL_PARTS):
-        inherited["pretrain_updates"] = 0
-    old_id = settings.get("env_id", NO_ENV)
-    new_id, pretrains = flags.get("env_id", old_id), (inherited | flags).get("pretrain_updates") != 0
-    if flags.get("task_reward") and not pretrains and old_id not in (NO_ENV, new_id):
-        print(f"note: the reward head learned the rewards of {old_id}, and not those of {new_id}")
-    if NO_ENV not in (old_id, new_id) and dynamics(old_id) != dynamics(new_id):
-        return {name: value for name, value in inherited.items() if name not in ("action_repeat", "render_size")}
-    if (pretrains or flags.get("starts", "data") == "data") and "data_dir" not in flags:
-        inherited |= {name: settings[name] for name in ("data_dir", "data_limit", "cache_dir") if name in settings}
-        if folder and not stored and (folder / OWN_EPISODES).is_dir():
-            inherited["data_dir"] = str(folder / OWN_EPISODES)
-    return inherited | foreign_repeat(settings, flags)
-
-
-def foreign_repeat(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, int]:
-    """Other tools repeat dm_control's actions twice, which counts once an environment is named for their data."""
-    is_unstated = settings.get("env_id") == NO_ENV and settings["action_repeat"] == 1
-    return dict(action_repeat=2) if is_unstated and dm_domain(flags.get("env_id", "")) else {}
-
-
-def data_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
-    """Those that our own files store. Other tools render in full."""
-    if not data.has_frames:
-        raise UserError(f"{data.folder} holds no frames: give pixel episodes, as from dreamer.py --encoder-type pixel")
-    side = data.obs_shape(data.obs_keys(pixels=True), pixels=True)[0]
-    settings: dict[str, Any] = dict(env_id=NO_ENV, action_repeat=1, render_size=side, cheap_render=False)
-    settings |= foreign_repeat(settings, flags)
-    settings |= {name: value for name, value in data.about.items() if name in EPISODE_SETTINGS and name != "image_size"}
-    env_id = settings["env_id"]  # Gymnasium imports a module that an id names, which a file must not cause
-    if ":" in env_id or not (dm_domain(env_id) or env_id in {NO_ENV, *MORPH_GOALS, *gym.registry}):
-        print(f"note: the data is from {env_id}, which is used only if --env-id names it")
-        settings["env_id"] = NO_ENV
-    return settings | (dict(encoder=STORED) if STORED_KEY in data.first.headers else {})
-
-
-@contextmanager
-def data_errors() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(error) from error
-
-
-def parts(names: str) -> set[str]:
-    """Those that a --reset or --freeze names."""
-    found, known = set(names.replace("-", "_").replace(",", " ").split()), MODEL_PARTS + BEHAVIOUR_PARTS
-    if unknown := found - set(known):
-        raise UserError(f"no part {min(unknown)!r} to reset or freeze: use {', '.join(known)}")
-    return found
-
-
-def learning_parts(args: Args, stage: tuple[str, ...]) -> list[str]:
-    idle = parts(args.freeze) | ({"connector", "aligner"} if args.encoder == NO_ENCODER else set())
-    return [part for part in stage if part not in idle]
-
-
-def has_prompt(args: Args) -> bool:
-    return not args.task_reward and bool(args.prompt or args.prompt_file or TASKS.get(args.env_id, Task()).prompt)
-
-
-def needs_data(args: Args) -> bool:
-    return args.pretrain_updates > 0 or args.starts == "data"
-
-
-def needs_embeddings(args: Args) -> bool:
-    return args.pretrain_updates > 0 and bool(learning_parts(args, ("connector", "aligner")))
-
-
-def idle_settings(args: Args) -> set[str]:
-    """Those that other settings leave with nothing to do."""
-    pretraining = ("batch_size", "learning_rate", "reconstruction_weight", "free_nats", "aligner_noise")
-    groups = {
-        pretraining: not args.pretrain_updates,
-        ("collect_episodes", "collect_length"): args.data_dir or not needs_data(args),
-        ("warmup_steps", "warmup_random_share"): args.starts == "data",
-        ("score", "alignment"): args.task_reward,
-        ("render_size", "cheap_render"): not dm_domain(args.env_id),
-        ("encoder_size",): args.encoder in (STORED, THUMBNAIL, NO_ENCODER),
-        ("embed_every", "cache_dir"): args.encoder == STORED or not needs_embeddings(args),
-        ("aligner",): args.task_reward and args.starts in ("data", "uniform"),
-        ("batch_length",): not needs_data(args),
-    }
-    return {name for names, idle in groups.items() if idle for name in names}
-
-
-def anchors(args: Args) -> list[float]:
-    """The random and the expert return, as far as they are known."""
-    pairs = zip((args.random_return, args.expert_return), TASKS.get(args.env_id, Task())[1:], strict=True)
-    return [value for typed, usual in pairs if (value := usual if typed is None else typed) is not None]
-
-
-def checked(args: Args) -> Args:
-    may_be_zero = {"seed", "threads", "keep_every", "checkpoint_seconds", "data_limit", "pretrain_updates"}
-    may_be_zero |= {"conv_depth", "free_nats", "aligner_noise", "warmup_steps", "warmup_random_share", "return_lambda"}
-    for name, value in vars(args).items():
-        is_size = type(value) in (int, float) and not name.endswith("_return")
-        if is_size and not (0 < value < math.inf or (value == 0 and name in may_be_zero)):
-            raise UserError(
-                f"{flag(name)} must be {'zero or more' if name in may_be_zero else 'positive'}, not {value}"
-            )
-    for name in ("gamma", "return_lambda", "aligner_noise", "warmup_random_share"):
-        if getattr(args, name) > 1:
-            raise UserError(f"{flag(name)} must be at most 1")
-    collects, ends = needs_data(args) and not args.data_dir, anchors(args)
-    prompts = [prompt for prompt in (args.prompt, args.prompt_file) if prompt is not None]
-    shortest = CHUNK + 1 if args.alignment == "sequence" and not args.task_reward else 2  # for two offsets to compare
-    problems = {
-        "give only one of --prompt, --prompt-file and --task-reward": len(prompts) + args.task_reward > 1,
-        "the prompt is empty: give words or a file": not all(prompt.strip() for prompt in prompts),
-        "--encoder none trains no connector: name an encoder, or use --task-reward with --starts data or uniform": (
-            args.encoder == NO_ENCODER and (not args.task_reward or args.starts in ("connector", "mix"))
-        ),
-        "give both --random-return and a larger --expert-return": ends
-        and not (len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf),
-        "--bins must be odd, from 3 to 255": args.bins % 2 == 0 or not 3 <= args.bins <= 255,
-        "--classes must be at least 2, and --hidden-dim at least 4": args.classes < 2 or args.hidden_dim < 4,
-        f"--batch-length must be a multiple of {CHUNK}": args.batch_length % CHUNK,
-        f"--embed-every must be at most {CHUNK}": args.embed_every > CHUNK,
-        f"--imagination-horizon must be at least {shortest} with these settings": args.imagination_horizon < shortest,
-        "convolutions need --image-size 64; --conv-depth 0 takes any size": args.conv_depth and args.image_size != 64,
-        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
-        "--reset, --freeze and --pretrain-updates 0 go with --init-from": not args.init_from
-        and (parts(args.reset) or parts(args.freeze) or not args.pretrain_updates),
-        "--freeze leaves nothing to pretrain: name fewer parts, or use --pretrain-updates 0": args.pretrain_updates
-        and not learning_parts(args, MODEL_PARTS),
-        "--freeze leaves no behaviour to learn: name fewer parts": not learning_parts(args, BEHAVIOUR_PARTS),
-        "--data-limit goes with --data-dir": args.data_limit and not args.data_dir,
-        "--env-id none and --encoder stored need a --data-dir": (collects and args.env_id == NO_ENV)
-        or (collects and args.encoder == STORED and needs_embeddings(args)),
-        "data-free starts with no pretraining read no data: drop --data-dir": args.data_dir and not needs_data(args),
-        "--collect-length is too short for --batch-length: raise it": collects
-        and args.collect_length + 1 < args.batch_length,
-    }
-    for problem, found in problems.items():
-        if found:
-            raise UserError(problem)
-    return args
-
-
-# ---- Environment ----
-
-VIDEO_SIZE = 256
-FALLBACK_TIME_LIMIT = 1000
-
-
-class Morph(gym.Env):
-    """A figure whose colour and shape the agent steers. A step pays 1 if both are over 2/3 the goal's.
-
-    The colours lie on a wheel, so staying on one takes feedback. The shapes lie at the two ends of a line.
-    """
-
-    SIDE, STEPS, SPEED = 128, 50, 0.2
-    observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8)
-    action_space = gym.spaces.Box(-1, 1, (2,), np.float32)
-    render_mode, dt = "rgb_array", 0.1
-
-    def __init__(self, colour: str, shape: str) -> None:
-        self.goal = np.array([list(COLOURS).index(colour), SHAPES.index(shape)], float)
-        self.state = self.goal  # the place on the wheel, and on the line
-
-    def offset(self, place: np.ndarray) -> np.ndarray:
-        """The short way round the wheel, from the figure's colour to a place."""
-        return (place - self.state[0] + len(COLOURS) / 2) % len(COLOURS) - len(COLOURS) / 2
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        self.state = self.np_random.uniform(0, [len(COLOURS), 1])
-        return self.render(), {}
-
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.state = (self.state + self.SPEED * action).clip([-np.inf, 0], [np.inf, 1])
-        distance = max(abs(self.offset(self.goal[0])), abs(self.goal[1] - self.state[1]))
-        return self.render(), float(distance < 1 / 3), False, False, {}
-
-    def render(self) -> Any:
-        shares = (1 - abs(self.offset(np.arange(len(COLOURS))))).clip(min=0)
-        angles = np.linspace(0, 2 * np.pi, 60, endpoint=False)
-        circle, triangle = 0.32, 0.22 / np.cos(angles % (2 * np.pi / 3) - np.pi / 3)
-        radii = circle + self.state[1] * (triangle - circle)
-        outline = self.SIDE * np.stack([0.5 + radii * np.sin(angles), 0.55 - radii * np.cos(angles)], 1)
-        image, colour = Image.new("RGB", (self.SIDE, self.SIDE), "white"), shares @ np.array([*COLOURS.values()])
-        ImageDraw.Draw(image).polygon(outline.ravel().tolist(), fill=tuple(colour.round().astype(int)))
-        return np.array(image)
-
-
-def dm_domain(env_id: str) -> str:
-    """Empty for environments outside dm_control."""
-    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
-
-
-def dynamics(env_id: str) -> str:
-    """The same for tasks that differ only in their reward."""
-    return dm_domain(env_id) or ("morph" if env_id in MORPH_GOALS else env_id)
-
-
-def uses_mujoco(env_id: str) -> bool:
-    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
-
-
-def has_images(env: gym.Env) -> bool:
-    space = env.observation_space
-    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
-
-
-class ActionRepeat(gym.Wrapper):
-    def __init__(self, env: gym.Env, repeat: int) -> None:
-        super().__init__(env)
-        self.repeat = repeat
-
-    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        rewards = []
-        for _ in range(self.repeat):
-            obs, reward, terminated, truncated, info = self.env.step(action)
-            rewards.append(float(reward))
-            if terminated or truncated:
-                break
-        return obs, sum(rewards), bool(terminated), bool(truncated), info
-
-
-class UnitActions(gym.ActionWrapper):
-    """Maps flat actions in [-1, 1] onto the bounds. An unbounded side lies 2 from the other, or at -1 and 1."""
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        box = env.action_space
-        if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
-            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
-        has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
-        self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
-        self.high = np.where(has_high, box.high, self.low + 2)
-        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
-
-    def action(self, action: np.ndarray) -> np.ndarray:
-        scaled = self.low + (action.reshape(self.low.shape) + 1) / 2 * (self.high - self.low)
-        return scaled.clip(self.low, self.high).astype(self.low.dtype)
-
-
-class OneHotActions(gym.ActionWrapper):
-    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
-        super().__init__(env)
-        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
-
-    def action(self, action: np.ndarray) -> int:
-        return self.start + int(action.argmax())
-
-
-def resized(frames: Tensor, size: int) -> Tensor:
-    return F.interpolate(frames, size, mode="bilinear", antialias=True)
-
-
-def as_frame(image: Any, size: int) -> Tensor:
-    """From [H, W, 3] to [3, size, size]."""
-    return resized(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None], size)[0]
-
-
-class Pixels(gym.ObservationWrapper):
-    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
-
-    def __init__(self, env: gym.Env, size: int) -> None:
-        super().__init__(env)
-        self.size, self.has_images = size, has_images(env)
-        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
-
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        return as_frame(self.frame(observation), self.size).numpy()
-
-    def frame(self, observation: np.ndarray) -> Any:
-        return observation if self.has_images else self.env.render()
-
-
-class DmControlPixels(Pixels):
-    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
-
-    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
-        super().__init__(env, args.image_size)
-        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
-        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
-        visual = env.get_wrapper_attr("physics").model.vis
-        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
-        if args.cheap_render:
-            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        from dm_control.mujoco import Camera
-
-        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
-        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
-        return self.observation(obs), info
-
-    def frame(self, observation: np.ndarray) -> Any:
-        assert self.camera is not None
-        return self.camera.render(render_flag_overrides=self.render_flags)
-
-
-def make_simulator(args: Args, camera_id: int) -> gym.Env:
-    domain, options = dm_domain(args.env_id), dict[str, Any]()
-    if uses_mujoco(args.env_id):
-        with data_errors():
-            print(f"renderer: {choose_renderer(required=True)}")
-    if domain:
-        import shimmy  # noqa: F401 (registers the dm_control ids)
-
-        options["render_mode"] = "rgb_array"
-        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
-        if domain == "lqr":
-            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
-    if args.env_id.startswith(("dm_control/", "morph/")) and args.env_id not in gym.registry:
-        choices = get_close_matches(args.env_id, [*MORPH_GOALS, *gym.registry], n=6, cutoff=0)
-        raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
-    try:
-        env = gym.make(args.env_id, disable_env_checker=True, **options)
-        if not domain and (args.capture_video or not has_images(env)):
-            env.close()
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
-                raise UserError(f"{args.env_id} draws no frames: choose another --env-id, or drop --capture-video")
-            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
-            env.reset(seed=0)
-            env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UserError(f"cannot make {args.env_id}: {error}") from error
-    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
-
-
-def make_env(args: Args) -> gym.Env:
-    domain, goal = dm_domain(args.env_id), MORPH_GOALS.get(args.env_id)
-    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
-    env = gym.wrappers.TimeLimit(Morph(*goal), Morph.STEPS) if goal else make_simulator(args, camera_id)
-    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
-    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
-    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
+# ---- Networks ----
+# T is time, B the batch and E an embedding's width. A state is [h, z], the recurrent part and the one-hot latents.
+# Their distributions are probabilities, [..., classes, latents]: a CPU is slow when a short axis is last.
+
+UNIFORM_MIX = 0.01
 
 
 class Actions(NamedTuple):
@@ -708,35 +220,6 @@ class Actions(NamedTuple):
         return one_hot_argmax(draws, -1) if self.discrete else 2 * draws - 1
 
 
-class Episode:
-    """One episode in progress, with the action and the reward that led to each frame."""
-
-    def __init__(self, env: gym.Env, seed: int) -> None:
-        self.env, self.frames = env, [torch.tensor(env.reset(seed=seed)[0])]
-        self.actions, self.rewards = [torch.zeros(Actions.of(env).size)], [0.0]
-        self.states: list[Tensor] = []  # the agent's, [1, S] each
-        self.terminated, self.done = False, False
-
-    def step(self, action: Tensor) -> None:
-        obs, reward, self.terminated, truncated, _ = self.env.step(action.numpy())
-        self.frames.append(torch.tensor(obs))
-        self.actions.append(action)
-        self.rewards.append(float(reward))
-        self.done = self.terminated or truncated
-
-    def save(self, path: Path, args: Args) -> None:
-        row = torch.arange(len(self.frames))
-        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
-        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
-        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
-
-
-# ---- Embeddings ----
-
-STORED_ID, NO_ENCODER_ID = -1, -2  # a model's id is a checksum
-EMBED_BATCH = 8
-
-
 class Space(NamedTuple):
     """Where embeddings live. Those of two spaces cannot be compared, even if they have the same width."""
 
@@ -744,255 +227,11 @@ class Space(NamedTuple):
     width: int
 
 
-class Encoder:
-    """Embeds a frame as its 4 x 4 thumbnail, which needs no download."""
-
-    size, reads_text = 4, False
-    space = Space(0, 3 * size * size)
-
-    def embed_frames(self, frames: Tensor) -> Tensor:
-        """From uint8, [N, 3, size, size], to unit vectors, [N, E]."""
-        return F.normalize(frames.flatten(1) / 255 - 0.5, dim=-1)
-
-    def embed_text(self, text: str) -> Tensor:
-        raise UserError("this --encoder reads no text: give a video or an image as --prompt-file")
-
-
-class PretrainedEncoder(Encoder):
-    """An image model from Hugging Face, with its text tower if it has one."""
-
-    def __init__(self, name: str, size: int, device: torch.device) -> None:
-        try:
-            import transformers
-        except ImportError as error:
-            raise UserError(f'--encoder {name} needs transformers: pip install -e ".[genrl]"') from error
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        print(f"loading {name}", flush=True)
-        torch.manual_seed(0)  # a layer that the files lack is drawn at random, and must not change the checksum
-        try:
-            self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            self.size, self.reads_text = size, hasattr(self.model, "get_text_features")
-            if self.reads_text:
-                self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            checksum = size
-            for weight in self.model.parameters():
-                checksum = zlib.crc32(weight.detach().contiguous().numpy(), checksum)
-            self.model.requires_grad_(False).to(device)
-            statistics = torch.tensor([processor.image_mean, processor.image_std], device=device)
-            self.mean, self.std = statistics.view(2, 3, 1, 1)
-            self.space = Space(checksum, self.embed_frames(torch.zeros(1, 3, size, size)).shape[1])
-        except Exception as error:  # a hub, a folder and a model can each fail in many ways
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise UserError(f"cannot embed {size} px frames with {name} ({cause}): fix --encoder") from error
-
-    def embed_frames(self, frames: Tensor) -> Tensor:
-        tower = self.model.get_image_features if self.reads_text else self.model.forward
-        options = {name: True for name in inspect.signature(tower).parameters if name == "interpolate_pos_encoding"}
-        output = tower(pixel_values=(frames.to(self.mean.device) / 255 - self.mean) / self.std, **options)
-        # An image-only transformer's pooler may be untrained, so its class token is taken.
-        has_tokens = not self.reads_text and output.last_hidden_state.dim() == 3
-        features = output.last_hidden_state[:, 0] if has_tokens else output.pooler_output.flatten(1)
-        return F.normalize(features, dim=-1).cpu()
-
-    def embed_text(self, text: str) -> Tensor:
-        if not self.reads_text:
-            return super().embed_text(text)
-        length = self.model.config.text_config.max_position_embeddings  # SigLIP was trained on padded text
-        tokens = self.tokenizer([text], padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-        return self.model.get_text_features(**tokens.to(self.mean.device)).pooler_output[0].cpu()
-
-
-def load_encoder(args: Args, device: torch.device) -> Encoder:
-    if args.encoder == STORED:
-        raise UserError(
-            f"the model behind the data's {STORED_KEY} is unknown, so this prompt cannot be compared with it: "
-            "give its embedding as a .npy --prompt-file, or name an --encoder to embed the data anew"
-        )
-    return Encoder() if args.encoder == THUMBNAIL else PretrainedEncoder(args.encoder, args.encoder_size, device)
-
-
-def on_white(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image).convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-
-
-def read_clip(path: Path, size: int) -> Tensor:
-    """A video's first 8 frames, at a stride if it is long, or an image: [N, 3, size, size]."""
-
-    def first_chunk(images: Iterator[Any], count: int) -> Tensor:
-        stride = max(1, count // 128)
-        return torch.stack([as_frame(image, size) for image in islice(images, 0, CHUNK * stride, stride)])
-
-    with suppress(UnidentifiedImageError), Image.open(path) as file:
-        return first_chunk(map(on_white, ImageSequence.Iterator(file)), getattr(file, "n_frames", 1))
-    from moviepy import VideoFileClip  # slow to import
-
-    with VideoFileClip(path, audio=False) as clip:
-        return first_chunk(clip.iter_frames(), clip.n_frames)
-
-
-def read_prompt(path: Path, encoder: Callable[[], Encoder]) -> tuple[int, Tensor]:
-    """The id of the encoder, and the embedding."""
-    if not path.is_file():
-        raise UserError(f"there is no file {path}: fix --prompt-file")
-    try:
-        if path.suffix == ".npy":
-            return STORED_ID, torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32)).squeeze()
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-            return int(content["encoder_id"]), torch.tensor(content["embedding"], dtype=torch.float32)
-        frames = read_clip(path, encoder().size)
-    except (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"cannot read {path}: give a video, an image, a .npy vector or a run's prompt.json") from error
-    return encoder().space.encoder_id, encoder().embed_frames(frames).sum(0)
-
-
-def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Tensor]:
-    """The prompt as a unit vector, [E]. With none typed, the task's words, or a morph task's picture."""
-    own_text, goal = TASKS.get(args.env_id, Task()).prompt, MORPH_GOALS.get(args.env_id)
-    text = args.prompt or own_text
-    if args.prompt_file:
-        shown, (encoder_id, vector) = args.prompt_file, read_prompt(Path(args.prompt_file), encoder)
-    elif goal and not args.prompt and not encoder().reads_text:
-        shown, encoder_id = f"a picture of {text}", encoder().space.encoder_id
-        frame = as_frame(Morph(*goal).render(), args.image_size)  # as blurred as the data
-        vector = encoder().embed_frames(resized(frame[None], encoder().size))[0]
-    else:
-        shown, encoder_id, vector = repr(text), encoder().space.encoder_id, encoder().embed_text(text)
-    if vector.dim() != 1 or not 0 < vector.norm() < math.inf:
-        raise UserError(f"the embedding of {shown} must be one finite vector that is not zero: give another prompt")
-    print(f"prompt: {shown}")
-    if own_text and text != own_text:
-        print(f"note: the real return still measures {own_text!r}; --env-id chooses the reward")
-    return Space(encoder_id, len(vector)), F.normalize(vector, dim=0)
-
-
-def embed_file(
-    file: EpisodeFile, key: str, encoder: Encoder, every: int, cache_dir: Path, each_step: Callable[[], None]
-) -> Tensor:
-    """The embeddings of every so many frames, and zeros for the others, [rows, E]."""
-    path = cache_dir / f"{encoder.space.encoder_id:08x}-{every}-{file.checksum:08x}-{file.path.stem}.npy"
-    embeddings = torch.zeros(file.rows, encoder.space.width, dtype=torch.float16)
-    with suppress(OSError, EOFError, ValueError, RuntimeError):  # missing or damaged
-        embeddings[::every] = torch.from_numpy(np.load(path, allow_pickle=False))
-        return embeddings
-    frames = (frame for part in file.frames(key, encoder.size) for frame in part)
-    wanted = islice(frames, 0, None, every)
-    for rows in embeddings[::every].split(EMBED_BATCH):
-        rows.copy_(encoder.embed_frames(torch.stack(list(islice(wanted, len(rows))))))
-        each_step()
-    np.save(buffer := io.BytesIO(), embeddings[::every].numpy())
-    # Under a name of its own first, since another run may be embedding the same file.
-    write_atomically(own := path.with_suffix(f".{secrets.token_hex(4)}.new"), buffer.getvalue())
-    own.replace(path)
-    return embeddings
-
-
-# ---- Data ----
-
-
 class Batch(NamedTuple):
     frames: Tensor  # [T, B, 3, H, W]
     actions: Tensor  # [T, B, A], those that led to the frames
     rewards: Tensor  # [T, B]
     embeddings: Tensor  # [T / CHUNK, B, E]: unit vectors, or zero where there is none
-
-
-class Data:
-    """Stored episodes in memory. It samples windows that stay inside an episode."""
-
-    def __init__(self, folder: Path, actions: Actions | None, args: Args, device: torch.device) -> None:
-        self.args, self.dataset = args, Dataset(folder, args.data_limit)
-        dataset, self.keys = self.dataset, self.dataset.obs_keys(pixels=True)
-        self.actions = found = Actions(*dataset.action_space())
-        if actions and dataset.numbered_actions:  # the data need not use the last ones
-            self.actions = found = found._replace(size=max(found.size, actions.size))
-        if actions and found != actions:
-            raise UserError(f"{folder} has {found}, but {args.env_id} has {actions}: fix --env-id, or give none")
-        shape, length = (3, args.image_size, args.image_size), args.batch_length
-        try:
-            self.replay = SequenceReplay(dataset.rows, shape, torch.uint8, found.size, length=length, device=device)
-        except ValueError as error:
-            raise UserError(f"{error}. Change --data-limit, --batch-length or the episodes in {folder}.") from error
-        for rows in dataset.read(self.keys, args.image_size, found.size):
-            self.replay.extend(*rows)
-        self.starts = (self.replay.columns["age"][length - 1 :] >= length - 1).nonzero()[:, 0]
-        if not len(self.starts):
-            raise UserError(f"no episode in {folder} has {length} rows: lower --batch-length, or give longer ones")
-        self.embeddings = torch.zeros(dataset.rows, 1, dtype=torch.float16, device=device)
-        self.cache_dir = Path(args.cache_dir or folder / "embeddings")
-        print(f"data: {len(dataset.files):,} files, {dataset.rows:,} frames, {self.replay.nbytes / 1e9:.2f} GB")
-        if self.replay.columns["terminated"].any():
-            print("note: the data has terminal steps, but GenRL's world model imagines no end to an episode")
-        self.note_mismatches()
-
-    def note_mismatches(self) -> None:
-        args, about = self.args, self.dataset.about
-        learns_rewards, env_id = args.task_reward and args.pretrain_updates, about.get("env_id", args.env_id)
-        if learns_rewards and not self.replay.columns["reward"].any():
-            print("note: every reward in the data is zero, so --task-reward has nothing to follow")
-        if args.env_id == NO_ENV:
-            return
-        if dynamics(env_id) != dynamics(args.env_id) or (learns_rewards and env_id != args.env_id):
-            print(f"note: the data is from {env_id}, but the evaluation is in {args.env_id}")
-        for name in ("action_repeat", *(("render_size", "cheap_render") if dm_domain(env_id) else ())):
-            if about.get(name, value := getattr(args, name)) != value:
-                print(f"note: the data has {flag(name)} {about[name]}, but the evaluation has {value}")
-
-    def stored_space(self) -> Space:
-        if missing := [file.path for file in self.dataset.files if STORED_KEY not in file.headers]:
-            raise UserError(f"{missing[0]} has no {STORED_KEY}: name an --encoder to embed the data")
-        return Space(
-            STORED_ID, self.dataset.common("embeddings of", lambda file: math.prod(file.row_shape(STORED_KEY)))
-        )
-
-    def prepare_embeddings(self, space: Space) -> None:
-        """Make room for them, and read them if they are stored. All that may fail before embedding does so here."""
-        if (needed := 2 * self.dataset.rows * space.width) > free_bytes(self.embeddings.device):
-            raise UserError(f"the embeddings need {needed / 1e9:.1f} GB, more than is free: set --data-limit")
-        self.embeddings = self.embeddings.new_zeros(self.dataset.rows, space.width)
-        if self.args.encoder == STORED:
-            same_space({"this run's embeddings": space, "the data's": self.stored_space()})
-            for file, rows in self.file_embeddings():
-                rows.copy_(F.normalize(file.floats(STORED_KEY), dim=-1))
-            return
-        with suppress(OSError):
-            self.cache_dir.mkdir(parents=True, exist_ok=True)
-        if not self.cache_dir.is_dir() or not os.access(self.cache_dir, os.W_OK):
-            raise UserError(f"cannot write embeddings to {self.cache_dir}: give another --cache-dir")
-
-    def file_embeddings(self) -> Iterator[tuple[EpisodeFile, Tensor]]:
-        """Each file with its own rows of the embeddings, to be filled in."""
-        return zip(self.dataset.files, self.embeddings.split([file.rows for file in self.dataset.files]), strict=True)
-
-    def embed(self, encoder: Encoder, each_step: Callable[[], None]) -> None:
-        folder, count = self.cache_dir, len(self.dataset.files)
-        files = tqdm(self.file_embeddings(), "embedding", count, leave=False, unit="file", disable=None)
-        for done, (file, rows) in enumerate(files, 1):
-            rows.copy_(embed_file(file, self.keys[0], encoder, self.args.embed_every, folder, each_step))
-            if files.disable and done % math.ceil(count / 10) == 0:
-                print(f"embedded {done} of {count} files", flush=True)
-        tqdm.write(f"embeddings: {folder}")
-
-    def mean_frame(self) -> Tensor:
-        frames = self.replay.columns["obs"]
-        return frames[torch.randint(len(frames), (1024,), device=frames.device)].float().mean(0) / 255
-
-    def sample(self, count: int) -> Batch:
-        window = self.replay.windows(self.starts[torch.randint(len(self.starts), (count,), device=self.starts.device)])
-        chunks = self.embeddings[window.rows].float().unflatten(0, (-1, CHUNK))  # [T / CHUNK, CHUNK, B, E]
-        # A stored row already describes the chunk that ends there.
-        pooled = chunks[:, -1] if self.args.encoder == STORED else chunks.sum(1)
-        return Batch(window.obs[:, :, 0], window.action, window.reward, F.normalize(pooled, dim=-1))
-
-
-# ---- Networks ----
-# T is time, B the batch and E an embedding's width. A state is [h, z], the recurrent part and the one-hot latents.
-# Their distributions are probabilities, [..., classes, latents]: a CPU is slow when a short axis is last.
-
-UNIFORM_MIX = 0.01
 
 
 def mlp(inputs: int, width: int, layers: int = 1, outputs: int = 0) -> nn.Sequential:
@@ -1319,8 +558,13 @@ class ReturnRange(nn.Module):
 
 # ---- Agent ----
 
+# Each part is an attribute of the agent. It gets an optimiser for its stage, and --reset and --freeze know its name.
+MODEL_PARTS, BEHAVIOUR_PARTS = ("world_model", "connector", "aligner"), ("actor", "critic")
+
 
 class Agent(nn.Module):
+    NOT_SAVED = ("targets",)  # large, and the frozen parts give the same ones again
+
     def __init__(self, actions: Actions, space: Space, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.actions, self.space = args, device, actions, space
@@ -1332,13 +576,13 @@ class Agent(nn.Module):
         self.pretrained_parts, self.behaviour_parts = (learning_parts(args, s) for s in (MODEL_PARTS, BEHAVIOUR_PARTS))
         for part in parts(args.freeze):
             getattr(self, part).requires_grad_(False)
-        self.to(device)
+        self.to(device)  # networks go above this line, and optimisers of their own below
         self.targets: Latents | None = None
         compiled = partial(torch.compile, mode="reduce-overhead", fullgraph=True, disable=not args.compile)
         self.compiled_pretraining, self.compiled_behaviour = map(compiled, (self.pretraining_loss, self.behaviour_loss))
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        args, adam = self.args, partial(torch.optim.AdamW, fused=self.device.type != "meta")
+        args, adam = self.args, partial(torch.optim.AdamW, fused=True)
         for_model = partial(adam, lr=args.learning_rate, weight_decay=1e-6 / args.learning_rate)  # 1e-6 an update
         for_behaviour = partial(adam, lr=args.behaviour_learning_rate, eps=1e-5, weight_decay=0.0)
         makers = dict.fromkeys(self.pretrained_parts, for_model) | dict.fromkeys(self.behaviour_parts, for_behaviour)
@@ -1352,7 +596,7 @@ class Agent(nn.Module):
         return [dict(params=weights) for weights in groups.values()]
 
     @torch.no_grad()
-    def act(self, episode: Episode) -> Tensor:
+    def act(self, episode: "Episode") -> Tensor:
         """Add the newest frame's state to the episode, and give the likeliest action, [A]."""
         model, action = self.world_model, episode.actions[-1][None].to(self.device)
         state = episode.states[-1] if episode.states else action.new_zeros(1, sum(model.sizes))
@@ -1396,7 +640,7 @@ class Agent(nn.Module):
         total = torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
         return total, {name: term.detach() for name, term in terms.items()}
 
-    def pretrain(self, data: Data, optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
+    def pretrain(self, data: "Data", optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
         chosen = [optimizers[part] for part in self.pretrained_parts]
         return self.descend(self.compiled_pretraining, data.sample(self.args.batch_size), chosen, max_norm=1000)
 
@@ -1413,11 +657,12 @@ class Agent(nn.Module):
         return Latents(zs[1:], probs[1:], self.world_model.project(zs[1:]))
 
     def begin_behaviour(self) -> None:
+        """Freeze the world model and draw the targets. A run that resumes does so again."""
         self.world_model.requires_grad_(False)
         self.targets = self.make_targets(self.args.num_starts)
 
     @torch.no_grad()
-    def starts_from_data(self, data: Data) -> Tensor:
+    def starts_from_data(self, data: "Data") -> Tensor:
         """[N, S]"""
         count, model = self.args.num_starts, self.world_model
         batch = data.sample(math.ceil(count / self.args.batch_length))
@@ -1464,7 +709,7 @@ class Agent(nn.Module):
         terms = dict(actor=actor, critic=critic, imagined_reward=reward.mean(), value=value.mean())
         return actor + critic, {name: term.detach() for name, term in terms.items()}
 
-    def learn_behaviour(self, data: Data | None, optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
+    def learn_behaviour(self, data: "Data | None", optimizers: dict[str, torch.optim.Optimizer]) -> dict[str, Tensor]:
         start = self.starts_from_data(data) if data and self.args.starts == "data" else self.data_free_starts()
         chosen = [optimizers[part] for part in self.behaviour_parts]
         return self.descend(self.compiled_behaviour, start, chosen, self.args.behaviour_grad_clip)
@@ -1492,32 +737,617 @@ class Agent(nn.Module):
         return list(frames.permute(0, 2, 3, 1).numpy())
 
 
-# ---- Run bookkeeping: the same text in every script ----
+# ---- Training ----
 
-FORMAT = 1
+Stage = Literal["data", "embed", "pretrain"]
+OWN_EPISODES = Path("episodes", "train")
+COLLECT_STREAM, EVAL_STREAM, UPDATE_STREAM, SET_UP_STREAM = range(4)
+
+
+def reseed(args: Args, stream: int, number: int = 0) -> int:
+    """Each episode and update seeds torch, NumPy and Python anew, so work that is skipped or redone disturbs none."""
+    seed = int(np.random.SeedSequence((args.seed, stream, number)).generate_state(1)[0])
+    seed_generators(seed)
+    return seed
+
+
+@dataclass
+class Learner:
+    """All that changes during training. A checkpoint holds every attribute of it, and of what it holds."""
+
+    args: Args
+    agent: Agent
+    optimizers: dict[str, torch.optim.Optimizer]
+    data_checksum: int | None = None
+    step: int = 0
+    eval_due: bool = False
+    best_return: float = -math.inf
+    score: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not self.eval_due
+
+    @property
+    def pretraining(self) -> bool:
+        return self.step < self.args.pretrain_updates
+
+    def owes_updates(self, until: int) -> bool:
+        return self.step < min(until, self.args.total_timesteps)
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        return State(self).save(run_dir)
+
+    def prune(self, run_dir: Path) -> None:
+        State(self).prune(run_dir)
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        State(self).load(upgraded(state), run_dir)
+
+
+def stages(
+    learner: Learner, data: "Data | None", env: gym.Env | None, encoder: Callable[[], "Encoder"], run: "Run"
+) -> Iterator[Stage]:
+    """The whole algorithm. Each stage does what is still owed of it, and then yields its name for --stop-after."""
+    args, agent = learner.args, learner.agent
+
+    # 1. Data: episodes of random actions, unless --data-dir gave some.
+    if env and not data and (learner.pretraining or args.starts == "data"):
+        with run.timing("collect"):
+            collect(env, args, run.dir / OWN_EPISODES, run.safe_point)
+        data = load_data(run.dir / OWN_EPISODES, env, args, agent.device)
+        if needs_embeddings(args):
+            data.prepare_embeddings(agent.space)
+    if data:
+        adopt_data(learner, data)
+    yield "data"
+
+    # 2. Embed their frames with the frozen vision-language model.
+    if data and learner.pretraining and needs_embeddings(args) and args.encoder != STORED:
+        same_space({"this run's embeddings": agent.space, args.encoder: encoder().space})
+        with run.timing("embed"), data_errors():
+            data.embed(encoder(), run.safe_point)
+    yield "embed"
+
+    # 3. Pretrain the world model on the episodes, and the connector and the aligner on their embeddings.
+    while learner.owes_updates(until=args.pretrain_updates):
+        train_step(learner, data, run)
+        run.safe_point()
+    if learner.eval_due and learner.step <= args.pretrain_updates:  # the budget ended in this stage
+        record_evaluation(learner, env, run)
+        run.safe_point()
+    if not learner.pretraining and has_prompt(args):
+        show_prompt(agent, run)
+    yield "pretrain"
+
+    # 4. Behaviour: turn the prompt into target states, and learn to reach them in imagination.
+    reseed(args, SET_UP_STREAM)
+    agent.begin_behaviour()
+    train_until(args.total_timesteps, learner, data, env, run)
+
+
+def train_until(step: int, learner: Learner, data: "Data | None", env: gym.Env | None, run: "Run") -> None:
+    """The behaviour's loop: rounds of updates, each followed by an evaluation."""
+    while learner.owes_updates(until=step) or learner.eval_due:
+        while learner.owes_updates(until=step) and not learner.eval_due:
+            train_step(learner, data, run)
+            run.safe_point()
+        if learner.eval_due:
+            record_evaluation(learner, env, run)
+            run.safe_point()
+
+
+def train_step(learner: Learner, data: "Data | None", run: "Run") -> None:
+    """One update, of the model or of the behaviour. Whatever is among its `terms` is logged."""
+    args, agent = learner.args, learner.agent
+    reseed(args, UPDATE_STREAM, learner.step)
+    with run.timing("update"):
+        if data and learner.pretraining:
+            terms = agent.pretrain(data, learner.optimizers)
+        else:
+            if (learner.step - args.pretrain_updates) % args.slow_critic_every == 0 and "critic" in learner.optimizers:
+                agent.critic.slow.load_state_dict(agent.critic.live.state_dict())
+            terms = agent.learn_behaviour(data, learner.optimizers)
+        losses = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))  # read in one transfer
+        require_finite(**losses)
+    learner.step += 1
+    if learner.step % args.log_every == 0:
+        run.log(losses)
+        if learner.step <= args.pretrain_updates and run.bar.disable:
+            print(f"step {learner.step}: " + ", ".join(f"{tag} {loss:.3g}" for tag, loss in losses.items()), flush=True)
+    if args.keep_every and learner.step % args.keep_every == 0:
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    is_due = learner.step > args.pretrain_updates and learner.step % args.eval_every == 0
+    learner.eval_due = is_due or learner.step >= args.total_timesteps
+
+
+def collect(env: gym.Env, args: Args, folder: Path, each_step: Callable[[], None]) -> None:
+    """Save episodes of random actions, but for those that are there already.
+
+    Each has a strength of its own. If no clip held still, the connector would turn every prompt into a random walk.
+    """
+    actions = Actions.of(env)
+    for number in tqdm(range(args.collect_episodes), "collecting", leave=False, unit="episode", disable=None):
+        if not (path := folder / f"{number:06d}.npz").exists():
+            episode = Episode(env, reseed(args, COLLECT_STREAM, number))
+            strength = 1 if actions.discrete else torch.rand(())
+            while not episode.done and len(episode.frames) <= args.collect_length:
+                episode.step(strength * actions.random(1)[0])
+                each_step()
+            episode.save(path, args)
+
+
+def train(args: Args, stop_after: Stage | None = None) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    device = set_up_torch(args)
+    encoder = cache(partial(load_encoder, args, device))  # slow to load, and not every run needs it
+    with nullcontext() if args.env_id == NO_ENV else make_env(args) as env:
+        learner, data = make_learner(args, env, encoder, device, stop_after)
+        with Run(args, learner).open() as run:
+            for stage in () if learner.finished else stages(learner, data, env, encoder, run):
+                if stage == stop_after:
+                    pause(learner, stage, run)
+                    return learner.score
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def evaluate(
+    agent: Agent, env: gym.Env, run_dir: Path, name: str, each_step: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Run the policy's likeliest action on fixed seeds, for real and, from the same first states, in imagination."""
+    args, returns, starts = agent.args, [], []
+    video: list[Any] = []
+    with own_random_numbers(args):
+        for number in range(args.num_eval_episodes):
+            episode = Episode(env, reseed(args, EVAL_STREAM, number))
+            while not episode.done:
+                episode.step(agent.act(episode))
+                if args.capture_video and number == 0:
+                    video.append(env.render())
+                each_step()
+            returns.append(sum(episode.rewards))
+            starts.append(episode.states[0])
+        with torch.no_grad():
+            imagined = agent.imagine(torch.cat(starts), explore=False)
+            rewards = agent.rewards(imagined, agent.make_targets(len(starts)))
+    if video:
+        step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
+        save_video(run_dir / "videos" / f"{name}.mp4", video, 1 / (step_seconds * args.action_repeat), each_step)
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    if ends := anchors(args):
+        score["eval/normalized_return"] = (score["eval/episodic_return"] - ends[0]) / (ends[1] - ends[0])
+    return score | {"eval/imagined_return": rewards[1:].sum(0).mean().item()}
+
+
+def record_evaluation(learner: Learner, env: gym.Env | None, run: "Run") -> None:
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        if env:
+            learner.score = evaluate(learner.agent, env, run.dir, str(learner.step), run.safe_point)
+    learner.eval_due = False
+    run.log(learner.score)
+    tqdm.write(describe(learner.step, learner.score))
+    if learner.score.get("eval/episodic_return", -math.inf) > learner.best_return:
+        learner.best_return = learner.score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+# ---- Data and embeddings ----
+
+STORED_ID, NO_ENCODER_ID = -1, -2  # a model's id is a checksum
+EMBED_BATCH = 8
+
+
+class Encoder:
+    """Embeds a frame as its 4 x 4 thumbnail, which needs no download."""
+
+    size, reads_text = 4, False
+    space = Space(0, 3 * size * size)
+
+    def embed_frames(self, frames: Tensor) -> Tensor:
+        """From uint8, [N, 3, size, size], to unit vectors, [N, E]."""
+        return F.normalize(frames.flatten(1) / 255 - 0.5, dim=-1)
+
+    def embed_text(self, text: str) -> Tensor:
+        raise UserError("this --encoder reads no text: give a video or an image as --prompt-file")
+
+
+class PretrainedEncoder(Encoder):
+    """An image model from Hugging Face, with its text tower if it has one."""
+
+    def __init__(self, name: str, size: int, device: torch.device) -> None:
+        try:
+            import transformers
+        except ImportError as error:
+            raise UserError(f'--encoder {name} needs transformers: pip install -e ".[genrl]"') from error
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        print(f"loading {name}", flush=True)
+        torch.manual_seed(0)  # a layer that the files lack is drawn at random, and must not change the checksum
+        try:
+            self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            self.size, self.reads_text = size, hasattr(self.model, "get_text_features")
+            if self.reads_text:
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            checksum = size
+            for weight in self.model.parameters():
+                checksum = zlib.crc32(weight.detach().contiguous().numpy(), checksum)
+            self.model.requires_grad_(False).to(device)
+            statistics = torch.tensor([processor.image_mean, processor.image_std], device=device)
+            self.mean, self.std = statistics.view(2, 3, 1, 1)
+            self.space = Space(checksum, self.embed_frames(torch.zeros(1, 3, size, size)).shape[1])
+        except Exception as error:  # a hub, a folder and a model can each fail in many ways
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise UserError(f"cannot embed {size} px frames with {name} ({cause}): fix --encoder") from error
+
+    def embed_frames(self, frames: Tensor) -> Tensor:
+        tower = self.model.get_image_features if self.reads_text else self.model.forward
+        options = {name: True for name in inspect.signature(tower).parameters if name == "interpolate_pos_encoding"}
+        output = tower(pixel_values=(frames.to(self.mean.device) / 255 - self.mean) / self.std, **options)
+        # An image-only transformer's pooler may be untrained, so its class token is taken.
+        has_tokens = not self.reads_text and output.last_hidden_state.dim() == 3
+        features = output.last_hidden_state[:, 0] if has_tokens else output.pooler_output.flatten(1)
+        return F.normalize(features, dim=-1).cpu()
+
+    def embed_text(self, text: str) -> Tensor:
+        if not self.reads_text:
+            return super().embed_text(text)
+        length = self.model.config.text_config.max_position_embeddings  # SigLIP was trained on padded text
+        tokens = self.tokenizer([text], padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return self.model.get_text_features(**tokens.to(self.mean.device)).pooler_output[0].cpu()
+
+
+def load_encoder(args: Args, device: torch.device) -> Encoder:
+    if args.encoder == STORED:
+        raise UserError(
+            f"the model behind the data's {STORED_KEY} is unknown, so this prompt cannot be compared with it: "
+            "give its embedding as a .npy --prompt-file, or name an --encoder to embed the data anew"
+        )
+    return Encoder() if args.encoder == THUMBNAIL else PretrainedEncoder(args.encoder, args.encoder_size, device)
+
+
+def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Tensor]:
+    """The prompt as a unit vector, [E]. With none typed, the task's words, or a morph task's picture."""
+    own_text, goal = TASKS.get(args.env_id, Task()).prompt, MORPH_GOALS.get(args.env_id)
+    text = args.prompt or own_text
+    if args.prompt_file:
+        shown, (encoder_id, vector) = args.prompt_file, read_prompt(Path(args.prompt_file), encoder)
+    elif goal and not args.prompt and not encoder().reads_text:
+        shown, encoder_id = f"a picture of {text}", encoder().space.encoder_id
+        frame = as_frame(Morph(*goal).render(), args.image_size)  # as blurred as the data
+        vector = encoder().embed_frames(resized(frame[None], encoder().size))[0]
+    else:
+        shown, encoder_id, vector = repr(text), encoder().space.encoder_id, encoder().embed_text(text)
+    if vector.dim() != 1 or not 0 < vector.norm() < math.inf:
+        raise UserError(f"the embedding of {shown} must be one finite vector that is not zero: give another prompt")
+    print(f"prompt: {shown}")
+    if own_text and text != own_text:
+        print(f"note: the real return still measures {own_text!r}; --env-id chooses the reward")
+    return Space(encoder_id, len(vector)), F.normalize(vector, dim=0)
+
+
+class Data:
+    """Stored episodes in memory. It samples windows that stay inside an episode."""
+
+    def __init__(self, folder: Path, actions: Actions | None, args: Args, device: torch.device) -> None:
+        self.args, self.dataset = args, Dataset(folder, args.data_limit)
+        dataset, self.keys = self.dataset, self.dataset.obs_keys(pixels=True)
+        self.actions = found = Actions(*dataset.action_space())
+        if actions and dataset.numbered_actions:  # the data need not use the last ones
+            self.actions = found = found._replace(size=max(found.size, actions.size))
+        if actions and found != actions:
+            raise UserError(f"{folder} has {found}, but {args.env_id} has {actions}: fix --env-id, or give none")
+        shape, length = (3, args.image_size, args.image_size), args.batch_length
+        try:
+            self.replay = SequenceReplay(dataset.rows, shape, torch.uint8, found.size, length=length, device=device)
+        except ValueError as error:
+            raise UserError(f"{error}. Change --data-limit, --batch-length or the episodes in {folder}.") from error
+        for rows in dataset.read(self.keys, args.image_size, found.size):
+            self.replay.extend(*rows)
+        self.starts = (self.replay.columns["age"][length - 1 :] >= length - 1).nonzero()[:, 0]
+        if not len(self.starts):
+            raise UserError(f"no episode in {folder} has {length} rows: lower --batch-length, or give longer ones")
+        self.embeddings = torch.zeros(dataset.rows, 1, dtype=torch.float16, device=device)
+        self.cache_dir = Path(args.cache_dir or folder / "embeddings")
+        print(f"data: {len(dataset.files):,} files, {dataset.rows:,} frames, {self.replay.nbytes / 1e9:.2f} GB")
+        if self.replay.columns["terminated"].any():
+            print("note: the data has terminal steps, but GenRL's world model imagines no end to an episode")
+        self.note_mismatches()
+
+    def note_mismatches(self) -> None:
+        args, about = self.args, self.dataset.about
+        learns_rewards, env_id = args.task_reward and args.pretrain_updates, about.get("env_id", args.env_id)
+        if learns_rewards and not self.replay.columns["reward"].any():
+            print("note: every reward in the data is zero, so --task-reward has nothing to follow")
+        if args.env_id == NO_ENV:
+            return
+        if dynamics(env_id) != dynamics(args.env_id) or (learns_rewards and env_id != args.env_id):
+            print(f"note: the data is from {env_id}, but the evaluation is in {args.env_id}")
+        for name in ("action_repeat", *(("render_size", "cheap_render") if dm_domain(env_id) else ())):
+            if about.get(name, value := getattr(args, name)) != value:
+                print(f"note: the data has {flag(name)} {about[name]}, but the evaluation has {value}")
+
+    def stored_space(self) -> Space:
+        if missing := [file.path for file in self.dataset.files if STORED_KEY not in file.headers]:
+            raise UserError(f"{missing[0]} has no {STORED_KEY}: name an --encoder to embed the data")
+        return Space(
+            STORED_ID, self.dataset.common("embeddings of", lambda file: math.prod(file.row_shape(STORED_KEY)))
+        )
+
+    def prepare_embeddings(self, space: Space) -> None:
+        """Make room for them, and read them if they are stored. All that may fail before embedding does so here."""
+        if (needed := 2 * self.dataset.rows * space.width) > free_bytes(self.embeddings.device):
+            raise UserError(f"the embeddings need {needed / 1e9:.1f} GB, more than is free: set --data-limit")
+        self.embeddings = self.embeddings.new_zeros(self.dataset.rows, space.width)
+        if self.args.encoder == STORED:
+            same_space({"this run's embeddings": space, "the data's": self.stored_space()})
+            for file, rows in self.file_embeddings():
+                rows.copy_(F.normalize(file.floats(STORED_KEY), dim=-1))
+            return
+        with suppress(OSError):
+            self.cache_dir.mkdir(parents=True, exist_ok=True)
+        if not self.cache_dir.is_dir() or not os.access(self.cache_dir, os.W_OK):
+            raise UserError(f"cannot write embeddings to {self.cache_dir}: give another --cache-dir")
+
+    def file_embeddings(self) -> Iterator[tuple[EpisodeFile, Tensor]]:
+        """Each file with its own rows of the embeddings, to be filled in."""
+        return zip(self.dataset.files, self.embeddings.split([file.rows for file in self.dataset.files]), strict=True)
+
+    def embed(self, encoder: Encoder, each_step: Callable[[], None]) -> None:
+        folder, count = self.cache_dir, len(self.dataset.files)
+        files = tqdm(self.file_embeddings(), "embedding", count, leave=False, unit="file", disable=None)
+        for done, (file, rows) in enumerate(files, 1):
+            rows.copy_(embed_file(file, self.keys[0], encoder, self.args.embed_every, folder, each_step))
+            if files.disable and done % math.ceil(count / 10) == 0:
+                print(f"embedded {done} of {count} files", flush=True)
+        tqdm.write(f"embeddings: {folder}")
+
+    def mean_frame(self) -> Tensor:
+        frames = self.replay.columns["obs"]
+        return frames[torch.randint(len(frames), (1024,), device=frames.device)].float().mean(0) / 255
+
+    def sample(self, count: int) -> Batch:
+        window = self.replay.windows(self.starts[torch.randint(len(self.starts), (count,), device=self.starts.device)])
+        chunks = self.embeddings[window.rows].float().unflatten(0, (-1, CHUNK))  # [T / CHUNK, CHUNK, B, E]
+        # A stored row already describes the chunk that ends there.
+        pooled = chunks[:, -1] if self.args.encoder == STORED else chunks.sum(1)
+        return Batch(window.obs[:, :, 0], window.action, window.reward, F.normalize(pooled, dim=-1))
+
+
+# ---- Environment ----
+
+VIDEO_SIZE = 256
+FALLBACK_TIME_LIMIT = 1000
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for environments outside dm_control."""
+    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+
+
+def dynamics(env_id: str) -> str:
+    """The same for tasks that differ only in their reward."""
+    return dm_domain(env_id) or ("morph" if env_id in MORPH_GOALS else env_id)
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def has_images(env: gym.Env) -> bool:
+    space = env.observation_space
+    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+
+
+class ActionRepeat(gym.Wrapper):
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        rewards = []
+        for _ in range(self.repeat):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            rewards.append(float(reward))
+            if terminated or truncated:
+                break
+        return obs, sum(rewards), bool(terminated), bool(truncated), info
+
+
+class UnitActions(gym.ActionWrapper):
+    """Maps flat actions in [-1, 1] onto the bounds. An unbounded side lies 2 from the other, or at -1 and 1."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        box = env.action_space
+        if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
+            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
+        has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
+        self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
+        self.high = np.where(has_high, box.high, self.low + 2)
+        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        scaled = self.low + (action.reshape(self.low.shape) + 1) / 2 * (self.high - self.low)
+        return scaled.clip(self.low, self.high).astype(self.low.dtype)
+
+
+class OneHotActions(gym.ActionWrapper):
+    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
+        super().__init__(env)
+        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
+
+    def action(self, action: np.ndarray) -> int:
+        return self.start + int(action.argmax())
+
+
+def resized(frames: Tensor, size: int) -> Tensor:
+    return F.interpolate(frames, size, mode="bilinear", antialias=True)
+
+
+def as_frame(image: Any, size: int) -> Tensor:
+    """From [H, W, 3] to [3, size, size]."""
+    return resized(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None], size)[0]
+
+
+class Pixels(gym.ObservationWrapper):
+    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env)
+        self.size, self.has_images = size, has_images(env)
+        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return as_frame(self.frame(observation), self.size).numpy()
+
+    def frame(self, observation: np.ndarray) -> Any:
+        return observation if self.has_images else self.env.render()
+
+
+class DmControlPixels(Pixels):
+    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
+
+    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
+        super().__init__(env, args.image_size)
+        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
+        if args.cheap_render:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
+        return self.observation(obs), info
+
+    def frame(self, observation: np.ndarray) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags)
+
+
+def make_simulator(args: Args, camera_id: int) -> gym.Env:
+    domain, options = dm_domain(args.env_id), dict[str, Any]()
+    if uses_mujoco(args.env_id):
+        with data_errors():
+            print(f"renderer: {choose_renderer(required=True)}")
+    if domain:
+        import shimmy  # noqa: F401 (registers the dm_control ids)
+
+        options["render_mode"] = "rgb_array"
+        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
+        if domain == "lqr":
+            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
+    if args.env_id.startswith(("dm_control/", "morph/")) and args.env_id not in gym.registry:
+        choices = get_close_matches(args.env_id, [*MORPH_GOALS, *gym.registry], n=6, cutoff=0)
+        raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
+    try:
+        env = gym.make(args.env_id, disable_env_checker=True, **options)
+        if not domain and (args.capture_video or not has_images(env)):
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{args.env_id} draws no frames: choose another --env-id, or drop --capture-video")
+            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
+            env.reset(seed=0)
+            env.render()  # a missing graphics package shows only now
+    except (gym.error.Error, ImportError, ValueError) as error:
+        raise UserError(f"cannot make {args.env_id}: {error}") from error
+    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+
+
+def make_env(args: Args) -> gym.Env:
+    domain, goal = dm_domain(args.env_id), MORPH_GOALS.get(args.env_id)
+    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
+    env = gym.wrappers.TimeLimit(Morph(*goal), Morph.STEPS) if goal else make_simulator(args, camera_id)
+    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
+    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
+    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
+
+
+class Episode:
+    """One episode in progress, with the action and the reward that led to each frame."""
+
+    def __init__(self, env: gym.Env, seed: int) -> None:
+        self.env, self.frames = env, [torch.tensor(env.reset(seed=seed)[0])]
+        self.actions, self.rewards = [torch.zeros(Actions.of(env).size)], [0.0]
+        self.states: list[Tensor] = []  # the agent's, [1, S] each
+        self.terminated, self.done = False, False
+
+    def step(self, action: Tensor) -> None:
+        obs, reward, self.terminated, truncated, _ = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action)
+        self.rewards.append(float(reward))
+        self.done = self.terminated or truncated
+
+    def save(self, path: Path, args: Args) -> None:
+        row = torch.arange(len(self.frames))
+        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
+        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
+        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
+
+
+# ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
+
+# ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
+import collections
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import json
+import os
+import platform
+import random
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import typing
+import weakref
+import zipfile
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from decimal import Decimal
+from types import GenericAlias
+
+from filelock import FileLock, Timeout
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
 MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
+AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
+SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
 
 
-def set_up_torch(args: Args) -> torch.device:
-    if args.seed >= 2**63 or args.threads >= 2**15:
-        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+@contextmanager
+def short_errors() -> typing.Iterator[None]:
     try:
-        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
-        raise UserError(f"device {name} does not work here{fix}") from error
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
-    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    return torch.device(name)
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        sys.exit("error: out of memory: lower --batch-size, or the size of the networks, the frames or the replay")
 
 
 def require_finite(**values: Tensor | float) -> None:
@@ -1526,20 +1356,343 @@ def require_finite(**values: Tensor | float) -> None:
             raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
 
 
-def stored_settings(run_dir: str | None) -> dict[str, Any]:
-    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
-        return {}
+# -- Flags and settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(words: list[str]) -> int:
+    """An int that may be typed as 1e6."""
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+def annotations(kind: type) -> typing.Iterator[tuple[str, Any]]:
+    """What stands beside the type of each field: its bounds, or tyro's options."""
+    for name, hint in typing.get_type_hints(Flags, include_extras=True).items():
+        notes = (note for part in (hint, *typing.get_args(hint)) for note in getattr(part, "__metadata__", ()))
+        yield from ((name, note) for note in notes if isinstance(note, kind))
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    if {"-h", "--help"} & set(argv):
+        show_help(parse_flags([word for word in argv if word not in ("-h", "--help")]))
+    registry = tyro.constructors.ConstructorRegistry()
+    count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
+    registry.primitive_rule(lambda field: count if field.type is int else None)
+    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    names = {flag(name): name for name in values}
+    names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
+    names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names
+    typed = {names.get(word.split("=")[0].replace("_", "-")) for word in argv}
+    return {name: value for name, value in values.items() if name in typed}
+
+
+def show_help(flags: dict[str, Any]) -> None:
+    """A group for each comment that heads some fields, with the defaults that follow from the typed flags."""
+    with redirect_stdout(io.StringIO()):
+        defaults = vars(Flags()) | vars(make_args(**flags))
+    hints, title, groups = typing.get_type_hints(Flags, include_extras=True), "", {"Usual": list[Any]()}
+    line = r'\n\n    # (.+)|^    (\w+): .*?(?:  # (.+)|\n    """((?s:.*?))""")?$'  # a heading, or a field and its help
+    for heading, name, *texts in re.findall(line, inspect.getsource(Args) + inspect.getsource(Flags), re.MULTILINE):
+        title = heading or title
+        if name in hints:
+            hint: Any = Annotated[hints.pop(name), tyro.conf.arg(help=" ".join("".join(texts).split()))]
+            default = dataclasses.field(default_factory=partial(defaults.get, name))
+            groups.setdefault("Usual" if name in USUAL_FLAGS else title, []).append((name, hint, default))
+    section, named = partial(dataclasses.make_dataclass, "_"), partial(tyro.conf.arg, help="")
+    layout: Any = GenericAlias(tuple, tuple(Annotated[section(groups[name]), named(name=name)] for name in groups))
+    tyro.cli(layout, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+
+
+def check_bounds(args: Args) -> None:
+    for name, interval in ((name, note) for name, note in annotations(str) if note.startswith(("[", "("))):
+        value, (low, high) = getattr(args, name, None), map(float, interval[1:-1].split(","))
+        closed_ends = [low] * interval.startswith("[") + [high] * interval.endswith("]")
+        if value is not None and not (low < value < high or value in closed_ends):
+            raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    for name, value in vars(args).items():
+        if not isinstance(value, bool | int | float | str | list | tuple | dict | None):
+            raise UserError(f"args.json cannot hold a {type(value).__name__}: make {flag(name)} a number or a str")
+    if args.snapshot and not args.eval_only:
+        raise UserError("--snapshot goes with --eval-only")
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those in a run's args.json, and for each field that was added since, the value that behaves as the run did."""
     with suppress(ValueError, AttributeError):
-        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
-            return settings
-    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
+        settings, defaults = json.loads((folder / "args.json").read_bytes()), vars(Args())
+        if settings.keys() >= {"preset", "env_id", "seed", "total_timesteps"}:
+            tuples = {name for name in settings if isinstance(defaults.get(name), tuple) and settings[name] is not None}
+            new = [field for field in dataclasses.fields(Args) if field.name not in settings]
+            added = {field.name: field.metadata.get("before", defaults[field.name]) for field in new}
+            return settings | {name: tuple(settings[name]) for name in tuples}, added
+    raise UserError(f"{folder / 'args.json'} is damaged: restore it, or use another --run-dir")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not Path(run_dir, "args.json").exists():
+        return {}
+    settings, added = read_settings(Path(run_dir))
+    if unknown := sorted(settings.keys() - vars(Args()).keys()):
+        raise UserError(f"{run_dir} is from another script, which has {flag(unknown[0])}: open it with that one")
+    return settings | added
+
+
+def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if stored := stored_settings(flags.get("run_dir")):
+        for name, value in read_settings(Path(flags["run_dir"]))[1].items():
+            print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    if flags.get("seed") == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
+    if flags.get("eval_only"):
+        if not stored:
+            raise UserError("--eval-only needs a --run-dir that holds a run")
+        stored.update(device="auto", compile=False, track=False, capture_video=False)
+    return flags, stored
 
 
 def check_settings(args: Args, free: set[str]) -> None:
-    old, new = stored_settings(args.run_dir), vars(args)
+    old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+# -- The device, and the global random generators
+
+PAUSED_GENERATORS: list[dict[str, Any]] = []  # training's, while an evaluation draws its own numbers
+
+
+def chosen_device(args: Args) -> torch.device:
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device)
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63:
+        raise UserError("--seed must be below 2 ** 63")
+    try:
+        device = chosen_device(args)
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=device)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {args.device} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    seed_generators(args.seed)
+    return device
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    states = dict(python=random.getstate(), numpy=np.random.get_state(), cpu=torch.get_rng_state())
+    return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    setters: dict[str, Any] = dict(python=random.setstate, numpy=np.random.set_state, cpu=torch.set_rng_state)
+    setters.setdefault(device.type, lambda state: getattr(torch, device.type).set_rng_state(state, device))
+    for name, setter in setters.items():
+        if states.get(name) is not None:
+            setter(states[name])
+
+
+@contextmanager
+def own_random_numbers(args: Args) -> typing.Iterator[None]:
+    """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
+    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
+    seed_generators(args.seed + 1)
+    try:
+        yield
+    finally:
+        set_generators(PAUSED_GENERATORS.pop(), chosen_device(args))
+
+
+# -- What a checkpoint holds
+
+PLAIN = (bool, int, float, str, bytes, type(None))
+MODULE_INTERNALS = set(vars(nn.Module()))
+
+
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple | set | collections.deque):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+
+
+def is_data(value: Any) -> bool:
+    return all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | np.generic) for leaf in leaves(value))
+
+
+def packed(value: Any) -> Any:
+    """Data in the few types that torch.load takes without running code. A tuple's first item may name another."""
+    if isinstance(value, np.ndarray | np.generic):
+        np.save(buffer := io.BytesIO(), value, allow_pickle=False)
+        return "<numpy>", buffer.getvalue()
+    if isinstance(value, Tensor):
+        return value.detach() if value.is_cpu else ("<device>", value.detach())
+    if isinstance(value, dict):
+        return {packed(key): packed(item) for key, item in value.items()}
+    if isinstance(value, set | collections.deque):
+        return ("<set>", packed([*value])) if isinstance(value, set) else ("<deque>", packed([*value]), value.maxlen)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(packed, value))
+    if type(value) not in PLAIN:
+        raise UserError(f"a checkpoint cannot hold a {type(value).__name__}: keep numbers, text, arrays or tensors")
+    return value
+
+
+def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
+    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    again = partial(restored, device=device, filled=filled)
+    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    match saved, current:
+        case ("<numpy>", content), _:
+            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+        case ("<set>", items), _:
+            return set(again(items, None))
+        case ("<deque>", items, length), _:
+            return collections.deque(again(items, None), length)
+        case ("<device>", tensor), _:
+            return again(tensor.to(device), current)
+        case Tensor(), Tensor() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not current.equal(saved.to(current.device)):
+                current.detach().copy_(saved)
+            return current
+        case dict(), _:
+            refill = current if isinstance(current, dict) else {}
+            entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
+            refill.clear()
+            refill.update(entries)
+            filled.add(id(refill))
+            return refill
+        case list() | tuple(), _:
+            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            return getattr(current, "_make", type(saved))(map(again, saved, old))
+    return current if type(current) is type(saved) in PLAIN and current == saved else saved
+
+
+class State:
+    """Finds a learner's state by looking: each of its attributes, and of what they hold, under a path like `agent.x`.
+
+    Data is saved as it is. A part tells its own state: a network, an optimiser, a scheduler, a generator or a replay.
+    Other objects are looked into. Only code, and the attributes that a class lists in `NOT_SAVED`, are left out.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self.learner, self.device, self.seen = learner, chosen_device(learner.args), {id(learner)}
+        self.parts, self.replays = dict[str, Any](), dict[str, Any]()
+        self.data, self.holders = dict[str, tuple[Any, Any]](), dict[str, Any]()  # where each datum lies, and its key
+        self.look_into(learner, "")
+
+    def look_into(self, owner: Any, prefix: str) -> None:
+        self.holders[prefix] = holder = (
+            owner if isinstance(owner, dict | list | tuple | collections.deque) else vars(owner)
+        )
+        left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
+        if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
+            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
+            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
+                self.seen.add(id(child))
+                self.look_into(child, f"{prefix}{name}.")
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            is_code = inspect.isroutine(value) or isinstance(value, partial | type)
+            if key in left_out or id(value) in self.seen or is_code:
+                continue
+            if is_data(value):
+                self.data[f"{prefix}{key}"] = holder, key
+            elif not isinstance(value, Args | Path | torch.device | torch.dtype):
+                self.look_at(value, f"{prefix}{key}")
+
+    def look_at(self, value: Any, path: str) -> None:
+        self.seen.add(id(value))
+        is_replay = hasattr(value, "prune") and hasattr(value, "folder")
+        if is_replay and value.folder is not None:
+            self.replays[path] = value
+        if isinstance(value, np.random.Generator | torch.Generator) or hasattr(value, "state_dict"):
+            self.parts[path] = value
+            if not (is_replay or isinstance(value, nn.Module)):
+                return
+        is_plain_object = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+        if not (is_plain_object or isinstance(value, nn.Module | dict | list | tuple | collections.deque)):
+            raise UserError(f"a checkpoint cannot hold {path}: give it a state_dict, or list it in NOT_SAVED")
+        self.look_into(value, f"{path}.")
+
+    def save(self, run_dir: Path) -> dict[str, Any]:
+        state = {path: packed(holder[key]) for path, (holder, key) in self.data.items()}
+        state |= {"<data>": list(self.data), "<parts>": list(self.parts)}
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                state[path] = part.state_dict()
+            elif isinstance(part, np.random.Generator):
+                state[path] = packed(part.bit_generator.state)
+            else:
+                state[path] = packed(part.get_state() if isinstance(part, torch.Generator) else part.state_dict())
+        state |= {f"{path} files": part.save(run_dir / (part.folder or path)) for path, part in self.replays.items()}
+        return state | {"<generators>": packed((PAUSED_GENERATORS or [generator_states(self.device)])[0])}
+
+    def load(self, state: dict[str, Any], run_dir: Path) -> None:
+        """Format 1 has no lists of paths, and is taken once the learner has renamed its entries."""
+        unpack = partial(restored, device=self.device, filled=set())
+        differing = self.parts.keys() ^ state.get("<parts>", self.parts.keys() & state)
+        for path in state.get("<data>", self.data.keys() & state):  # some may have been first set during training
+            key = path.split(".")[-1]
+            holder, key = self.data.get(path) or (self.holders.get(path.removesuffix(key), ()), key)
+            if path not in self.data and not isinstance(holder, dict):
+                differing.add(path)
+            elif path not in self.data and key not in holder:
+                holder[key] = unpack(state[path], None)
+            elif path in self.data and (value := unpack(state[path], holder[key])) is not holder[key]:
+                holder[key] = value
+        if differing:
+            raise UserError(f"only one of the script and the checkpoint has {min(differing)}: {AFTER_AN_EDIT}")
+        for path, (holder, key) in self.data.items():
+            if "<data>" in state and path not in state and holder[key] is not None:
+                print(f"note: the checkpoint is older than {path}, which starts afresh")
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                load_every_weight(part, state[path])
+            elif isinstance(part, np.random.Generator):
+                part.bit_generator.state = unpack(state[path], None)
+            else:
+                load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
+                load(unpack(state[path], None))
+        for path, part in () if self.learner.finished else self.replays.items():  # a finished run's may be deleted
+            part.load(run_dir / (part.folder or path), state[f"{path} files"])
+        format_1 = dict(cpu=state.get("cpu_rng", state.get("rng")), cuda=state.get("cuda_rng"))
+        set_generators(unpack(state.get("<generators>", format_1), None), self.device)
+
+    def prune(self, run_dir: Path) -> None:
+        for path, part in self.replays.items():
+            part.prune(run_dir / (part.folder or path))
+
+    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a checkpoint has this optimiser, and all that it trains."""
+        held = [leaf for holder, key in self.data.values() for leaf in leaves(holder[key])]
+        held += [weight for part in self.parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        return id(optimizer) in self.seen and {*map(id, trained)} <= {*map(id, held)}
+
+
+# -- Files of weights
 
 
 def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
@@ -1562,14 +1715,43 @@ def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]
             with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
                 if archive.testzip():
                     raise zipfile.BadZipFile("wrong checksum")
-            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
-                restore(state)
-                return path
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] > FORMAT:
+                raise UserError(f"{path} has the newer format {state['format']}: update this script")
+            restore(state)
+            return path
+        except UserError:
+            raise
         except Exception as error:  # damage can show as nearly any exception
             tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-        else:
-            raise UserError(f"{path} has the newer format {state['format']}: update this script")
     raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+def load_saved(source: Path, snapshot: str | None = None) -> tuple[dict[str, Any], Path]:
+    """The content of a file of weights, or of a run directory's checkpoint or snapshot, and the file that was read."""
+    if snapshot and not (source / snapshot).is_file():
+        found = ", ".join(str(path.relative_to(source)) for path in sorted(source.rglob("*.pt")))
+        raise UserError(f"{source} has no {snapshot}: give --snapshot one of {found}")
+    files = [source / name for name in ([snapshot] if snapshot else CHECKPOINTS)] if source.is_dir() else [source]
+    if not (files := [path for path in files if path.exists()]):
+        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
+    state: dict[str, Any] = {}
+    return state, load_first_whole(files, state.update)
+
+
+def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(saved)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
+
+
+def note_changed_script(run_dir: Path) -> None:
+    if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
+        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
+
+
+# -- The run directory
 
 
 class Run:
@@ -1579,10 +1761,10 @@ class Run:
         self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
         self.started, self.seconds = time.monotonic(), dict[str, float]()
         name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir = Path(args.run_dir or Path(args.work_dir, name))
+        self.dir, self.held_optimizers = Path(args.run_dir or Path(args.work_dir, name)), weakref.WeakSet[Any]()
 
     @contextmanager
-    def open(self) -> Iterator["Run"]:
+    def open(self) -> typing.Iterator["Run"]:
         """Claims the directory, and restores the learner from its checkpoint, if any."""
         try:
             with ExitStack() as stack:
@@ -1594,6 +1776,7 @@ class Run:
                     for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
                         previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
                         stack.callback(signal.signal, number, previous)
+                    stack.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
                     self.open_logs(stack)
                     self.safe_point()
                 yield self
@@ -1601,6 +1784,15 @@ class Run:
             raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
         except OSError as error:
             raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer not in self.held_optimizers and not getattr(optimizer, "temporary", False):
+            if not State(self.learner).holds(optimizer):
+                raise UserError(
+                    f"no checkpoint would hold this {type(optimizer).__name__}: make it, and all that it trains, "
+                    "attributes of the agent in Agent.__init__. If it may start afresh, set its `temporary` to True"
+                )
+            self.held_optimizers.add(optimizer)
 
     def make_directory(self) -> None:
         try:
@@ -1618,14 +1810,17 @@ class Run:
         if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
             raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
         if found:
+            note_changed_script(self.dir)
             if load_first_whole(found, self.restore) != found[0]:
                 found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
             print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+        else:
+            write_atomically(self.dir / "script.py", SOURCE)
 
     def restore(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state, self.dir)
-        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
-        self.seconds = state["seconds"]
+        own = state.get("<run>", state)  # format 1 has these beside the learner's
+        self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
         args, step = self.args, self.learner.step
@@ -1665,7 +1860,7 @@ class Run:
             self.wandb.log(values | {"global_step": step})
 
     @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
+    def timing(self, phase: str) -> typing.Iterator[None]:
         start = time.monotonic()
         yield
         self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
@@ -1681,8 +1876,9 @@ class Run:
             require_finite(**self.learner.agent.state_dict())
             os.fsync(self.log_file.fileno())
             self.writer.flush()
-            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
-            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
+            log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
+            state = self.learner.state_dict(self.dir)
+            state["<run>"] = dict(log_bytes=log_bytes, elapsed=elapsed, seconds=self.seconds)
             write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
             self.learner.prune(self.dir)
             self.saved_at = time.monotonic()
@@ -1691,54 +1887,286 @@ class Run:
             sys.exit(128 + stop_signal)
 
 
-# ---- Training ----
+# ---- End of shared text ----
+# ---- Shared text: starting from another run ----
 
-COLLECT_STREAM, EVAL_STREAM, UPDATE_STREAM, SET_UP_STREAM = range(4)
+
+def settings_beside(source: str) -> dict[str, Any]:
+    """Those of the run that --init-from points into, which may be a copy's. Empty for a lone file of weights."""
+    for folder in [Path(source), *Path(source).parents][:3]:  # as far up as from snapshots/STEP.pt
+        if (folder / "args.json").exists():
+            settings, added = read_settings(folder)
+            return {name: (settings | added)[name] for name in vars(Args())}
+    return {}
 
 
-def reseed(args: Args, stream: int, number: int = 0) -> int:
-    """Every episode and every update has its own seed, so none disturbs another, and no generator needs saving."""
-    seed = int(np.random.SeedSequence((args.seed, stream, number)).generate_state(1)[0])
-    torch.manual_seed(seed)
-    return seed
+def adopt_weights(agent: nn.Module, saved: dict[str, Tensor], source: Path, reset: typing.Container[str] = ()) -> None:
+    """For --init-from: take the weights that the agent also has, but for its `reset` attributes, and say which."""
+    own = agent.state_dict()
+    shared = [name for name in own if name in saved and name.split(".")[0] not in reset]
+    for name in (name for name in shared if saved[name].shape != own[name].shape):
+        raise UserError(f"{source} does not fit at {name}: match its sizes and spaces, or give that layer a new name")
+    if not own.keys() & saved.keys():
+        raise UserError(f"{source} has none of this agent's weights: give --init-from a run of this script or a copy")
+    agent.load_state_dict(own | {name: saved[name] for name in shared})
+    outcomes = {"loaded": set(shared), "left out": saved.keys() - own.keys(), "left new": own.keys() - shared}
+    for outcome, names in outcomes.items():
+        others = {name.split(".")[0] for name in (own | saved).keys() - names}  # a whole attribute is named once
+        if shown := sorted({name if name.split(".")[0] in others else name.split(".")[0] for name in names}):
+            print(f"--init-from {outcome}: {', '.join(shown)}")
+
+
+def has_checkpoint(run_dir: str | None) -> bool:
+    return bool(run_dir) and any(Path(run_dir or "", name).exists() for name in CHECKPOINTS)
+
+
+# ---- End of shared text ----
+
+
+# ---- This script's command line: a flag beats a stored run, which beats --init-from, the data and the preset ----
+
+# fmt: off
+EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render")
+WEIGHT_SETTINGS = (
+    *EPISODE_SETTINGS, "encoder", "encoder_size", "embed_every", "deter_dim", "hidden_dim", "mlp_layers", "latents",
+    "classes", "conv_depth", "bins",
+)  # what --init-from brings
+# fmt: on
 
 
 @dataclass
-class Learner:
-    """All that changes during training, and so all that a checkpoint holds."""
+class Flags(Args):
+    __doc__ = Args.__doc__
 
-    args: Args
-    agent: Agent
-    optimizers: dict[str, torch.optim.Optimizer]
-    data_checksum: int | None = None
-    step: int = 0
-    eval_due: bool = False
-    best_return: float = -math.inf
-    score: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Schedule
+    stop_after: Stage | None = None  # stop there, and go on later with --run-dir. Pretraining ends with prompt.mp4
 
-    COUNTERS = ("data_checksum", "step", "eval_due", "best_return", "score")
 
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.args.total_timesteps and not self.eval_due
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(prompt="a blue circle", seed=2)`."""
+    flags, stored = typed_and_stored(flags | dict(stop_after=None))  # which belongs to a command, and not to its run
+    defaults = stored or preset_defaults(flags, stored)
+    if flags.get("eval_only"):
+        defaults |= foreign_repeat(stored, flags)
+    args = checked(Args(**defaults | flags))
+    for name in sorted(flags.keys() & idle_settings(args)):
+        print(f"note: {flag(name)} has no effect with these settings")
+    if args.total_timesteps <= args.pretrain_updates:
+        print(f"note: the first {args.pretrain_updates} updates pretrain, so this budget learns no behaviour")
+    return args
 
-    @property
-    def pretraining(self) -> bool:
-        return self.step < self.args.pretrain_updates
 
-    def state_dict(self, run_dir: Path) -> dict[str, Any]:
-        optimizers = {part: optimizer.state_dict() for part, optimizer in self.optimizers.items()}
-        counters = {name: getattr(self, name) for name in self.COUNTERS}
-        return counters | dict(agent=self.agent.state_dict(), optimizers=optimizers)
+def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    implied: dict[str, Any] = dict(encoder=NO_ENCODER) if flags.get("task_reward") else {}
+    inherited = source_settings(flags, stored) if flags.get("init_from") else {}
+    if data_dir := flags.get("data_dir"):
+        with data_errors():
+            implied = data_settings(Dataset(Path(data_dir), max(0, flags.get("data_limit", 0))), flags) | implied
+    chosen = vars(Args()) | implied | inherited | flags
+    preset, env_id = chosen["preset"], chosen["env_id"]
+    defaults = vars(Args()) | PRESETS[preset] | (DM_CONTROL_DEFAULTS[preset] if dm_domain(env_id) else {})
+    behaviour_updates = defaults["total_timesteps"] - defaults["pretrain_updates"]
+    defaults |= implied | inherited
+    return defaults | dict(total_timesteps=(defaults | flags)["pretrain_updates"] + behaviour_updates)
 
-    def prune(self, run_dir: Path) -> None:
-        """A checkpoint has no files beside it."""
 
-    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        vars(self).update({name: state[name] for name in self.COUNTERS})
-        self.agent.load_state_dict(state["agent"])
-        for part, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(state["optimizers"][part])
+def run_folder(source: Path) -> str | None:
+    folders = [source, *source.parents][:3]  # as far up as from snapshots/STEP.pt
+    return next((str(folder) for folder in folders if (folder / "args.json").exists()), None)
+
+
+def source_settings(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """What a run takes from --init-from, beside the weights."""
+    folder = run_folder(Path(flags["init_from"]))
+    if folder and "prompt" not in read_settings(Path(folder))[0]:
+        raise UserError(f"{folder} is from another script: give --init-from a run of this one, or of a copy")
+    settings = stored or settings_beside(flags["init_from"])
+    inherited = {name: settings[name] for name in ("preset", *WEIGHT_SETTINGS) if name in settings}
+    if not parts(flags.get("reset", "")) & set(MODEL_PARTS):
+        inherited["pretrain_updates"] = 0
+    old_id = settings.get("env_id", NO_ENV)
+    new_id, pretrains = flags.get("env_id", old_id), (inherited | flags).get("pretrain_updates") != 0
+    if flags.get("task_reward") and not pretrains and old_id not in (NO_ENV, new_id):
+        print(f"note: the reward head learned the rewards of {old_id}, and not those of {new_id}")
+    if NO_ENV not in (old_id, new_id) and dynamics(old_id) != dynamics(new_id):
+        return {name: value for name, value in inherited.items() if name not in ("action_repeat", "render_size")}
+    if (pretrains or flags.get("starts", "data") == "data") and "data_dir" not in flags:
+        inherited |= {name: settings[name] for name in ("data_dir", "data_limit", "cache_dir") if name in settings}
+        if folder and not stored and (folder / OWN_EPISODES).is_dir():
+            inherited["data_dir"] = str(folder / OWN_EPISODES)
+    return inherited | foreign_repeat(settings, flags)
+
+
+def foreign_repeat(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, int]:
+    """Other tools repeat dm_control's actions twice, which counts once an environment is named for their data."""
+    is_unstated = settings.get("env_id") == NO_ENV and settings["action_repeat"] == 1
+    return dict(action_repeat=2) if is_unstated and dm_domain(flags.get("env_id", "")) else {}
+
+
+def data_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that our own files store. Other tools render in full."""
+    if not data.has_frames:
+        raise UserError(f"{data.folder} holds no frames: give pixel episodes, as from dreamer.py --encoder-type pixel")
+    side = data.obs_shape(data.obs_keys(pixels=True), pixels=True)[0]
+    settings: dict[str, Any] = dict(env_id=NO_ENV, action_repeat=1, render_size=side, cheap_render=False)
+    settings |= foreign_repeat(settings, flags)
+    settings |= {name: value for name, value in data.about.items() if name in EPISODE_SETTINGS and name != "image_size"}
+    env_id = settings["env_id"]  # Gymnasium imports a module that an id names, which a file must not cause
+    if ":" in env_id or not (dm_domain(env_id) or env_id in {NO_ENV, *MORPH_GOALS, *gym.registry}):
+        print(f"note: the data is from {env_id}, which is used only if --env-id names it")
+        settings["env_id"] = NO_ENV
+    return settings | (dict(encoder=STORED) if STORED_KEY in data.first.headers else {})
+
+
+@contextmanager
+def data_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(error) from error
+
+
+def parts(names: str) -> set[str]:
+    """Those that a --reset or --freeze names."""
+    found, known = set(names.replace("-", "_").replace(",", " ").split()), MODEL_PARTS + BEHAVIOUR_PARTS
+    if unknown := found - set(known):
+        raise UserError(f"no part {min(unknown)!r} to reset or freeze: use {', '.join(known)}")
+    return found
+
+
+def learning_parts(args: Args, stage: tuple[str, ...]) -> list[str]:
+    idle = parts(args.freeze) | ({"connector", "aligner"} if args.encoder == NO_ENCODER else set())
+    return [part for part in stage if part not in idle]
+
+
+def has_prompt(args: Args) -> bool:
+    return not args.task_reward and bool(args.prompt or args.prompt_file or TASKS.get(args.env_id, Task()).prompt)
+
+
+def needs_data(args: Args) -> bool:
+    return args.pretrain_updates > 0 or args.starts == "data"
+
+
+def needs_embeddings(args: Args) -> bool:
+    return args.pretrain_updates > 0 and bool(learning_parts(args, ("connector", "aligner")))
+
+
+def idle_settings(args: Args) -> set[str]:
+    """Those that other settings leave with nothing to do."""
+    pretraining = ("batch_size", "learning_rate", "reconstruction_weight", "free_nats", "aligner_noise")
+    groups = {
+        pretraining: not args.pretrain_updates,
+        ("collect_episodes", "collect_length"): args.data_dir or not needs_data(args),
+        ("warmup_steps", "warmup_random_share"): args.starts == "data",
+        ("score", "alignment"): args.task_reward,
+        ("render_size", "cheap_render"): not dm_domain(args.env_id),
+        ("encoder_size",): args.encoder in (STORED, THUMBNAIL, NO_ENCODER),
+        ("embed_every", "cache_dir"): args.encoder == STORED or not needs_embeddings(args),
+        ("aligner",): args.task_reward and args.starts in ("data", "uniform"),
+        ("batch_length",): not needs_data(args),
+    }
+    return {name for names, idle in groups.items() if idle for name in names}
+
+
+def anchors(args: Args) -> list[float]:
+    """The random and the expert return, as far as they are known."""
+    pairs = zip((args.random_return, args.expert_return), TASKS.get(args.env_id, Task())[1:], strict=True)
+    return [value for typed, usual in pairs if (value := usual if typed is None else typed) is not None]
+
+
+def checked(args: Args) -> Args:
+    check_bounds(args)
+    collects, ends = needs_data(args) and not args.data_dir, anchors(args)
+    prompts = [prompt for prompt in (args.prompt, args.prompt_file) if prompt is not None]
+    shortest = CHUNK + 1 if args.alignment == "sequence" and not args.task_reward else 2  # for two offsets to compare
+    problems = {
+        "give only one of --prompt, --prompt-file and --task-reward": len(prompts) + args.task_reward > 1,
+        "the prompt is empty: give words or a file": not all(prompt.strip() for prompt in prompts),
+        "--encoder none trains no connector: name an encoder, or use --task-reward with --starts data or uniform": (
+            args.encoder == NO_ENCODER and (not args.task_reward or args.starts in ("connector", "mix"))
+        ),
+        "give both --random-return and a larger --expert-return": ends
+        and not (len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf),
+        "--bins must be odd": args.bins % 2 == 0,
+        f"--batch-length must be a multiple of {CHUNK}": args.batch_length % CHUNK,
+        f"--imagination-horizon must be at least {shortest} with these settings": args.imagination_horizon < shortest,
+        "convolutions need --image-size 64; --conv-depth 0 takes any size": args.conv_depth and args.image_size != 64,
+        "--reset, --freeze and --pretrain-updates 0 go with --init-from": not args.init_from
+        and (parts(args.reset) or parts(args.freeze) or not args.pretrain_updates),
+        "--freeze leaves nothing to pretrain: name fewer parts, or use --pretrain-updates 0": args.pretrain_updates
+        and not learning_parts(args, MODEL_PARTS),
+        "--freeze leaves no behaviour to learn: name fewer parts": not learning_parts(args, BEHAVIOUR_PARTS),
+        "--data-limit goes with --data-dir": args.data_limit and not args.data_dir,
+        "--env-id none and --encoder stored need a --data-dir": (collects and args.env_id == NO_ENV)
+        or (collects and args.encoder == STORED and needs_embeddings(args)),
+        "data-free starts with no pretraining read no data: drop --data-dir": args.data_dir and not needs_data(args),
+        "--collect-length is too short for --batch-length: raise it": collects
+        and args.collect_length + 1 < args.batch_length,
+    }
+    for problem, found in problems.items():
+        if found:
+            raise UserError(problem)
+    return args
+
+
+# ---- This script's files: prompts, and the cache of embeddings ----
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def read_clip(path: Path, size: int) -> Tensor:
+    """A video's first 8 frames, at a stride if it is long, or an image: [N, 3, size, size]."""
+
+    def first_chunk(images: Iterator[Any], count: int) -> Tensor:
+        stride = max(1, count // 128)
+        return torch.stack([as_frame(image, size) for image in islice(images, 0, CHUNK * stride, stride)])
+
+    with suppress(UnidentifiedImageError), Image.open(path) as file:
+        return first_chunk(map(on_white, ImageSequence.Iterator(file)), getattr(file, "n_frames", 1))
+    from moviepy import VideoFileClip  # slow to import
+
+    with VideoFileClip(path, audio=False) as clip:
+        return first_chunk(clip.iter_frames(), clip.n_frames)
+
+
+def read_prompt(path: Path, encoder: Callable[[], Encoder]) -> tuple[int, Tensor]:
+    """The id of the encoder, and the embedding."""
+    if not path.is_file():
+        raise UserError(f"there is no file {path}: fix --prompt-file")
+    try:
+        if path.suffix == ".npy":
+            return STORED_ID, torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32)).squeeze()
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+            return int(content["encoder_id"]), torch.tensor(content["embedding"], dtype=torch.float32)
+        frames = read_clip(path, encoder().size)
+    except (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"cannot read {path}: give a video, an image, a .npy vector or a run's prompt.json") from error
+    return encoder().space.encoder_id, encoder().embed_frames(frames).sum(0)
+
+
+def embed_file(
+    file: EpisodeFile, key: str, encoder: Encoder, every: int, cache_dir: Path, each_step: Callable[[], None]
+) -> Tensor:
+    """The embeddings of every so many frames, and zeros for the others, [rows, E]."""
+    path = cache_dir / f"{encoder.space.encoder_id:08x}-{every}-{file.checksum:08x}-{file.path.stem}.npy"
+    embeddings = torch.zeros(file.rows, encoder.space.width, dtype=torch.float16)
+    with suppress(OSError, EOFError, ValueError, RuntimeError):  # missing or damaged
+        embeddings[::every] = torch.from_numpy(np.load(path, allow_pickle=False))
+        return embeddings
+    frames = (frame for part in file.frames(key, encoder.size) for frame in part)
+    wanted = islice(frames, 0, None, every)
+    for rows in embeddings[::every].split(EMBED_BATCH):
+        rows.copy_(encoder.embed_frames(torch.stack(list(islice(wanted, len(rows))))))
+        each_step()
+    np.save(buffer := io.BytesIO(), embeddings[::every].numpy())
+    # Under a name of its own first, since another run may be embedding the same file.
+    write_atomically(own := path.with_suffix(f".{secrets.token_hex(4)}.new"), buffer.getvalue())
+    own.replace(path)
+    return embeddings
 
 
 def save_video(path: Path, frames: list[Any], fps: float, each_step: Callable[[], None]) -> None:
@@ -1749,31 +2177,16 @@ def save_video(path: Path, frames: list[Any], fps: float, each_step: Callable[[]
         raise
 
 
-def evaluate(
-    agent: Agent, env: gym.Env, run_dir: Path, name: str, each_step: Callable[[], None] = lambda: None
-) -> dict[str, float]:
-    """Run the policy's likeliest action on fixed seeds, for real and, from the same first states, in imagination."""
-    args, returns, starts = agent.args, [], []
-    video: list[Any] = []
-    for number in range(args.num_eval_episodes):
-        episode = Episode(env, reseed(args, EVAL_STREAM, number))
-        while not episode.done:
-            episode.step(agent.act(episode))
-            if args.capture_video and number == 0:
-                video.append(env.render())
-            each_step()
-        returns.append(sum(episode.rewards))
-        starts.append(episode.states[0])
-    if video:
-        step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
-        save_video(run_dir / "videos" / f"{name}.mp4", video, 1 / (step_seconds * args.action_repeat), each_step)
-    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
-    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
-    if ends := anchors(args):
-        score["eval/normalized_return"] = (score["eval/episodic_return"] - ends[0]) / (ends[1] - ends[0])
-    with torch.no_grad():
-        rewards = agent.rewards(agent.imagine(torch.cat(starts), explore=False), agent.make_targets(len(starts)))
-    return score | {"eval/imagined_return": rewards[1:].sum(0).mean().item()}
+def show_prompt(agent: Agent, run: Run) -> None:
+    content = dict(encoder=agent.args.encoder, encoder_id=agent.space.encoder_id, embedding=agent.prompt.tolist())
+    write_atomically(run.dir / "prompt.json", json.dumps(content).encode())
+    if not (path := run.dir / "prompt.mp4").exists():
+        reseed(agent.args, SET_UP_STREAM)
+        save_video(path, agent.decode_prompt(), 5, run.safe_point)
+    tqdm.write(f"what the model makes of the prompt: {path}")
+
+
+# ---- This script's runs: starting, evaluating, and reading those of earlier releases ----
 
 
 def describe(step: int, score: dict[str, float]) -> str:
@@ -1786,40 +2199,42 @@ def describe(step: int, score: dict[str, float]) -> str:
 
 def make_agent(args: Args, actions: Actions, space: Space, device: torch.device) -> Agent:
     reseed(args, SET_UP_STREAM)
-    try:
-        agent = Agent(actions, space, args, device)
-    except RuntimeError as error:
-        if "allocate" not in str(error):
-            raise
-        raise UserError("the networks do not fit in memory: lower --deter-dim or --hidden-dim") from error
+    agent = Agent(actions, space, args, device)
     parameters = sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad)
     print(f"{args.env_id}, preset {args.preset}, seed {args.seed}, device {device}, {parameters:,} parameters")
     return agent
 
 
 def check_memory(args: Args, device: torch.device) -> None:
-    frame, state = 3 * args.image_size**2, args.deter_dim + args.classes * args.latents
-    needs = dict(batch_size=16 * args.batch_length * frame, num_starts=16 * args.imagination_horizon * state)
-    if needs_data(args) and not args.data_dir:
-        needs["collect_episodes"] = (args.collect_length + 1) * frame
-    for name, size in needs.items():
-        if (needed := size * getattr(args, name)) > free_bytes(device):
-            raise UserError(f"{flag(name)} needs over {needed / 1e9:.1f} GB, more than is free: lower it")
+    """Episodes that the replay could not hold are refused before they are collected."""
+    needed = args.collect_episodes * (args.collect_length + 1) * 3 * args.image_size**2
+    if needs_data(args) and not args.data_dir and needed > free_bytes(device):
+        raise UserError(f"--collect-episodes needs over {needed / 1e9:.1f} GB, more than is free: lower it")
+
+
+def load_data(folder: Path, env: gym.Env | None, args: Args, device: torch.device) -> Data:
+    with data_errors():
+        return Data(folder, Actions.of(env) if env else None, args, device)
+
+
+def adopt_data(learner: Learner, data: Data) -> None:
+    if learner.data_checksum not in (None, data.dataset.checksum):
+        raise UserError(f"the episodes in {data.dataset.folder} have changed: restore them, or use --init-from")
+    learner.data_checksum = data.dataset.checksum
+    if not (centre := learner.agent.world_model.centre).any():
+        reseed(learner.args, SET_UP_STREAM)
+        centre.copy_(data.mean_frame())
 
 
 def read_checkpoint(source: Path) -> dict[str, Any]:
-    paths = [source / name for name in CHECKPOINTS] if source.is_dir() else [source]
-    if not (paths := [path for path in paths if path.exists()]):
-        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
-    state: dict[str, Any] = {}
-    load_first_whole(paths, state.update)
+    state, _ = load_saved(source)
     if "connector.space" not in state.get("agent", ()):
-        raise UserError(f"{source} is from another script: give a run of this one")
+        raise UserError(f"{source} is from another script: give a run of this one, or of a copy")
     return state
 
 
 def source_weights(args: Args, source: Path) -> dict[str, Tensor]:
-    state, planned = read_checkpoint(source), stored_settings(run_folder(source)).get("pretrain_updates", 0)
+    state, planned = read_checkpoint(source), settings_beside(str(source)).get("pretrain_updates", 0)
     if state["step"] < planned and not args.pretrain_updates:
         print(f"note: {source} has had {state['step']} of {planned} pretraining updates; --pretrain-updates adds more")
     return state["agent"]
@@ -1831,12 +2246,11 @@ def saved_spaces(saved: dict[str, Tensor]) -> tuple[Actions, Space]:
 
 
 def load_weights(agent: Agent, saved: dict[str, Tensor], source: Path, reset: set[str]) -> None:
-    own = agent.state_dict()
-    kept = [name for name in own | saved if name.split(".")[0] not in reset]
-    for name in kept:
-        if name not in saved or name not in own or saved[name].shape != own[name].shape:
-            raise UserError(f"{source} does not fit at {name}: match its sizes and its environment's spaces")
-    agent.load_state_dict(own | {name: saved[name] for name in kept})
+    """Take the weights that the agent also has, but for the `reset` parts, and say which."""
+    unmentioned = reset & {"prompt", "action_space"}  # they describe the task, and are no weights
+    own, saved = ({name: w[name] for name in w if name not in unmentioned} for w in (agent.state_dict(), saved))
+    networks: Any = SimpleNamespace(state_dict=own.copy, load_state_dict=partial(agent.load_state_dict, strict=False))
+    adopt_weights(networks, saved, source, reset)
 
 
 def same_space(spaces: dict[str, Space]) -> Space:
@@ -1856,9 +2270,12 @@ def new_agent(
     source, reset, spaces = Path(args.init_from or ""), parts(args.reset), {}
     saved = source_weights(args, source) if args.init_from else {}
     if has_prompt(args):
-        spaces["the prompt"], prompt = embed_prompt(args, encoder)
+        with data_errors():
+            spaces["the prompt"], prompt = embed_prompt(args, encoder)
     if needs_embeddings(args):
-        spaces["the data's embeddings"] = data.stored_space() if data and args.encoder == STORED else encoder().space
+        with data_errors():
+            space = data.stored_space() if data and args.encoder == STORED else encoder().space
+        spaces["the data's embeddings"] = space
     if saved and not reset >= {"connector", "aligner"}:
         spaces[f"the embeddings that {source} learned from"] = saved_spaces(saved)[1]
     agent = make_agent(args, actions or (data.actions if data else saved_spaces(saved)[0]), same_space(spaces), device)
@@ -1871,6 +2288,36 @@ def new_agent(
     return agent
 
 
+def make_learner(
+    args: Args, env: gym.Env | None, encoder: Callable[[], Encoder], device: torch.device, stop_after: Stage | None
+) -> tuple[Learner, Data | None]:
+    """With the episodes of --data-dir, if any. Bad input fails here, before there is a run directory."""
+    check_memory(args, device)
+    data = load_data(Path(args.data_dir), env, args, device) if args.data_dir else None
+    resumes = has_checkpoint(args.run_dir)
+    if not (has_prompt(args) or args.task_reward or stop_after):  # the stages before the behaviour need no goal
+        fix = "start a new run with --init-from this one, and give " if resumes else "give "
+        raise UserError(
+            f"--env-id {args.env_id} has no prompt of its own: {fix}--prompt, --prompt-file or --task-reward"
+        )
+    if resumes:
+        agent = make_agent(args, *saved_spaces(read_checkpoint(Path(args.run_dir or ""))["agent"]), device)
+    else:
+        agent = new_agent(args, Actions.of(env) if env else None, data, encoder, device)
+    if data and needs_embeddings(args):
+        with data_errors():
+            data.prepare_embeddings(agent.space)
+    return Learner(args, agent, agent.make_optimizers()), data
+
+
+def pause(learner: Learner, stage: Stage, run: Run) -> None:
+    run.saved_at = -math.inf  # so that it saves now
+    run.safe_point()
+    goes_on = has_prompt(learner.args) or learner.args.task_reward or learner.pretraining
+    way = "--run-dir" if goes_on else "a prompt and --init-from"
+    print(f"stopped after the {stage} stage: go on with {way} {run.dir}")
+
+
 def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir = set_up_torch(args), Path(args.run_dir or "")
     if args.env_id == NO_ENV:
@@ -1878,179 +2325,34 @@ def evaluate_saved(args: Args) -> dict[str, float]:
     check_settings(
         args, free={"seed", "num_eval_episodes", "env_id", "action_repeat", "random_return", "expert_return"}
     )
-    if args.snapshot and not (run_dir / args.snapshot).is_file():
-        found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
-        raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
-    paths, state = [run_dir / name for name in ([args.snapshot] if args.snapshot else CHECKPOINTS)], dict[str, Any]()
-    path = load_first_whole(paths, state.update)
+    note_changed_script(run_dir)
+    state, path = load_saved(run_dir, args.snapshot)
+    actions, space = saved_spaces(state["agent"])
     with make_env(args) as env:
-        agent = make_agent(args, Actions.of(env), saved_spaces(state["agent"])[1], device)
-        load_weights(agent, state["agent"], path, reset=set())
+        if Actions.of(env) != actions:
+            raise UserError(f"{path} has {actions}, but {args.env_id} has {Actions.of(env)}: fix --env-id")
+        agent = make_agent(args, actions, space, device)
+        load_every_weight(agent, state["agent"])
         score = evaluate(agent, env, run_dir, f"eval-{state['step']}")
     print(f"{describe(state['step'], score)}, from {path}")
     return score
 
 
-def collect(env: gym.Env, args: Args, folder: Path, each_step: Callable[[], None]) -> None:
-    """Save episodes of random actions, but for those that are there already.
-
-    Each has a strength of its own. If no clip held still, the connector would turn every prompt into a random walk.
-    """
-    actions = Actions.of(env)
-    for number in tqdm(range(args.collect_episodes), "collecting", leave=False, unit="episode", disable=None):
-        if not (path := folder / f"{number:06d}.npz").exists():
-            episode = Episode(env, reseed(args, COLLECT_STREAM, number))
-            strength = 1 if actions.discrete else torch.rand(())
-            while not episode.done and len(episode.frames) <= args.collect_length:
-                episode.step(strength * actions.random(1)[0])
-                each_step()
-            episode.save(path, args)
-
-
-def load_data(folder: Path, env: gym.Env | None, args: Args, device: torch.device) -> Data:
-    with data_errors():
-        return Data(folder, Actions.of(env) if env else None, args, device)
-
-
-def adopt_data(learner: Learner, data: Data) -> None:
-    if learner.data_checksum not in (None, data.dataset.checksum):
-        raise UserError(f"the episodes in {data.dataset.folder} have changed: restore them, or use --init-from")
-    learner.data_checksum = data.dataset.checksum
-    if not (centre := learner.agent.world_model.centre).any():
-        reseed(learner.args, SET_UP_STREAM)
-        centre.copy_(data.mean_frame())
-
-
-def show_prompt(agent: Agent, run: Run) -> None:
-    content = dict(encoder=agent.args.encoder, encoder_id=agent.space.encoder_id, embedding=agent.prompt.tolist())
-    write_atomically(run.dir / "prompt.json", json.dumps(content).encode())
-    if not (path := run.dir / "prompt.mp4").exists():
-        reseed(agent.args, SET_UP_STREAM)
-        save_video(path, agent.decode_prompt(), 5, run.safe_point)
-    tqdm.write(f"what the model makes of the prompt: {path}")
-
-
-def record_evaluation(learner: Learner, env: gym.Env | None, run: Run) -> None:
-    # A signal may interrupt it: the evaluation is then still due after resuming.
-    with run.timing("evaluate"):
-        if env:
-            learner.score = evaluate(learner.agent, env, run.dir, str(learner.step), run.safe_point)
-    learner.eval_due = False
-    run.log(learner.score)
-    tqdm.write(describe(learner.step, learner.score))
-    if learner.score.get("eval/episodic_return", -math.inf) > learner.best_return:
-        learner.best_return = learner.score["eval/episodic_return"]
-        run.keep_weights("best.pt")
-
-
-def train_step(learner: Learner, data: Data | None, run: Run) -> None:
-    args, agent = learner.args, learner.agent
-    reseed(args, UPDATE_STREAM, learner.step)
-    with run.timing("update"):
-        if data and learner.pretraining:
-            terms = agent.pretrain(data, learner.optimizers)
-        else:
-            if (learner.step - args.pretrain_updates) % args.slow_critic_every == 0 and "critic" in learner.optimizers:
-                agent.critic.slow.load_state_dict(agent.critic.live.state_dict())
-            terms = agent.learn_behaviour(data, learner.optimizers)
-        losses = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))  # read in one transfer
-        require_finite(**losses)
-    learner.step += 1
-    if learner.step % args.log_every == 0:
-        run.log(losses)
-        if learner.step <= args.pretrain_updates and run.bar.disable:
-            print(f"step {learner.step}: " + ", ".join(f"{tag} {loss:.3g}" for tag, loss in losses.items()), flush=True)
-    if args.keep_every and learner.step % args.keep_every == 0:
-        run.keep_weights(f"snapshots/{learner.step}.pt")
-    is_due = learner.step > args.pretrain_updates and learner.step % args.eval_every == 0
-    learner.eval_due = is_due or learner.step >= args.total_timesteps
-
-
-def train_until(step: int, learner: Learner, data: Data | None, env: gym.Env | None, run: Run) -> None:
-    while learner.eval_due or learner.step < min(step, learner.args.total_timesteps):
-        if learner.eval_due:
-            record_evaluation(learner, env, run)
-        else:
-            train_step(learner, data, run)
-        run.safe_point()
-
-
-def stages(
-    learner: Learner, data: Data | None, env: gym.Env | None, encoder: Callable[[], Encoder], run: Run
-) -> Iterator[Stage]:
-    """Does what is left of each stage, and names it."""
-    args, agent = learner.args, learner.agent
-    if env and not data and (learner.pretraining or args.starts == "data"):
-        with run.timing("collect"):
-            collect(env, args, run.dir / OWN_EPISODES, run.safe_point)
-        data = load_data(run.dir / OWN_EPISODES, env, args, agent.device)
-        if needs_embeddings(args):
-            data.prepare_embeddings(agent.space)
-    if data:
-        adopt_data(learner, data)
-    yield "data"
-
-    if data and learner.pretraining and needs_embeddings(args) and args.encoder != STORED:
-        same_space({"this run's embeddings": agent.space, args.encoder: encoder().space})
-        with run.timing("embed"), data_errors():
-            data.embed(encoder(), run.safe_point)
-    yield "embed"
-
-    train_until(args.pretrain_updates, learner, data, env, run)
-    if not learner.pretraining and has_prompt(args):
-        show_prompt(agent, run)
-    yield "pretrain"
-
-    reseed(args, SET_UP_STREAM)
-    agent.begin_behaviour()
-    train_until(args.total_timesteps, learner, data, env, run)
-
-
-def train(args: Args, stop_after: Stage | None = None) -> dict[str, float]:
-    """Train, or resume, and return the last evaluation."""
-    device = set_up_torch(args)
-    check_memory(args, device)
-    has_goal = has_prompt(args) or args.task_reward  # the stages before the behaviour need none
-    encoder = cache(partial(load_encoder, args, device))  # slow to load, and not every run needs it
-    with nullcontext() if args.env_id == NO_ENV else make_env(args) as env:
-        data = load_data(Path(args.data_dir), env, args, device) if args.data_dir else None
-        resumes = args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS)
-        if not (has_goal or stop_after):
-            fix = "start a new run with --init-from this one, and give " if resumes else "give "
-            raise UserError(
-                f"--env-id {args.env_id} has no prompt of its own: {fix}--prompt, --prompt-file or --task-reward"
-            )
-        if args.run_dir and resumes:
-            agent = make_agent(args, *saved_spaces(read_checkpoint(Path(args.run_dir))["agent"]), device)
-        else:
-            with data_errors():
-                agent = new_agent(args, Actions.of(env) if env else None, data, encoder, device)
-        if data and needs_embeddings(args):
-            with data_errors():
-                data.prepare_embeddings(agent.space)
-        learner = Learner(args, agent, agent.make_optimizers())
-        with Run(args, learner).open() as run:
-            if not learner.finished and any(done == stop_after for done in stages(learner, data, env, encoder, run)):
-                run.saved_at = -math.inf  # so that it saves now
-                run.safe_point()
-                way = "--run-dir" if has_goal or learner.pretraining else "a prompt and --init-from"
-                print(f"stopped after the {stop_after} stage: go on with {way} {run.dir}")
-                return learner.score
-    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
-    return learner.score
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of format 1, with its entries under today's paths."""
+    if "<parts>" in state:
+        return state
+    return state | {f"optimizers.{part}": saved for part, saved in state["optimizers"].items()}
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with short_errors():
         flags = parse_flags(sys.argv[1:] if argv is None else argv)
-        stop_after = flags.pop("stop_after", None)
         args = make_args(**flags)
         if args.eval_only:
             evaluate_saved(args)
         else:
-            train(args, stop_after)
-    except UserError as error:
-        sys.exit(f"error: {error}")
+            train(args, flags.get("stop_after"))
 
 
 if __name__ == "__main__":

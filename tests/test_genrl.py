@@ -367,7 +367,7 @@ class OneBatch:
 
 
 @pytest.mark.parametrize(("flags", "discrete"), [("", False), (f"{CONV} --starts mix --warmup-steps 1", True)])
-def test_updates_never_read_the_device(flags, discrete):
+def test_updates_never_read_the_device(flags, discrete, fused_on_meta):
     agent = debug_agent(flags, discrete, "meta")
     data, optimizers = OneBatch(agent), agent.make_optimizers()
     losses = agent.pretrain(data, optimizers)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import sys
@@ -15,10 +16,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from edits import load as load_copy
 from layouts import LAYOUTS, save, trajectory
 from moviepy import VideoFileClip
 from PIL import Image
-from runs import assert_same_run, checkpoint, contents, metrics, settings
+from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings, stopped_at
 
 import genrl
 from common.episodes import write_episode
@@ -108,6 +110,7 @@ def embedded_frames(monkeypatch):
         ("--gamma 1.5", "--gamma"),
         ("--pretrain-updates 0", "--init-from"),
         ("--init-from absent", "no checkpoint at absent"),
+        ("--init-from foreign", "foreign is from another script"),
         ("--init-from {source} --reset wings", "wings"),
         ("--init-from {source} --freeze actor,critic", "no behaviour"),
         ("--init-from {source} --freeze world_model,connector,aligner --pretrain-updates 2", "nothing to pretrain"),
@@ -129,6 +132,8 @@ def test_bad_input_is_named_before_a_run_exists(flags, cause, source, tiny_model
     LAYOUTS["GenRL"][0](Path("data"), [trajectory(9), trajectory(9)])
     write_episode(Path("states/0.npz"), trajectory(9, pixels=False), {})
     Path("empty").mkdir()
+    Path("foreign").mkdir()
+    Path("foreign/args.json").write_text(json.dumps(dict(preset="fast", env_id="Dot-v0", seed=1, total_timesteps=9)))
     for suffix in ("mp4", "npy", "json"):
         Path(f"junk.{suffix}").write_text("junk")
     shutil.copy("states/0.npz", "archive.npy")
@@ -145,6 +150,11 @@ def test_a_missing_extra_is_named(monkeypatch):
     with pytest.raises(SystemExit, match=r"pip install .*\[genrl\]"):
         genrl.main([])
     assert not list(Path().iterdir())
+
+
+def test_an_evaluation_with_other_actions_is_refused(source):
+    with pytest.raises(SystemExit, match=r"CartPole-v1 has .*fix --env-id"):
+        genrl.main(["--run-dir", str(source), "--eval-only", "--env-id", "CartPole-v1"])
 
 
 def test_a_flag_with_nothing_to_do_is_pointed_out(capsys):
@@ -387,6 +397,46 @@ def test_a_signal_in_any_stage_resumes_exactly(source, monkeypatch, owner, name,
         run()
     run()
     assert_same_run("run", source)
+
+
+@pytest.mark.parametrize(
+    ("step", "after"), [(0, 30), (5, 0), (15, 20), (22, 0)], ids=["data", "model", "eval", "actor"]
+)
+def test_numpy_and_python_draws_in_any_stage_are_seeded_and_resume_exactly(source, monkeypatch, step, after):
+    env_step, descend = genrl.Morph.step, genrl.Agent.descend
+
+    def draw():
+        return np.random.rand() + random.random()
+
+    def noisy_descend(agent, *args, **kwargs):
+        agent.actor.net[-1].bias.data += 0.01 * draw()
+        return descend(agent, *args, **kwargs)
+
+    monkeypatch.setattr(genrl.Morph, "step", lambda env, action: env_step(env, action + draw() - 1))
+    monkeypatch.setattr(genrl.Agent, "descend", noisy_descend)
+    run(run_dir="unbroken")
+    with stopped_at(genrl, step, after):
+        run()
+    draw()
+    run()
+    assert_same_run("run", "unbroken")
+    assert metrics("run") != metrics(source)
+
+
+def test_a_part_that_a_copy_names_is_trained_and_the_original_can_start_from_it(source, capsys):
+    text = (ROOT / "genrl.py").read_text().replace('"aligner"), ("actor"', '"aligner", "probe"), ("actor"')
+    text = text.replace("        state_dim = sum", "        self.probe = nn.Linear(1, 1)\n        state_dim = sum")
+    loss = 'terms["probe"] = self.probe(torch.ones(1)).square().sum()'
+    copy = load_copy(text.replace("        weights = dict(recon", f"        {loss}\n        weights = dict(recon"))
+    copy.write_video = genrl.write_video
+    copy.main(f"--init-from {source} --reset probe --device cpu --run-dir copy".split())
+    assert "left new: probe\n" in capsys.readouterr().out
+    losses = [line["losses/probe"] for line in metrics("copy") if "losses/probe" in line]
+    assert losses[-1] < losses[0]
+    run("--init-from copy --reset actor --stop-after data")
+    said = ["loaded: aligner, connector, critic, world_model", "left out: probe", "left new: actor"]
+    assert "".join(f"--init-from {line}\n" for line in said) in capsys.readouterr().out
+    assert changed_parts("run", "copy") == {"actor"}
 
 
 @pytest.mark.parametrize("part", [*genrl.MODEL_PARTS, *genrl.BEHAVIOUR_PARTS])
