@@ -2137,9 +2137,9 @@ def read_prompt(path: Path, encoder: Callable[[], Encoder]) -> tuple[int, Tensor
     if not path.is_file():
         raise UserError(f"there is no file {path}: fix --prompt-file")
     try:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             return STORED_ID, torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32)).squeeze()
-        if path.suffix == ".json":
+        if path.suffix.lower() == ".json":
             content = json.loads(path.read_bytes())
             return int(content["encoder_id"]), torch.tensor(content["embedding"], dtype=torch.float32)
         frames = read_clip(path, encoder().size)

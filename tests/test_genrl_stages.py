@@ -327,6 +327,14 @@ def test_videos_pictures_and_a_runs_own_embedding_give_the_same_prompt(source):
         assert prompt @ expected > 0.995
 
 
+def test_a_prompt_files_suffix_may_be_in_capitals():
+    Path("UP.JSON").write_text(json.dumps(dict(encoder_id=7, embedding=[3, 4])))
+    np.save("x.npy", [3, 4])
+    for path, encoder_id in ((Path("UP.JSON"), 7), (Path("x.npy").rename("X.NPY"), genrl.STORED_ID)):
+        found, vector = genrl.read_prompt(path, genrl.Encoder)
+        assert (found, vector.tolist()) == (encoder_id, [3, 4])
+
+
 def test_a_transparent_background_is_white():
     Image.new("RGBA", (4, 4)).save("clear.png")
     assert genrl.read_clip(Path("clear.png"), 4).min() == 255
