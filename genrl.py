@@ -2112,8 +2112,24 @@ def checked(args: Args) -> Args:
 # ---- This script's files: prompts, and the cache of embeddings ----
 
 
+def in_8_bits(image: Image.Image) -> Image.Image:
+    """Rescales a grey image of 16 or 32 bits, which Pillow's own conversion would clip."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    levels = np.array(image)
+    low, high = levels.min(), levels.max()
+    is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    white = 65535 if is_16_bit else 1 if image.mode == "F" and high <= 1 else 255  # 32 bits state no scale
+    if not 0 <= low <= high <= white or (white == 255 and 0 < high < 16):  # which would be all but black
+        raise UserError(f"the prompt has pixels of {low:g} to {high:g}: save it in 8 bits, or as floats from 0 to 1")
+    grey = Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
+    grey.putalpha(Image.fromarray(levels != image.info.get("transparency")))
+    grey.info["exif"] = image.getexif().tobytes()  # which says how it is turned
+    return grey
+
+
 def on_white(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image).convert("RGBA")
+    image = ImageOps.exif_transpose(in_8_bits(image)).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 

@@ -335,6 +335,33 @@ def test_a_prompt_files_suffix_may_be_in_capitals():
         assert (found, vector.tolist()) == (encoder_id, [3, 4])
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [
+        *[(f"16.{suffix}", np.uint16, 65535) for suffix in ("png", "tiff", "pgm")],
+        *[("32.tiff", dtype, white) for dtype, white in ((np.float32, 1), (np.float32, 255), (np.int32, 255))],
+    ],
+)
+def test_an_image_of_more_than_8_bits_reads_as_the_same_picture(name, dtype, white):
+    levels, turned = np.arange(256).reshape(16, 16), Image.Exif()
+    turned[0x0112] = 3  # upside down
+    Image.fromarray((levels * white / 255).astype(dtype)).save(name, exif=turned)
+    expected = levels if name.endswith("pgm") else levels[::-1, ::-1]  # a PGM file has no orientation
+    assert genrl.read_clip(Path(name), 16).tolist() == [[expected.tolist()] * 3]
+
+
+def test_the_transparent_level_of_a_16_bit_image_is_white():
+    Image.fromarray(np.uint16([[0, 1], [0, 1]])).save("clear.png", transparency=1)
+    assert genrl.read_clip(Path("clear.png"), 2)[0, 0, 0].tolist() == [0, 255]
+
+
+@pytest.mark.parametrize("level", [-1, 1.5, 300, np.nan])
+def test_an_image_with_no_clear_scale_is_refused(level):
+    Image.fromarray(np.float32([[0, level]])).save("odd.tiff")
+    with pytest.raises(SystemExit, match="floats from 0 to 1"):
+        run("--prompt-file odd.tiff")
+
+
 def test_a_transparent_background_is_white():
     Image.new("RGBA", (4, 4)).save("clear.png")
     assert genrl.read_clip(Path("clear.png"), 4).min() == 255
