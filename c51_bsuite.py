@@ -1,42 +1,28 @@
 """C51: distributional DQN (Bellemare et al., 2017, https://arxiv.org/abs/1707.06887), with spectral normalisation
 (Gogianu et al., 2021, https://arxiv.org/abs/2105.05246), on bsuite (Osband et al., 2020) and Gymnasium.
 
-    python c51_bsuite.py
+    python c51_bsuite.py --env-id catch/0
 
-That scores 0.97 on bsuite's catch/0 in about a minute on one CPU core, and `--env-id bsuite` runs the sweep.
-`--preset paper` has the settings of the spectral-norm paper's code. The default preset departs from it in
-- its values: rewards are divided by the largest running sum seen, so that one support fits every scale;
-- its targets: three steps of reward, and a target network that is copied less often;
-- its updates: fewer, and on bsuite ever further apart, at a higher learning rate;
-- its input on bsuite: the last two observations.
-Both take one power iteration an update, and not one a forward pass, and start every layer from Xavier's weights.
-docs/c51_bsuite.md gives the flag and the reason for each, and explains ensembles and spectral normalisation.
+Top to bottom:
+- Settings: `Args` and the presets. A new field is a new flag.
+- Networks, and C51's formulas. The ids of a bsuite experiment train at once, as a stack of independent agents.
+- Agent: `act`, `loss` and `update`. A network, optimiser or counter that is an attribute of it is saved.
+- Training: `collect`, `learn`, `train` and `evaluate`.
+- Environments: the wrappers and `make_env`.
+- Below the ruled line, the command line, the run directory and bsuite's files.
+
+docs/c51_bsuite.md has the scores, and where the presets depart from the papers.
 """
 
 import copy
 import csv
-import ctypes
 import gzip
-import importlib.metadata
-import importlib.util
-import io
-import json
 import math
-import os
-import platform
-import re
-import secrets
 import shutil
-import signal
-import subprocess
-import sys
-import time
-import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
-from decimal import Decimal
 from difflib import get_close_matches
 from functools import cache, partial
 from pathlib import Path
@@ -48,168 +34,107 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-from common.replay import free_bytes
 from common.stack_replay import StackBatch, StackReplay
 from common.video import write_video
 
+# ---- Settings ----
 
-class UserError(Exception):
-    """Something the user can fix. It is shown without a traceback."""
-
-
-def parse_count(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(Decimal(words[0]))
-
-
-Count = Annotated[  # an int that may be typed as 1e6
-    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
-]
+# An interval beside a type is checked. A plain int or float may have any value.
+Count = Annotated[int, "[0, inf)"]
+Size = Annotated[int, "[1, inf)"]
+Weight = Annotated[float, "[0, inf)"]
+Positive = Annotated[float, "(0, inf)"]
+Share = Annotated[float, "[0, 1]"]
 
 
 @dataclass
 class Args:
-    """C51 on bsuite or Gymnasium. The defaults shown are the fast preset's, on bsuite."""
+    """C51 on bsuite or Gymnasium."""
 
-    preset: Literal["fast", "paper", "debug"] = "fast"
-    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
-    exp_name: str = Path(__file__).stem
-    """the name of this experiment"""
-    seed: int = 1
-    """the seed of the whole run; -1 draws one"""
-    device: str = "auto"
-    """auto (CUDA if present), cpu, cuda:N or mps"""
-    threads: int = 1
-    """torch's CPU threads; 0 leaves the choice to torch"""
-    compile: bool = False
-    """compile the loss, with CUDA graphs on a GPU"""
-    track: bool = False
-    """also log to Weights & Biases"""
-    wandb_project_name: str = "solorl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    capture_video: bool = False
-    """save the first episode of each evaluation as an mp4 file; bsuite draws none"""
-    run_dir: str | None = None
-    """where the run's files go; a run found there is resumed"""
-    work_dir: str = "runs"
-    """the folder for new runs, when --run-dir is not given"""
-    eval_only: bool = False
-    """evaluate the run in --run-dir and change nothing"""
-    snapshot: str | None = None
-    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/50000.pt"""
-    keep_every: Count = 0
-    """environment steps between numbered snapshots of the weights; 0 keeps none"""
-    checkpoint_seconds: float = 60.0
-    """seconds between checkpoints"""
+    # Run
+    preset: Literal["fast", "paper", "debug"] = "fast"  # fast learns in minutes on a CPU; debug is a smoke test
+    exp_name: str = Path(__file__).stem  # the name of this experiment
+    seed: Count = 1  # the seed of the whole run; -1 draws one
+    device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
+    compile: bool = False  # compile the loss, with CUDA graphs on a GPU
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "solorl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    capture_video: bool = False  # save the first episode of each evaluation as an mp4 file; bsuite draws none
+    run_dir: str | None = None  # where the run's files go; a run found there is resumed
+    work_dir: str = "runs"  # the folder for new runs, when --run-dir is not given
+    eval_only: bool = False  # evaluate the run in --run-dir, and change no training state
+    snapshot: str | None = None  # with --eval-only: other weights in the run directory, such as best.pt
+    keep_every: Count = 0  # environment steps between numbered snapshots of the weights; 0 keeps none
+    checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Task
     env_id: str = "catch/0"
     """bsuite for the sweep; experiments or ids, as in catch,deep_sea/0-5; or a Gymnasium id with discrete actions"""
     mnist_dir: str | None = None
     """the folder with MNIST's training files, which are downloaded if missing; without it, those ids are skipped"""
-    frame_stack: int = 2
-    """observations seen at once"""
-    random_shift: int = 0
-    """shift replayed images by up to this many pixels"""
+    frame_stack: Annotated[int, "[1, 1e6]"] = 2  # observations seen at once
+    random_shift: Count = 0  # shift replayed images by up to this many pixels
     sticky_actions: str = "0"
     """the chance that the last action is repeated, or a schedule of step:chance, as in 0:0.1,2e5:0.5; not on bsuite"""
-    clip_rewards: bool = False
-    """learn from rewards clipped to between -1 and 1"""
+    clip_rewards: bool = False  # learn from rewards clipped to between -1 and 1
 
-    # Schedule, in environment steps of one agent
-    total_timesteps: Count = 2_000_000
-    """the step budget; a bsuite id stops sooner, after its own number of episodes"""
-    learning_starts: Count = 100
-    """steps before the first update"""
-    train_frequency: Count = 4
-    """steps between updates"""
+    # Schedule
+    total_timesteps: Size = 2_000_000  # the budget in one agent's steps; a bsuite id stops after its own episodes
+    learning_starts: Count = 100  # steps before the first update
+    train_frequency: Size = 4  # steps between updates
     slow_down_every: Count = 25_000
     """each time this many steps pass, updates get --train-frequency steps further apart; 0 keeps the pace"""
-    target_network_frequency: Count = 64
-    """steps between copies to the target network; it slows down with the updates"""
-    eval_every: Count = 0
-    """steps between evaluations, or 0; the last step always has one"""
-    log_every: Count = 5_000
-    """steps between logs"""
-    num_eval_episodes: int = 10
-    """episodes per evaluation"""
-    probe_size: Count = 256
-    """replayed states behind the logged Jacobian norm and feature rank"""
+    target_network_frequency: Size = 64  # steps between copies to the target network; it slows down with the updates
+    eval_every: Count = 0  # steps between evaluations, or 0; the last step always has one
+    log_every: Size = 5_000  # steps between logs
+    num_eval_episodes: Size = 10  # episodes per evaluation
+    probe_size: Annotated[int, "[1, 1e8]"] = 256  # replayed states behind the logged Jacobian norm and feature rank
 
     # Network
-    convs: str = ""
-    """convolutions for images, as filters x kernel / stride: 32x8/4,64x3"""
-    hidden: str = "64,64"
-    """the widths of the dense hidden layers"""
+    convs: str = ""  # convolutions for images, as filters x kernel / stride: 32x8/4,64x3
+    hidden: str = "64,64"  # the widths of the dense hidden layers
     spectral_norm: str | None = None
     """the layers to normalise, as in -2,-3L or full. -1 is the output layer, and L tracks a norm without applying it"""
-    lipschitz_k: float = 1.0
-    """the norm that a normalised layer gets"""
-    leave_smaller: bool = False
-    """leave a layer alone while its norm is below --lipschitz-k"""
+    lipschitz_k: Positive = 1.0  # the norm that a normalised layer gets
+    leave_smaller: bool = False  # leave a layer alone while its norm is below --lipschitz-k
     divide_by_norm: Literal["nothing", "learning_rate", "gradient"] = "nothing"
     """what the norm of an L layer divides, for that layer's weights"""
 
     # Learning
-    agent: Literal["c51", "dqn"] = "c51"
-    """learn a distribution of returns, or only their mean"""
-    double_q: bool = False
-    """let the online network choose the next action"""
-    n_atoms: int = 21
-    """points in the distribution's support"""
-    v_min: float = -1.0
-    """the lowest atom"""
-    v_max: float = 1.0
-    """the highest atom"""
+    agent: Literal["c51", "dqn"] = "c51"  # learn a distribution of returns, or only their mean
+    double_q: bool = False  # let the online network choose the next action
+    n_atoms: Annotated[int, "[1, 1e8]"] = 21  # points in the distribution's support
+    v_min: float = -1.0  # the lowest atom
+    v_max: float = 1.0  # the highest atom
     adaptive_support: bool = True
     """count values in units of the largest running sum of rewards seen; typing --v-min or --v-max turns it off"""
-    gamma: float = 0.99
-    """the discount per agent step"""
-    n_step: int = 3
-    """agent steps of reward in each target"""
-    learning_rate: float = 2e-3
-    """Adam's learning rate"""
-    adam_eps: float = 1e-5
-    """Adam's epsilon"""
-    batch_size: Count = 32
-    """transitions per update and agent"""
-    buffer_size: Count = 10_000
-    """observations in each agent's replay"""
+    gamma: Share = 0.99  # the discount per agent step
+    n_step: Annotated[int, "[1, 1e6]"] = 3  # agent steps of reward in each target
+    learning_rate: Weight = 2e-3  # Adam's learning rate
+    adam_eps: Positive = 1e-5  # Adam's epsilon
+    batch_size: Annotated[int, "[1, 1e8]"] = 32  # transitions per update and agent
+    buffer_size: Size = 10_000  # observations in each agent's replay
     priority: Literal["uniform", "loss", "variance", "bald"] = "uniform"
     """what makes a transition likelier to be replayed; variance and bald need an ensemble or dropout"""
-    priority_exponent: float = 0.6
-    """the power to which priorities are raised"""
-    priority_beta_steps: Count = 500_000
-    """steps over which the correction for priorities rises from 0.4 to 1"""
+    priority_exponent: Annotated[float, "(0, 1]"] = 0.6  # the power to which priorities are raised
+    priority_beta_steps: Size = 500_000  # steps over which the correction for priorities rises from 0.4 to 1
 
     # Exploration
-    start_e: float = 1.0
-    """the chance of a random action, until --learning-starts"""
-    end_e: float = 0.01
-    """its last value"""
-    exploration_steps: Count = 2_000
-    """the step at which it gets there"""
-    epsilon_decay: Literal["linear", "geometric"] = "geometric"
-    """how it gets there"""
-    eval_epsilon: float = 0.0
-    """the chance of a random action in evaluation"""
-    ensemble_size: int = 1
-    """networks per agent"""
+    start_e: Share = 1.0  # the chance of a random action, until --learning-starts
+    end_e: Share = 0.01  # its last value
+    exploration_steps: Count = 2_000  # the step at which it gets there
+    epsilon_decay: Literal["linear", "geometric"] = "geometric"  # how it gets there
+    eval_epsilon: Share = 0.0  # the chance of a random action in evaluation
+    ensemble_size: Annotated[int, "[1, 1e6]"] = 1  # networks per agent
     ensemble_policy: Literal["sample", "vote"] = "sample"
     """explore by following one member for an episode, or by majority vote; evaluation always votes"""
-    mask_probability: float = 1.0
-    """the chance that a member may learn from a given transition"""
-    prior_scale: float = 0.0
-    """add this much of a fixed random network to each member's output"""
-    dropout: float = 0.0
+    mask_probability: Annotated[float, "(0, 1]"] = 1.0  # the chance that a member may learn from a given transition
+    prior_scale: Weight = 0.0  # add this much of a fixed random network to each member's output
+    dropout: Annotated[float, "[0, 1)"] = 0.0
     """the rate of dropout on hidden layers. It stays on while exploring, which is Thompson sampling"""
 
 
@@ -260,108 +185,200 @@ PAPER: dict[str, dict[str, Any]] = {
         train_frequency=16, target_network_frequency=40_000,
     ),
 }
-MAY_BE_ZERO = {
-    "seed", "threads", "keep_every", "checkpoint_seconds", "random_shift", "learning_starts", "slow_down_every",
-    "eval_every", "gamma", "learning_rate", "start_e", "end_e", "exploration_steps", "eval_epsilon", "prior_scale",
-    "dropout",
-}
 # fmt: on
 
 
-# ---- Command line: a flag beats the preset, whose values may differ by suite ----
+# ---- Networks ----
+# N agents with M ensemble members each make G = N * M independent networks, which run as one. Activations are
+# [G, B, ...]. A is the number of actions, and Z the number of atoms, which is 1 for DQN.
+# `Dense` and `Conv` have weights for each network. torch's own layers have one set, and so need a stack of one agent.
+
+Generators = list[np.random.Generator]
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def xavier(rngs: Generators, members: int, inputs: list[int], outputs: int, taps: int = 1) -> Tensor:
+    """[G, inputs, outputs * taps], each agent's from its own generator. The weights of padding are zero."""
+    weights = torch.zeros(len(rngs), members, max(inputs), outputs * taps)
+    for weight, rng, size in zip(weights, rngs, inputs, strict=True):
+        bound = math.sqrt(6 / ((size + outputs) * taps))
+        weight[:, :size] = torch.from_numpy(rng.uniform(-bound, bound, (members, size, outputs * taps)))
+    return weights.flatten(0, 1)
 
 
-def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The flags that were typed, and only those."""
-    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
-    return {name: value for name, value in vars(tyro.cli(Args, args=argv)).items() if name in names}
+def per_network(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 1))
 
 
-def make_args(**flags: Any) -> Args:
-    """Resolve flags into settings, as in `make_args(env_id="deep_sea", ensemble_size=10)`."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
-    if eval_only and not stored:
-        raise UserError("--eval-only needs a --run-dir that holds a run")
-    if flags.get("seed", -1) == -1:
-        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
+class Layer(nn.Module):
+    """An affine map that can track its spectral norm, which is the most that it stretches any input."""
 
-    # A command that describes no experiment takes the stored one. Any other must describe it in full.
-    if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
-        if eval_only:
-            stored.update(device="auto", compile=False, track=False, capture_video=False)
-        return checked(Args(**stored | flags))
-    preset, family = flags.get("preset", Args.preset), suite(flags.get("env_id", Args.env_id))
-    defaults = SUITES[family] | PRESETS[preset] | (PAPER.get(family, {}) if preset == "paper" else {})
-    if flags.keys() & {"v_min", "v_max"} and flags.get("agent") != "dqn":
-        defaults["adaptive_support"] = False
-    args = checked(Args(**defaults | flags))
-    if unused := flags.keys() & without_effect(args):
-        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
-    return args
+    def __init__(self, weight: Tensor, input_shape: tuple[int, ...], output_shape: tuple[int, ...], args: Args) -> None:
+        super().__init__()
+        self.args, self.input_shape, self.output_shape = args, input_shape, output_shape
+        self.tracked = self.normalised = False
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(torch.zeros(len(weight), 1, output_shape[0], *[1] * len(output_shape[1:])))
 
+    def product(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
 
-def without_effect(args: Args) -> set[str]:
-    only_tracked = all(part.strip().endswith("L") for part in (args.spectral_norm or "L").split(","))
-    conditions = {
-        ("n_atoms", "v_min", "v_max"): args.agent == "dqn",
-        ("lipschitz_k", "leave_smaller"): only_tracked and args.divide_by_norm == "nothing",
-        ("priority_exponent", "priority_beta_steps"): args.priority == "uniform",
-        ("ensemble_policy",): args.ensemble_size == 1,
-    }
-    return {name for names, idle in conditions.items() if idle for name in names}
+    def transposed_product(self, y: Tensor) -> Tensor:
+        raise NotImplementedError
 
+    def track(self, normalise: bool) -> None:
+        self.tracked, self.normalised, count = True, normalise, len(self.weight)
+        self.top_input = nn.Buffer(torch.zeros(count, 1, *self.input_shape))
+        self.top_output = nn.Buffer(torch.ones(count, 1, *self.output_shape))
+        self.norm = nn.Buffer(torch.ones(count))
+        for _ in range(100):
+            self.power_iteration()
 
-def checked(args: Args) -> Args:
-    for name, value in vars(args).items():
-        if type(value) not in (int, float) or name in ("v_min", "v_max"):
-            continue
-        if not (0 < value < math.inf or (value == 0 and name in MAY_BE_ZERO)):
-            raise UserError(
-                f"{flag(name)} must be {'zero or more' if name in MAY_BE_ZERO else 'positive'}, not {value}"
-            )
-        if name.endswith(("gamma", "_e", "_epsilon", "_probability", "_exponent")) and value > 1:
-            raise UserError(f"{flag(name)} must lie between 0 and 1, not {value}")
-    on_bsuite, uncertain = suite(args.env_id) == "bsuite", args.ensemble_size > 1 or args.dropout > 0
-    problems = {
-        "--v-min must be below --v-max": not -math.inf < args.v_min < args.v_max < math.inf,
-        "--n-atoms must be at least 2: for one value, use --agent dqn": args.n_atoms < 2,
-        "--dropout must be below 1": args.dropout >= 1,
-        "--n-step and --frame-stack must be below --buffer-size": max(args.n_step, args.frame_stack) > args.buffer_size,
-        "a geometric decay cannot start or end at 0: use --epsilon-decay linear, or set both --start-e and --end-e": (
-            args.epsilon_decay == "geometric" and (args.start_e == 0) != (args.end_e == 0)
-        ),
-        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
-        "--priority bald needs distributions: use --agent c51": args.priority == "bald" and args.agent == "dqn",
-        f"--priority {args.priority} needs --ensemble-size or --dropout": (
-            args.priority in ("variance", "bald") and not uncertain
-        ),
-        "sticky actions would change bsuite's tasks: drop --sticky-actions": (
-            any(sticky_schedule(args).values()) and on_bsuite
-        ),
-        "bsuite draws no frames: drop --capture-video": on_bsuite and args.capture_video,
-    }
-    for message in (message for message, applies in problems.items() if applies):
-        raise UserError(message)
-    return args
+    @torch.no_grad()
+    def power_iteration(self) -> None:
+        self.top_input.copy_(F.normalize(self.transposed_product(self.top_output).flatten(1)).view_as(self.top_input))
+        stretched = self.product(self.top_input)
+        self.norm.copy_(stretched.flatten(1).norm(dim=1).clamp(min=1e-12))
+        self.top_output.copy_(stretched / per_network(self.norm, stretched))
+
+    def excess(self, norm: Tensor) -> Tensor:
+        return (norm / self.args.lipschitz_k).clamp(min=1.0 if self.args.leave_smaller else 1e-12)
 
 
-def sticky_schedule(args: Args) -> dict[int, float]:
-    """The chance of a repeated action, by the step from which it holds."""
-    with suppress(ValueError):
-        entries = [entry.rpartition(":") for entry in args.sticky_actions.split(",")]
-        schedule = dict(sorted((parse_count([step or "0"]), float(chance)) for step, _, chance in entries))
-        if len(schedule) == len(entries) and min(schedule) == 0 and all(0 <= p <= 1 for p in schedule.values()):
-            return schedule
-    raise UserError("--sticky-actions takes a chance from 0 to 1, or a schedule from step 0, as in 0:0.1,2e5:0.5")
+class Dense(Layer):
+    def product(self, x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return x.bmm(self.weight)
+        # Indices of ones, [G, B, K], pick rows.
+        count, rows, _ = self.weight.shape
+        offsets = torch.arange(0, count * rows, rows, device=x.device)
+        return F.embedding(x + per_network(offsets, x), self.weight.flatten(0, 1)).sum(2)
+
+    def transposed_product(self, y: Tensor) -> Tensor:
+        return y.bmm(self.weight.mT)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(2)
+        if not self.normalised:
+            return self.bias.baddbmm(x, self.weight) if x.is_floating_point() else self.product(x) + self.bias
+        # The same number as `self.norm`, but with a gradient.
+        norm = (self.product(self.top_input) * self.top_output).sum((1, 2)) if torch.is_grad_enabled() else self.norm
+        return self.product(x) / per_network(self.excess(norm), x) + self.bias
 
 
-def sticky_chance(args: Args, step: int) -> float:
-    return [chance for start, chance in sticky_schedule(args).items() if start <= step][-1]
+class Conv(Layer):
+    """Its norm is that of the whole operator on an image, not of the reshaped kernel, and takes no gradient."""
+
+    stride = 1
+
+    def grouped(self, convolve: Callable[..., Tensor], images: Tensor) -> Tensor:
+        """Each network is a group of channels."""
+        count = len(images)
+        images = convolve(images.transpose(0, 1).flatten(1, 2), self.weight.flatten(0, 1), groups=count)
+        return images.unflatten(1, (count, -1)).transpose(0, 1)
+
+    def product(self, x: Tensor) -> Tensor:
+        return self.grouped(partial(F.conv2d, stride=self.stride), x)
+
+    def transposed_product(self, y: Tensor) -> Tensor:
+        unseen = [(side - self.weight.shape[-1]) % self.stride for side in self.input_shape[1:]]
+        return self.grouped(partial(F.conv_transpose2d, stride=self.stride, output_padding=unseen), y)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.product(x)
+        return (y / per_network(self.excess(self.norm), y) if self.normalised else y) + self.bias
+
+
+class Network(nn.Module):
+    def __init__(self, envs: "Envs", rngs: Generators, args: Args) -> None:
+        super().__init__()
+        self.members, self.is_image = args.ensemble_size, envs.frames.ndim == 5
+        self.pixel_range, self.num_actions = envs.each[0].pixel_range, envs.each[0].num_actions
+        if not self.is_image and (args.convs or args.random_shift):
+            raise UserError(f"{args.env_id} does not give images: drop --convs and --random-shift")
+        layers: list[Any] = []
+        inputs = [env.size * args.frame_stack for env in envs.each]  # the only sizes that differ between agents
+        shape = (args.frame_stack * envs.frames.shape[2], *envs.frames.shape[3:])
+        for filters, kernel, stride in layer_sizes(args.convs, r"(\d+)x(\d+)(?:/(\d+))?", "--convs 32x8/4,64x3"):
+            if kernel > min(shape[1:]):
+                raise UserError(f"a kernel of {kernel} does not fit on {shape[1]} x {shape[2]} cells: change --convs")
+            weight = xavier(rngs, self.members, [filters] * len(rngs), shape[0], taps=kernel**2)
+            output_shape = (filters, *((side - kernel) // stride + 1 for side in shape[1:]))
+            layers.append(Conv(weight.unflatten(2, (-1, kernel, kernel)), shape, output_shape, args))
+            layers[-1].stride, shape, inputs = stride, output_shape, [math.prod(output_shape)] * len(rngs)
+        outputs = self.num_actions * (args.n_atoms if args.agent == "c51" else 1)
+        for (width,) in [*layer_sizes(args.hidden, r"(\d+)", "--hidden 64,64"), [outputs]]:
+            layers.append(Dense(xavier(rngs, self.members, inputs, width), (max(inputs),), (width,), args))
+            inputs = [width] * len(rngs)
+        self.layers: Any = nn.ModuleList(layers)
+        self.in_order = tuple(layers)  # on networks this small, going through a ModuleList costs as much as a layer
+
+    def prepare(self, obs: Tensor) -> Tensor:
+        """Stacks of frames, [N, B, K, ...], to the first layer's input, [N, B, ...]."""
+        if self.is_image:
+            return obs.flatten(2, 3) / self.pixel_range
+        if obs.is_floating_point():
+            return obs.mT.flatten(2)  # frames vary fastest, which leaves all the padding at the end
+        return obs[..., 0] * obs.shape[2] + torch.arange(obs.shape[2], device=obs.device)
+
+    def features(self, x: Tensor, masks: list[Tensor]) -> Tensor:
+        """The last hidden layer, [G, B, ...]. There is a dropout mask for each hidden layer, or none at all."""
+        x = x.repeat_interleave(self.members, 0) if self.members > 1 else x
+        for number, layer in enumerate(self.in_order[:-1]):
+            x = layer.forward(x).relu()
+            x = x * masks[number] if masks else x
+        return x
+
+    def forward(self, x: Tensor, masks: list[Tensor]) -> Tensor:
+        """[N, M, B, A, Z]"""
+        outputs = self.in_order[-1].forward(self.features(x, masks))
+        return outputs.view(x.shape[0], self.members, x.shape[1], self.num_actions, -1)
+
+
+# ---- C51's formulas, and those of its variants ----
+
+
+def project(probabilities: Tensor, values: Tensor, v_min: float, v_max: float) -> Tensor:
+    """Splits the mass at each value between the two atoms around it. The tensors are [..., Z]."""
+    count = probabilities.shape[-1]
+    position = ((values - v_min) * ((count - 1) / (v_max - v_min))).clamp(0, count - 1)
+    # With the upper atom always one above the lower, a value exactly on an atom is no special case.
+    lower = position.nan_to_num().floor().clamp(max=count - 2)
+    upper_mass, index = probabilities * (position - lower), lower.long().expand_as(probabilities)
+    projected = torch.zeros_like(probabilities).scatter_add_(-1, index, probabilities - upper_mass)
+    projected[..., 1:].scatter_add_(-1, index, upper_mass)
+    return projected
+
+
+def pick(outputs: Tensor, action: Tensor) -> Tensor:
+    """[N, M, B, A, Z] and [N, M or 1, B] to [N, M, B, Z]."""
+    return outputs.gather(3, action[..., None, None].expand(*outputs.shape[:3], 1, outputs.shape[4])).squeeze(3)
+
+
+def vote(values: Tensor) -> Tensor:
+    """[N, M, A] to [N]. The mean value breaks a tie."""
+    votes = (values == values.amax(2, keepdim=True)).sum(1)
+    return values.mean(1).where(votes == votes.amax(1, keepdim=True), -math.inf).argmax(1)
+
+
+def bald(probabilities: Tensor) -> Tensor:
+    """How much of the uncertainty comes from disagreement: [N, samples, B, Z] to [N, B]."""
+    return torch.special.entr(probabilities.mean(1)).sum(-1) - torch.special.entr(probabilities).sum(-1).mean(1)
+
+
+def effective_rank(features: Tensor) -> Tensor:
+    """The fewest singular values that make 99% of their sum, [G, B, D] to [G]. Dead features give 0."""
+    values = torch.linalg.svdvals(features)
+    return (values.cumsum(-1) - values < 0.99 * values.sum(-1, keepdim=True)).sum(-1)
+
+
+def shift(images: Tensor, draws: Tensor, most: int) -> Tensor:
+    """Moves each stack, [N, B, K, C, H, W], and repeats its border. The draws are [N, B, 2], in [0, 1)."""
+    offsets = (draws * (2 * most + 1)).long() - most
+    for axis, offset in zip((4, 5), offsets.unbind(-1), strict=True):
+        side = images.shape[axis]
+        source = (offset[..., None] + torch.arange(side, device=images.device)).clamp(0, side - 1)
+        images = images.take_along_dim(source[:, :, None, None].unsqueeze(9 - axis), axis)
+    return images
 
 
 def epsilon(args: Args, step: int) -> float:
@@ -371,12 +388,498 @@ def epsilon(args: Args, step: int) -> float:
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
-# ---- Environments ----
+class ReturnRange:
+    """For each agent, the largest sum of rewards over any stretch of an episode so far, of either sign.
+
+    Older rewards decay by gamma. That stands in for the largest return, and needs no wait for the episode's end.
+    """
+
+    SIGNS = np.array([[1.0], [-1.0]])
+
+    def __init__(self, count: int, gamma: float) -> None:
+        self.gamma, self.sums, self.largest = gamma, np.zeros((2, count)), np.full(count, 1e-12)
+
+    def observe(self, reward: np.ndarray, ended: np.ndarray) -> None:
+        self.sums = np.maximum(0, self.gamma * self.sums + self.SIGNS * reward)
+        self.largest = np.maximum(self.largest, np.maximum(*self.sums))
+        self.sums *= ~ended
+
+
+# ---- Agent ----
+
+DROPOUT_PASSES = 10
+
+
+class QuickAdam(torch.optim.Adam):
+    """torch's Adam, without the checks that add a sixth to so small an update. Any optimiser can take its place."""
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, eps: float) -> None:
+        super().__init__(weights, lr, eps=eps, fused=True)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        states = [self.state[weight] for weight in weights]
+        if not (states and all(states)) or len(self.param_groups) > 1:  # torch makes the state at a weight's first step
+            return super().step()
+        means, squares, counts = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+        options = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
+        options["beta1"], options["beta2"] = group["betas"]
+        torch._foreach_add_(counts, 1)
+        torch._fused_adam_(weights, [weight.grad for weight in weights], means, squares, [], counts, **options)
+
+
+class Agent(nn.Module):
+    """A stack of agents. They share no weight, statistic or random number, so each learns as it would alone."""
+
+    NOT_SAVED = ("tracked", "target_and_online")  # other names for layers and weights
+
+    def __init__(self, ids: list[str], envs: "Envs", args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        self.rngs = [np.random.default_rng(seed_of(args, env_id, AGENT_STREAM)) for env_id in ids]
+        self.online = Network(envs, self.rngs, args)
+        self.prior = Network(envs, self.rngs, args).requires_grad_(False) if args.prior_scale else None
+        tracked = {} if args.spectral_norm is None else tracked_layers(args.spectral_norm, len(self.online.layers))
+        if args.divide_by_norm != "nothing" and all(tracked.values()):
+            raise UserError("--divide-by-norm needs layers that are only tracked, as in --spectral-norm -2L")
+        for number, normalise in tracked.items():
+            self.online.layers[number].track(normalise)
+        self.tracked = {number - len(self.online.layers): self.online.layers[number] for number in sorted(tracked)}
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms), persistent=False)
+        self.unit = nn.Buffer(torch.ones(len(ids)))  # the return that a value of 1 stands for
+        self.leader = nn.Buffer(torch.zeros(len(ids), dtype=torch.int64))  # the member that acts in this episode
+        self.to(device)  # networks go above this line, and their optimisers below
+
+        self.optimizer = QuickAdam(self.online.parameters(), args.learning_rate, args.adam_eps)
+        self.target_and_online = [list(net.state_dict(keep_vars=True).values()) for net in (self.target, self.online)]
+        self.loss_of: Callable[..., tuple[Tensor, Tensor, Tensor]] = Agent.loss
+        if args.compile:
+            torch.compiler.reset()  # a sweep has more shapes than the compiler will keep
+            self.loss_of = torch.compile(Agent.loss, mode="reduce-overhead", fullgraph=True)
+
+    def draw(self, *shape: int) -> Tensor:
+        """Random numbers in [0, 1), [N, *shape]."""
+        return torch.from_numpy(np.array([rng.random(shape, np.float32) for rng in self.rngs])).to(self.device)
+
+    def dropout_masks(self, batch_size: int) -> list[Tensor]:
+        """Convolutions drop whole channels."""
+        rate, members = self.args.dropout, self.args.ensemble_size
+        biases = [layer.bias for layer in self.online.in_order[:-1]] if rate else []
+        shapes = [bias.shape[2:] or bias.shape for bias in biases]  # that of an nn.Linear has no G and no B
+        return [(self.draw(members, batch_size, *shape).flatten(0, 1) >= rate) / (1 - rate) for shape in shapes]
+
+    def outputs(self, network: Network, x: Tensor, masks: list[Tensor]) -> Tensor:
+        """Logits, or for DQN values: [N, M, B, A, Z]."""
+        outputs = network.forward(x, masks)
+        return outputs if self.prior is None else outputs + self.args.prior_scale * self.prior(x, [])
+
+    def values(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) @ self.atoms if self.args.agent == "c51" else outputs.squeeze(-1)
+
+    def choose_leaders(self, places: list[int]) -> None:
+        for place in places:
+            self.leader[place] = int(self.rngs[place].integers(self.args.ensemble_size))
+
+    @torch.inference_mode()
+    def act(self, frames: np.ndarray, explore: bool, chance: float, rngs: Generators) -> np.ndarray:
+        """Stacks of frames, [N, K, ...], to actions, [N], which are random with the given chance."""
+        network = self.online
+        x = network.prepare(torch.as_tensor(frames[:, None], device=self.device))
+        values = self.values(self.outputs(network, x, self.dropout_masks(1) if explore else []))  # [N, M, 1, A]
+        if network.members == 1:
+            best = values.argmax(3)
+        elif explore and self.args.ensemble_policy == "sample":
+            best = values.argmax(3).gather(1, self.leader[:, None, None])
+        else:
+            best = vote(values[:, :, 0])
+        actions = best.numpy(force=True).ravel()
+        for place, rng in enumerate(rngs):
+            if rng.random() < chance:
+                actions[place] = rng.integers(network.num_actions)
+        return actions
+
+    def loss(self, batch: StackBatch, masks: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Also returns each transition's error, [N, M, B], and the outputs for its action, [N, M, B, Z]."""
+        args, x, next_x = self.args, self.online.prepare(batch.obs), self.online.prepare(batch.next_obs)
+        with torch.no_grad():
+            next_outputs = self.outputs(self.target, next_x, [])
+            chooser = self.outputs(self.online, next_x, []) if args.double_q else next_outputs
+            next_outputs = pick(next_outputs, self.values(chooser).argmax(-1))
+            reward, discount = (batch.reward / self.unit[:, None])[:, None, :, None], batch.discount[:, None, :, None]
+        outputs = pick(self.outputs(self.online, x, masks), batch.action[:, None])
+        if args.agent == "c51":
+            target = project(next_outputs.softmax(-1), reward + discount * self.atoms, args.v_min, args.v_max)
+            errors = losses = -(target * outputs.log_softmax(-1)).sum(-1)
+        else:
+            errors = (outputs - (reward + discount * next_outputs)).abs().squeeze(-1)
+            losses = errors.square()
+        # A sum over networks, so that no gradient depends on how many there are.
+        return (losses * batch.weight).mean(-1).sum(), errors.detach(), outputs.detach()
+
+    def descend(self, loss: Tensor) -> None:
+        """One step of `optimizer`. Only its own weights get a gradient, and none is kept."""
+        weights = [
+            weight for group in self.optimizer.param_groups for weight in group["params"] if weight.requires_grad
+        ]
+        loss.backward(inputs=weights)
+        tracked, before = self.tracked.values(), {}
+        for layer in tracked:
+            if not layer.normalised and self.args.divide_by_norm == "gradient":
+                layer.weight.grad /= per_network(layer.excess(layer.norm), layer.weight)
+            if not layer.normalised and self.args.divide_by_norm == "learning_rate":
+                before[layer] = layer.weight.detach().clone()
+        self.optimizer.step()
+        for weight in weights:
+            weight.grad = None
+        for layer, start in before.items():  # Adam has one rate for all networks, so part of each step is undone
+            layer.weight.data.lerp_(start, per_network(1 - 1 / layer.excess(layer.norm).clamp(min=1), start))
+        for layer in tracked:
+            layer.power_iteration()
+
+    @torch.no_grad()
+    def priorities(self, batch: StackBatch, errors: Tensor, outputs: Tensor) -> Tensor:
+        """[N, B]"""
+        if self.args.priority == "loss":
+            return errors.mean(1)
+        if self.args.dropout:
+            x, size = self.online.prepare(batch.obs), batch.action.shape[1]
+            passes = [self.outputs(self.online, x, self.dropout_masks(size)) for _ in range(DROPOUT_PASSES)]
+            outputs = pick(torch.cat(passes, dim=1), batch.action[:, None])
+        return bald(outputs.softmax(-1)) if self.args.priority == "bald" else self.values(outputs).var(1)
+
+    def update(self, replay: StackReplay, agents: Tensor, step: int, number: int) -> dict[str, Tensor]:
+        """One step for every agent. Whatever is put into `metrics` is logged."""
+        args, size = self.args, self.args.batch_size
+        batch = replay.sample_each(agents, self.draw(size), beta=min(1, 0.4 + 0.6 * step / args.priority_beta_steps))
+        if args.random_shift:
+            obs, next_obs = (shift(x, self.draw(size, 2), args.random_shift) for x in (batch.obs, batch.next_obs))
+            batch = batch._replace(obs=obs, next_obs=next_obs)
+        if args.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        loss, errors, outputs = self.loss_of(self, batch, self.dropout_masks(size))
+        if args.priority != "uniform":
+            replay.prioritise(agents, batch.rows, self.priorities(batch, errors, outputs))
+        self.descend(loss)
+        metrics = dict(loss=loss.detach() / (len(self.rngs) * args.ensemble_size))
+        if number % max(1, args.target_network_frequency // args.train_frequency) == 0:
+            target, online = self.target_and_online
+            with torch.no_grad():
+                torch._foreach_copy_(target, online)
+        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
+        return {f"losses/{name}": value.detach().clone() for name, value in metrics.items()}
+
+    def probe(self, obs: Tensor) -> dict[str, Tensor]:
+        """Diagnostics on replayed states, [N, B, K, ...], as means over the stack."""
+        x, layers = self.online.prepare(obs), self.online.layers
+        if not x.is_floating_point():
+            x = torch.zeros(*x.shape[:2], *layers[0].input_shape, device=x.device).scatter_(2, x, 1.0)
+        values = self.values(self.outputs(self.online, x.requires_grad_(), [])).mean(1).amax(-1) * self.unit[:, None]
+        slopes = torch.autograd.grad(values.sum(), x)[0].flatten(2).norm(dim=2)  # [N, B]
+        with torch.no_grad():
+            features = self.online.features(x, []).flatten(2)
+        metrics = {f"probes/norm_{number}": layer.norm for number, layer in self.tracked.items()}
+        metrics |= {"losses/q_values": values, "charts/value_unit": self.unit}
+        metrics |= {"probes/jacobian_norm": slopes, "probes/jacobian_norm_max": slopes.amax(1)}
+        metrics |= {"probes/feature_rank": effective_rank(features.nan_to_num()).float()}
+        return {tag: value.detach().mean() for tag, value in metrics.items()}
+
+    def by_agent(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().unflatten(0, (len(self.rngs), -1))
+
+    def keep(self, places: list[int]) -> None:
+        """Leave only those agents' rows in every weight, buffer and optimiser."""
+        tensors = {*self.state_dict(keep_vars=True).values()}
+        for part in State(self).parts.values():
+            if isinstance(part, torch.optim.Optimizer):
+                tensors |= {moment for moment in leaves(part.state) if isinstance(moment, Tensor) and moment.ndim}
+        for tensor in tensors:
+            tensor.grad, tensor.data = None, self.by_agent(tensor)[places].flatten(0, 1)
+        self.rngs = [self.rngs[place] for place in places]
+        self.loss_of = Agent.loss  # or every agent that leaves would cost a compilation
+
+    def select(self, places: list[int]) -> "Agent":
+        """Another stack, with copies of those agents."""
+        other = copy.deepcopy(self)
+        other.keep(places)
+        return other
+
+    def take_back(self, other: "Agent", places: list[int]) -> None:
+        """Copy the weights of a selection into their places."""
+        own = self.state_dict()
+        for name, tensor in other.state_dict().items():
+            self.by_agent(own[name])[places] = other.by_agent(tensor)
+
+
+# ---- Training ----
 
 TRAIN_STREAM, EVAL_STREAM, AGENT_STREAM = 0, 1, 2
+
+
+class Stack:
+    """The training state of one experiment. A checkpoint holds every attribute of it, and of what it holds."""
+
+    NOT_SAVED = ("name", "ids", "repeat", "rows_alone", "at_last_exit")  # the last comes back through `keep`
+
+    def __init__(self, name: str, ids: list[str], args: Args, device: torch.device) -> None:
+        self.name, self.ids, self.args = name, ids, args
+        self.step, self.updates, self.updates_owed, self.loss = 0, 0, 0.0, dict[str, Tensor]()
+        self.repeat = ATARI_REPEAT if suite(args.env_id) == "atari" else 1
+        self.envs = Envs(ids, args, TRAIN_STREAM, sticky_chance(args, 0))
+        # The agents that still have episodes to play, and their places in `ids`.
+        self.live, self.agents = make_agent(ids, self.envs, args, device), np.arange(len(ids))
+        self.live.choose_leaders(self.agents.tolist())
+        self.at_last_exit: dict[str, Tensor] = {}  # the weights of all the agents, from when one last left
+        self.rows_alone = rows_of_one_agent(ids[0], args, device) if len(ids) > 1 else {}
+        refuse_shared(self)
+        self.range = ReturnRange(len(ids), args.gamma)
+        self.replay = make_replay(name, self.envs.frames[:, -1], args, device)
+
+    @property
+    def done(self) -> bool:
+        return self.step >= self.args.total_timesteps or not len(self.agents)
+
+    @property
+    def whole(self) -> Agent:
+        """All the agents, to evaluate or to save. Once some have left, it is a copy."""
+        if len(self.live.rngs) == len(self.ids):
+            return self.live
+        whole = self.live.select([0] * len(self.ids))
+        whole.load_state_dict(self.at_last_exit)
+        if len(self.agents):
+            whole.take_back(self.live, self.agents.tolist())
+        return whole
+
+    def keep(self, agents: np.ndarray) -> None:
+        """Let the other agents leave. When none is left, `live` still has one, which no longer trains."""
+        if len(self.ids) > 1 and len(agents) < len(self.agents):
+            refuse_shared(self)
+            self.at_last_exit = {name: tensor.clone() for name, tensor in self.whole.state_dict().items()}
+            self.live.keep(np.searchsorted(self.agents, agents).tolist() or [0])
+        self.agents = agents
+
+    def state_dict(self, folder: Path) -> dict[str, Any]:
+        """For a stack without a learner."""
+        return State(Contents(self)).save(folder) | dict(live_agents=self.agents.tolist())
+
+    def load_state_dict(self, state: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        """All but the replay's rows, into a new stack."""
+        load_every_weight(self.live, weights)
+        self.keep(np.array(state["live_agents"], np.int64))
+        State(Contents(self)).load(state, Path())
+
+
+class Learner:
+    """Works through the stacks, one at a time. Its attributes are saved too."""
+
+    NOT_SAVED = ("plan", "stack")  # which is saved through `current`
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self.args, self.device, self.plan = args, device, plan_stacks(args)
+        self.step, self.eval_due, self.best_return, self.score = 0, False, -math.inf, dict[str, float]()
+        for index in reversed(range(len(self.plan))):  # a stack that does not fit should not show hours into a sweep
+            self.begin(index)
+
+    def begin(self, index: int) -> None:
+        if "stack" in vars(self):  # two replays may not fit side by side
+            self.stack.envs.close()
+            del self.stack, self.current
+            torch.cuda.empty_cache()
+        name, ids = list(self.plan.items())[index]
+        self.stack: Stack = Stack(name, ids, self.args, self.device)
+        self.current: Contents = Contents(self.stack)
+        self.index = index
+
+    @property
+    def agent(self) -> Agent:
+        return self.stack.whole
+
+    @property
+    def finished(self) -> bool:
+        return self.stack.done and not self.eval_due and self.index == len(self.plan) - 1
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        refuse_shared(self.stack)  # an attribute may be first set during training
+        state = State(self).save(run_dir / "replay")
+        return state | dict(agent=self.agent.state_dict(), live_agents=self.stack.agents.tolist())
+
+    def prune(self, run_dir: Path) -> None:
+        State(self).prune(run_dir / "replay")
+        if self.stack.replay.older_chunks:  # both checkpoints are of this stack
+            for name in list(self.plan)[: self.index]:
+                shutil.rmtree(run_dir / "replay" / name, ignore_errors=True)
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        self.begin(state["index"])  # afresh, since a damaged checkpoint may have been half loaded
+        load_every_weight(self.stack.live, state["agent"])
+        self.stack.keep(np.array(state["live_agents"] if "<parts>" in state else state["stack"]["agents"], np.int64))
+        State(self).load(upgraded(state, self), run_dir / "replay")
+
+
+def collect(stack: Stack) -> list[int]:
+    """Every live agent acts once, and stores what happened. Returns those whose episode ended."""
+    args, envs, live, agents = stack.args, stack.envs, stack.live, stack.agents
+    actions, mask = np.zeros(len(stack.ids), np.int64), np.ones((len(stack.ids), args.ensemble_size), bool)
+    actions[agents] = live.act(envs.frames[agents], True, epsilon(args, stack.step), live.rngs)
+    reward, terminal, over = envs.step(agents, actions)
+    reward = reward.clip(-1, 1) if args.clip_rewards else reward
+    stack.range.observe(reward, terminal)  # values reach past a time limit, so the sums do too
+    stack.step += stack.repeat
+    if args.mask_probability < 1:
+        mask[agents] = [rng.random(args.ensemble_size) < args.mask_probability for rng in live.rngs]
+
+    ended = np.flatnonzero(over).tolist()
+    sticky = sticky_chance(args, stack.step) if ended else 0.0
+    timed_out = [index for index in ended if not terminal[index]]  # only in Gymnasium, whose stack is one agent
+    envs.restart([index for index in ended if terminal[index]], sticky)
+    stack.replay.add_steps(
+        action=actions, reward=reward, terminated=terminal, obs=envs.frames[:, -1], history=envs.lengths, mask=mask
+    )
+    if timed_out:
+        envs.restart(timed_out, sticky)
+        stack.replay.start_episodes(envs.frames[:, -1])
+    if ended and args.ensemble_size > 1:
+        live.choose_leaders(np.searchsorted(agents, ended).tolist())
+    return ended
+
+
+def learn(stack: Stack) -> None:
+    """Make the updates that are due, which may be none."""
+    args, live = stack.args, stack.live
+    slowness = 1 + stack.step // args.slow_down_every if args.slow_down_every else 1
+    stack.updates_owed += stack.repeat / (args.train_frequency * slowness) if stack.step >= args.learning_starts else 0
+    while stack.updates_owed >= 1:
+        if args.adaptive_support:
+            live.unit.copy_(torch.from_numpy(stack.range.largest[stack.agents]))
+        agents = torch.from_numpy(stack.agents).to(live.device)
+        stack.loss |= live.update(stack.replay, agents, stack.step, stack.updates)
+        stack.updates += 1
+        stack.updates_owed -= 1
+
+
+def train_step(learner: Learner, run: "Run") -> None:
+    """Act once, learn from replay, and let go of the agents that have played all their episodes."""
+    args, stack = learner.args, learner.stack
+    with run.timing("collect"):
+        ended = collect(stack)
+    with run.timing("update"):
+        learn(stack)
+    learner.step += stack.repeat
+
+    def passed(interval: int) -> bool:
+        return interval > 0 and stack.step % interval < stack.repeat
+
+    if passed(args.log_every):
+        record_training(stack, run)
+    for index in ended:
+        env, episodes = stack.envs.each[index], stack.envs.episodes[index]
+        if isinstance(env, BsuiteEnv) and env.rows[-1]["episode"] == episodes:
+            write_bsuite_csv(run.dir / "bsuite", stack.ids[index], env.rows)
+        if episodes == env.num_episodes:
+            stack.keep(stack.agents[stack.agents != index])
+    if passed(args.keep_every):
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    learner.eval_due = passed(args.eval_every) or stack.done
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation, with the bsuite scores."""
+    learner = Learner(args, set_up_torch(args))
+    announce(learner)
+    with Run(args, learner).open() as run:
+        while not learner.finished:
+            if learner.eval_due:
+                record_evaluation(learner, run)
+            elif learner.stack.done:
+                learner.begin(learner.index + 1)
+            else:
+                train_step(learner, run)
+            run.safe_point()
+    learner.stack.envs.close()
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+def play(agent: Agent, ids: list[str], sticky: float, video: Path | None, each_step: Callable[[], None]) -> list[float]:
+    """The returns of greedy episodes, with new environments and random numbers, so that training does not notice."""
+    args, frames, agent = agent.args, [], copy.copy(agent)  # the same weights, and generators of its own
+    agent.rngs = [np.random.default_rng(seed_of(args, env_id, EVAL_STREAM)) for env_id in ids]
+    with own_random_numbers(args), closing(Envs(ids, args, EVAL_STREAM, sticky)) as envs:
+        while len(playing := np.flatnonzero(envs.episodes < args.num_eval_episodes)):
+            *_, over = envs.step(playing, agent.act(envs.frames, False, args.eval_epsilon, agent.rngs))
+            if video and not envs.completed:
+                frames.append(envs.each[0].draw())
+            envs.restart(np.flatnonzero(over).tolist(), sticky)
+            each_step()
+    try:
+        if video:
+            write_video(video, frames, fps=envs.each[0].env.metadata.get("render_fps", 15))
+    except OSError:
+        each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
+        raise
+    return [total for total, _ in envs.completed]
+
+
+def evaluate(
+    agent: Agent, ids: list[str], step: int, video: Path, each_step: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Plays at every sticky chance in the schedule. The one that holds at this step gives the main score."""
+    args, current = agent.args, sticky_chance(agent.args, step)
+    returns = {
+        chance: play(agent, ids, chance, video if args.capture_video and chance == current else None, each_step)
+        for chance in sorted(set(sticky_schedule(args).values()))
+    }
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    score = {f"eval/episodic_return{suffix}": float(summary(returns[current])) for suffix, summary in summaries.items()}
+    if len(returns) > 1:
+        score |= {f"eval/return_sticky_{chance:g}": float(np.mean(totals)) for chance, totals in returns.items()}
+    return score
+
+
+def record_evaluation(learner: Learner, run: "Run") -> None:
+    stack, video = learner.stack, run.dir / "videos" / f"{learner.step}.mp4"
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        score = evaluate(learner.agent, stack.ids, stack.step, video, run.safe_point)
+        if stack.done and suite(learner.args.env_id) == "bsuite":
+            score |= score_bsuite(learner.args, run.dir, list(learner.plan)[: learner.index + 1])
+    learner.score, learner.eval_due = score, False
+    run.log(score)
+    tqdm.write(describe(learner.step, score))
+    if len(learner.plan) > 1 and stack.done:
+        tqdm.write(f"{stack.name} scored {score.get(f'score/{stack.name}', math.nan):.3f}")
+        run.keep_weights(f"weights/{stack.name}.pt")
+    if len(learner.plan) == 1 and score["eval/episodic_return"] > learner.best_return:
+        learner.best_return = score["eval/episodic_return"]
+        run.keep_weights("best.pt")
+
+
+def record_training(stack: Stack, run: "Run") -> None:
+    """The probes take evenly spaced states and no random numbers, so logging does not change training."""
+    args, live, completed = stack.args, stack.live, stack.envs.completed
+    spaced = torch.arange(args.probe_size, device=live.device).expand(len(stack.agents), -1) / args.probe_size
+    tensors = stack.loss | live.probe(stack.replay.sample_each(torch.tensor(stack.agents).to(live.device), spaced).obs)
+    values = {tag: value.item() for tag, value in tensors.items()}
+    require_finite(**values)
+    values |= {"charts/epsilon": epsilon(args, stack.step), "charts/updates": stack.updates}
+    values |= {"charts/sticky_probability": sticky_chance(args, stack.step)}
+    if completed:
+        total, length = np.mean(completed, axis=0).tolist()
+        values |= {"charts/episodic_return": total, "charts/episodic_length": length * stack.repeat}
+        completed.clear()
+    run.log(values)
+    if suite(args.env_id) == "bsuite":  # its budget is in episodes, so the bar follows the slowest agent's
+        share = max(1, stack.envs.episodes.min()) / stack.envs.each[0].num_episodes
+        run.bar.total = run.learner.step - stack.step + min(args.total_timesteps, int(stack.step / share))
+        run.bar.set_description(stack.name, refresh=False)
+
+
+# ---- Environments ----
+
 FALLBACK_TIME_LIMIT = 10_000
 ATARI_REPEAT = 4
-FIRST_SCORED_EPISODE = dict(deep_sea_stochastic=100, mnist=9_001, mnist_noise=9_001, mnist_scale=9_001)
 
 
 def suite(env_id: str) -> str:
@@ -389,65 +892,8 @@ def seed_of(args: Args, env_id: str, *stream: int) -> int:
     return int(np.random.SeedSequence([args.seed, zlib.crc32(env_id.encode()), *stream]).generate_state(1)[0])
 
 
-def requested_ids(env_id: str) -> list[str]:
-    """The bsuite ids that --env-id names, in bsuite's order."""
-    from bsuite.sweep import SWEEP
-
-    wanted = set()
-    for part in map(str.strip, env_id.split(",")):
-        ids = [name for name in SWEEP if part in ("bsuite", name, name.split("/")[0])]
-        if span := re.fullmatch(r"(\w+)/(\d{1,3})-(\d{1,3})", part):
-            ids = [f"{span[1]}/{number}" for number in range(int(span[2]), int(span[3]) + 1)]
-        if not ids or not set(ids) <= set(SWEEP):
-            known = {"bsuite", *SWEEP, *(name.split("/")[0] for name in SWEEP), *gym.registry}
-            choices = ", ".join(get_close_matches(part, known)) or "catch/0, catch, bsuite or CartPole-v1"
-            raise UserError(f"unknown task {part!r}: try {choices}")
-        wanted.update(ids)
-    return [name for name in SWEEP if name in wanted]
-
-
-def plan_stacks(args: Args) -> dict[str, list[str]]:
-    """The ids that train together, by experiment. A Gymnasium environment is a stack of one."""
-    if suite(args.env_id) != "bsuite":
-        return {"gymnasium": [args.env_id]}
-    plan: dict[str, list[str]] = {}
-    ids = requested_ids(args.env_id)
-    skipped = [name for name in ids if name.startswith("mnist") and not args.mnist_dir]
-    for name in (name for name in ids if name not in skipped):
-        plan.setdefault(name.split("/")[0], []).append(name)
-    fix = "give --mnist-dir a folder that has its files, or that they may be downloaded to"
-    if not plan:
-        raise UserError(f"{args.env_id} needs MNIST: {fix}")
-    if skipped:
-        print(f"note: skipping {len(skipped)} MNIST ids, so the score will be partial. To run them, {fix}")
-    if any(name.startswith("mnist") for name in plan):
-        read_mnist(args.mnist_dir)  # a bad file should not show hours into a sweep
-    if len(plan) > 1 and (args.keep_every or args.snapshot):
-        raise UserError("snapshots hold one experiment: drop --keep-every and --snapshot, or run one at a time")
-    if len(plan) > 1 and stored_settings(args.run_dir):
-        check_settings(args, free={"seed", "num_eval_episodes"} if args.eval_only else set())  # it cannot be extended
-    return plan
-
-
-@cache
-def read_mnist(folder: str) -> tuple[np.ndarray, np.ndarray]:
-    """The training images and labels as bsuite reads them, from idx files that may have been unpacked or renamed."""
-    from bsuite.utils import datasets
-
-    def find(kind: str) -> list[Path]:
-        return sorted(path for path in Path(folder).expanduser().rglob(f"train-{kind}?idx*") if path.is_file())
-
-    try:
-        if not (find("images") and find("labels")):
-            datasets.load_mnist(str(Path(folder).expanduser()))
-        contents = [find(kind)[0].read_bytes() for kind in ("images", "labels")]
-        images, labels = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data for data in contents)
-        count = int.from_bytes(images[4:8])
-        return np.frombuffer(images[16:], np.int8).reshape(count, 28, 28), np.frombuffer(labels, np.uint8, count, 8)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise UserError(
-            f"cannot read or download MNIST ({error}): put whole train-images and train-labels idx files in {folder}"
-        ) from error
+def sticky_chance(args: Args, step: int) -> float:
+    return [chance for start, chance in sticky_schedule(args).items() if start <= step][-1]
 
 
 class BsuiteEnv:
@@ -506,26 +952,6 @@ class BsuiteEnv:
                     setattr(layer, name, type(current)(*value) if name == "_state" else np.array(value))
                 else:
                     setattr(layer, name, value)
-
-
-def write_bsuite_csv(folder: Path, env_id: str, rows: list[dict[str, float]]) -> None:
-    from bsuite.logging.csv_logging import BSUITE_PREFIX, SAFE_SEPARATOR
-
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
-    write_atomically(folder / f"{BSUITE_PREFIX}{env_id.replace('/', SAFE_SEPARATOR)}.csv", text.getvalue().encode())
-
-
-def bsuite_scores(results: Any) -> Any:
-    """bsuite's own table of scores, a row per experiment, from the data frame that its loader gives."""
-    import pandas as pd
-    from bsuite.experiments import summary_analysis
-
-    # It cannot score a run that was cut off before the episodes that count.
-    last_episode = results.groupby("bsuite_env").episode.transform("max")
-    results = results[(last_episode >= results.bsuite_env.map(FIRST_SCORED_EPISODE).fillna(0)).to_numpy()]
-    # Its deep_sea analysis calls a method that pandas 2 removed.
-    with mock.patch.object(pd.Series, "append", lambda first, second: pd.concat([first, second]), create=True):
-        return summary_analysis.bsuite_score(results)
 
 
 class StickyActions(gym.Wrapper):
@@ -684,450 +1110,61 @@ class Envs:
             env.load_state_dict(saved)
 
 
-# ---- Networks ----
-# N agents with M ensemble members each make G = N * M independent networks, which run as one. Activations are
-# [G, B, ...]. A is the number of actions, and Z the number of atoms, which is 1 for DQN.
-
-Generators = list[np.random.Generator]
-
-
-def xavier(rngs: Generators, members: int, inputs: list[int], outputs: int, taps: int = 1) -> Tensor:
-    """[G, inputs, outputs * taps], each agent's from its own generator. The weights of padding are zero."""
-    weights = torch.zeros(len(rngs), members, max(inputs), outputs * taps)
-    for weight, rng, size in zip(weights, rngs, inputs, strict=True):
-        bound = math.sqrt(6 / ((size + outputs) * taps))
-        weight[:, :size] = torch.from_numpy(rng.uniform(-bound, bound, (members, size, outputs * taps)))
-    return weights.flatten(0, 1)
-
-
-def per_network(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.ndim - 1))
-
-
-class Layer(nn.Module):
-    """An affine map that can track its spectral norm, which is the most that it stretches any input."""
-
-    def __init__(self, weight: Tensor, input_shape: tuple[int, ...], output_shape: tuple[int, ...], args: Args) -> None:
-        super().__init__()
-        self.args, self.input_shape, self.output_shape = args, input_shape, output_shape
-        self.tracked = self.normalised = False
-        self.weight = nn.Parameter(weight)
-        self.bias = nn.Parameter(torch.zeros(len(weight), 1, output_shape[0], *[1] * len(output_shape[1:])))
-
-    def product(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def transposed_product(self, y: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def track(self, normalise: bool) -> None:
-        self.tracked, self.normalised, count = True, normalise, len(self.weight)
-        self.top_input = nn.Buffer(torch.zeros(count, 1, *self.input_shape))
-        self.top_output = nn.Buffer(torch.ones(count, 1, *self.output_shape))
-        self.norm = nn.Buffer(torch.ones(count))
-        for _ in range(100):
-            self.power_iteration()
-
-    @torch.no_grad()
-    def power_iteration(self) -> None:
-        self.top_input.copy_(F.normalize(self.transposed_product(self.top_output).flatten(1)).view_as(self.top_input))
-        stretched = self.product(self.top_input)
-        self.norm.copy_(stretched.flatten(1).norm(dim=1).clamp(min=1e-12))
-        self.top_output.copy_(stretched / per_network(self.norm, stretched))
-
-    def excess(self, norm: Tensor) -> Tensor:
-        return (norm / self.args.lipschitz_k).clamp(min=1.0 if self.args.leave_smaller else 1e-12)
-
-
-class Dense(Layer):
-    def product(self, x: Tensor) -> Tensor:
-        if x.is_floating_point():
-            return x.bmm(self.weight)
-        # Indices of ones, [G, B, K], pick rows.
-        count, rows, _ = self.weight.shape
-        offsets = torch.arange(0, count * rows, rows, device=x.device)
-        return F.embedding(x + per_network(offsets, x), self.weight.flatten(0, 1)).sum(2)
-
-    def transposed_product(self, y: Tensor) -> Tensor:
-        return y.bmm(self.weight.mT)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.flatten(2)
-        if not self.normalised:
-            return self.bias.baddbmm(x, self.weight) if x.is_floating_point() else self.product(x) + self.bias
-        # The same number as `self.norm`, but with a gradient.
-        norm = (self.product(self.top_input) * self.top_output).sum((1, 2)) if torch.is_grad_enabled() else self.norm
-        return self.product(x) / per_network(self.excess(norm), x) + self.bias
-
-
-class Conv(Layer):
-    """Its norm is that of the whole operator on an image, not of the reshaped kernel, and takes no gradient."""
-
-    stride = 1
-
-    def grouped(self, convolve: Callable[..., Tensor], images: Tensor) -> Tensor:
-        """Each network is a group of channels."""
-        count = len(images)
-        images = convolve(images.transpose(0, 1).flatten(1, 2), self.weight.flatten(0, 1), groups=count)
-        return images.unflatten(1, (count, -1)).transpose(0, 1)
-
-    def product(self, x: Tensor) -> Tensor:
-        return self.grouped(partial(F.conv2d, stride=self.stride), x)
-
-    def transposed_product(self, y: Tensor) -> Tensor:
-        unseen = [(side - self.weight.shape[-1]) % self.stride for side in self.input_shape[1:]]
-        return self.grouped(partial(F.conv_transpose2d, stride=self.stride, output_padding=unseen), y)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.product(x)
-        return (y / per_network(self.excess(self.norm), y) if self.normalised else y) + self.bias
-
-
-def layer_sizes(text: str, pattern: str, usage: str) -> list[list[int]]:
-    matches = [re.fullmatch(pattern, part.strip()) for part in text.split(",") if part.strip()]
-    sizes = [[int(number) for number in match.groups("1")] if match else [0] for match in matches]
-    if any(0 in numbers for numbers in sizes):
-        raise UserError(f"cannot read {text!r}: write it as in {usage}")
-    return sizes
-
-
-def tracked_layers(spec: str, count: int) -> dict[int, bool]:
-    """Whether each layer that --spectral-norm names is normalised. An empty string tracks them all."""
-    if spec in ("full", "fullL", ""):
-        return dict.fromkeys(range(count), spec == "full")
-    layers: dict[int, bool] = {}
-    for part in spec.split(","):
-        match = re.fullmatch(r"(-?\d+)(L?)", part.strip())
-        if not match or not -count <= int(match[1]) < count or int(match[1]) % count in layers:
-            raise UserError(f"--spectral-norm cannot take {part!r}: name each layer once, from -{count} to -1, or full")
-        layers[int(match[1]) % count] = not match[2]
-    return layers
-
-
-class Network(nn.Module):
-    def __init__(self, envs: Envs, rngs: Generators, args: Args) -> None:
-        super().__init__()
-        self.members, self.is_image = args.ensemble_size, envs.frames.ndim == 5
-        self.pixel_range, self.num_actions = envs.each[0].pixel_range, envs.each[0].num_actions
-        if not self.is_image and (args.convs or args.random_shift):
-            raise UserError(f"{args.env_id} does not give images: drop --convs and --random-shift")
-        layers: list[Any] = []
-        inputs = [env.size * args.frame_stack for env in envs.each]  # the only sizes that differ between agents
-        shape = (args.frame_stack * envs.frames.shape[2], *envs.frames.shape[3:])
-        for filters, kernel, stride in layer_sizes(args.convs, r"(\d+)x(\d+)(?:/(\d+))?", "--convs 32x8/4,64x3"):
-            if kernel > min(shape[1:]):
-                raise UserError(f"a kernel of {kernel} does not fit on {shape[1]} x {shape[2]} cells: change --convs")
-            weight = xavier(rngs, self.members, [filters] * len(rngs), shape[0], taps=kernel**2)
-            output_shape = (filters, *((side - kernel) // stride + 1 for side in shape[1:]))
-            layers.append(Conv(weight.unflatten(2, (-1, kernel, kernel)), shape, output_shape, args))
-            layers[-1].stride, shape, inputs = stride, output_shape, [math.prod(output_shape)] * len(rngs)
-        outputs = self.num_actions * (args.n_atoms if args.agent == "c51" else 1)
-        for (width,) in [*layer_sizes(args.hidden, r"(\d+)", "--hidden 64,64"), [outputs]]:
-            layers.append(Dense(xavier(rngs, self.members, inputs, width), (max(inputs),), (width,), args))
-            inputs = [width] * len(rngs)
-        self.layers: Any = nn.ModuleList(layers)
-        self.in_order = tuple(layers)  # on networks this small, going through a ModuleList costs as much as a layer
-
-    def prepare(self, obs: Tensor) -> Tensor:
-        """Stacks of frames, [N, B, K, ...], to the first layer's input, [N, B, ...]."""
-        if self.is_image:
-            return obs.flatten(2, 3) / self.pixel_range
-        if obs.is_floating_point():
-            return obs.mT.flatten(2)  # frames vary fastest, which leaves all the padding at the end
-        return obs[..., 0] * obs.shape[2] + torch.arange(obs.shape[2], device=obs.device)
-
-    def features(self, x: Tensor, masks: list[Tensor]) -> Tensor:
-        """The last hidden layer, [G, B, ...]. There is a dropout mask for each hidden layer, or none at all."""
-        x = x.repeat_interleave(self.members, 0) if self.members > 1 else x
-        for number, layer in enumerate(self.in_order[:-1]):
-            x = layer.forward(x).relu()
-            x = x * masks[number] if masks else x
-        return x
-
-    def forward(self, x: Tensor, masks: list[Tensor]) -> Tensor:
-        """[N, M, B, A, Z]"""
-        outputs = self.in_order[-1].forward(self.features(x, masks))
-        return outputs.view(x.shape[0], self.members, x.shape[1], self.num_actions, -1)
-
-
-# ---- C51 ----
-
-
-def project(probabilities: Tensor, values: Tensor, v_min: float, v_max: float) -> Tensor:
-    """Splits the mass at each value between the two atoms around it. The tensors are [..., Z]."""
-    count = probabilities.shape[-1]
-    position = ((values - v_min) * ((count - 1) / (v_max - v_min))).clamp(0, count - 1)
-    # With the upper atom always one above the lower, a value exactly on an atom is no special case.
-    lower = position.nan_to_num().floor().clamp(max=count - 2)
-    upper_mass, index = probabilities * (position - lower), lower.long().expand_as(probabilities)
-    projected = torch.zeros_like(probabilities).scatter_add_(-1, index, probabilities - upper_mass)
-    projected[..., 1:].scatter_add_(-1, index, upper_mass)
-    return projected
-
-
-def pick(outputs: Tensor, action: Tensor) -> Tensor:
-    """[N, M, B, A, Z] and [N, M or 1, B] to [N, M, B, Z]."""
-    return outputs.gather(3, action[..., None, None].expand(*outputs.shape[:3], 1, outputs.shape[4])).squeeze(3)
-
-
-def vote(values: Tensor) -> Tensor:
-    """[N, M, A] to [N]. The mean value breaks a tie."""
-    votes = (values == values.amax(2, keepdim=True)).sum(1)
-    return values.mean(1).where(votes == votes.amax(1, keepdim=True), -math.inf).argmax(1)
-
-
-def bald(probabilities: Tensor) -> Tensor:
-    """How much of the uncertainty comes from disagreement: [N, samples, B, Z] to [N, B]."""
-    return torch.special.entr(probabilities.mean(1)).sum(-1) - torch.special.entr(probabilities).sum(-1).mean(1)
-
-
-def effective_rank(features: Tensor) -> Tensor:
-    """The fewest singular values that make 99% of their sum, [G, B, D] to [G]. Dead features give 0."""
-    values = torch.linalg.svdvals(features)
-    return (values.cumsum(-1) - values < 0.99 * values.sum(-1, keepdim=True)).sum(-1)
-
-
-def shift(images: Tensor, draws: Tensor, most: int) -> Tensor:
-    """Moves each stack, [N, B, K, C, H, W], and repeats its border. The draws are [N, B, 2], in [0, 1)."""
-    offsets = (draws * (2 * most + 1)).long() - most
-    for axis, offset in zip((4, 5), offsets.unbind(-1), strict=True):
-        side = images.shape[axis]
-        source = (offset[..., None] + torch.arange(side, device=images.device)).clamp(0, side - 1)
-        images = images.take_along_dim(source[:, :, None, None].unsqueeze(9 - axis), axis)
-    return images
-
-
-class ReturnRange:
-    """For each agent, the largest sum of rewards over any stretch of an episode so far, of either sign.
-
-    Older rewards decay by gamma. That stands in for the largest return, and needs no wait for the episode's end.
-    """
-
-    SIGNS = np.array([[1.0], [-1.0]])
-
-    def __init__(self, count: int, gamma: float) -> None:
-        self.gamma, self.sums, self.largest = gamma, np.zeros((2, count)), np.full(count, 1e-12)
-
-    def observe(self, reward: np.ndarray, ended: np.ndarray) -> None:
-        self.sums = np.maximum(0, self.gamma * self.sums + self.SIGNS * reward)
-        self.largest = np.maximum(self.largest, np.maximum(*self.sums))
-        self.sums *= ~ended
-
-
-class Adam:
-    """torch's fused kernel, called directly: on small networks, torch.optim's bookkeeping outlasts the step itself."""
-
-    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
-        self.weights = [weight for weight in weights if weight.requires_grad]
-        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
-        self.count = self.weights[0].new_zeros(())
-        self.options: dict[str, Any] = dict(lr=learning_rate, beta1=beta, beta2=0.999, eps=eps, weight_decay=0.0)
-        self.options.update(amsgrad=False, maximize=False)
-
-    @torch.no_grad()
-    def step(self, gradients: Iterable[Tensor]) -> None:
-        laid_out = [gradient.contiguous() for gradient in gradients]  # the kernel ignores strides
-        counts = [self.count.add_(1)] * len(laid_out)
-        torch._fused_adam_(self.weights, laid_out, self.means, self.squares, [], counts, **self.options)
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(tensors=[self.count, *self.means, *self.squares])
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for tensor, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
-            tensor.copy_(saved)
-
-
-DROPOUT_PASSES = 10
-
-
-class Agent(nn.Module):
-    """A stack of agents. They share no weight, statistic or random number, so each learns as it would alone."""
-
-    def __init__(self, ids: list[str], envs: Envs, args: Args, device: torch.device) -> None:
-        super().__init__()
-        self.args, self.device = args, device
-        self.rngs = [np.random.default_rng(seed_of(args, env_id, AGENT_STREAM)) for env_id in ids]
-        self.online = Network(envs, self.rngs, args)
-        self.prior = Network(envs, self.rngs, args).requires_grad_(False) if args.prior_scale else None
-        tracked = {} if args.spectral_norm is None else tracked_layers(args.spectral_norm, len(self.online.layers))
-        if args.divide_by_norm != "nothing" and all(tracked.values()):
-            raise UserError("--divide-by-norm needs layers that are only tracked, as in --spectral-norm -2L")
-        for number, normalise in tracked.items():
-            self.online.layers[number].track(normalise)
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms), persistent=False)
-        self.unit = nn.Buffer(torch.ones(len(ids)))  # the return that a value of 1 stands for
-        self.leader = nn.Buffer(torch.zeros(len(ids), dtype=torch.int64))  # the member that acts in this episode
-        self.to(device)
-        self.optimizer = Adam(self.online.parameters(), args.learning_rate, eps=args.adam_eps)
-        self.target_and_online = [list(net.state_dict(keep_vars=True).values()) for net in (self.target, self.online)]
-        self.loss_of: Callable[..., tuple[Tensor, Tensor, Tensor]] = Agent.loss
-        if args.compile:
-            torch.compiler.reset()  # a sweep has more shapes than the compiler will keep
-            self.loss_of = torch.compile(Agent.loss, mode="reduce-overhead", fullgraph=True)
-
-    def by_agent(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().unflatten(0, (len(self.rngs), -1))
-
-    def select(self, places: list[int]) -> "Agent":
-        """A smaller stack, with copies of those agents."""
-        other = copy.deepcopy(self)
-        for tensor in [*other.state_dict(keep_vars=True).values(), *other.optimizer.means, *other.optimizer.squares]:
-            tensor.data = self.by_agent(tensor)[places].flatten(0, 1)
-        other.rngs = [other.rngs[place] for place in places]
-        if len(places) < len(self.rngs):
-            other.loss_of = Agent.loss  # or every agent that leaves would cost a compilation
-        return other
-
-    def take_back(self, other: "Agent", places: list[int]) -> None:
-        """Copy the weights of a selection into their places."""
-        for name, tensor in other.state_dict().items() if places else ():
-            self.by_agent(self.state_dict()[name])[places] = other.by_agent(tensor)
-
-    def draw(self, *shape: int) -> Tensor:
-        """Random numbers in [0, 1), [N, *shape]."""
-        return torch.from_numpy(np.array([rng.random(shape, np.float32) for rng in self.rngs])).to(self.device)
-
-    def dropout_masks(self, batch_size: int) -> list[Tensor]:
-        """Convolutions drop whole channels."""
-        rate, members = self.args.dropout, self.args.ensemble_size
-        shapes = [layer.bias.shape[2:] for layer in self.online.in_order[:-1]] if rate else []
-        return [(self.draw(members, batch_size, *shape).flatten(0, 1) >= rate) / (1 - rate) for shape in shapes]
-
-    def outputs(self, network: Network, x: Tensor, masks: list[Tensor]) -> Tensor:
-        """Logits, or for DQN values: [N, M, B, A, Z]."""
-        outputs = network.forward(x, masks)
-        return outputs if self.prior is None else outputs + self.args.prior_scale * self.prior(x, [])
-
-    def values(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(-1) @ self.atoms if self.args.agent == "c51" else outputs.squeeze(-1)
-
-    def choose_leaders(self, places: list[int]) -> None:
-        for place in places:
-            self.leader[place] = int(self.rngs[place].integers(self.args.ensemble_size))
-
-    @torch.inference_mode()
-    def act(self, frames: np.ndarray, explore: bool, chance: float, rngs: Generators) -> np.ndarray:
-        """Stacks of frames, [N, K, ...], to actions, [N], which are random with the given chance."""
-        network = self.online
-        x = network.prepare(torch.as_tensor(frames[:, None], device=self.device))
-        values = self.values(self.outputs(network, x, self.dropout_masks(1) if explore else []))  # [N, M, 1, A]
-        if network.members == 1:
-            best = values.argmax(3)
-        elif explore and self.args.ensemble_policy == "sample":
-            best = values.argmax(3).gather(1, self.leader[:, None, None])
-        else:
-            best = vote(values[:, :, 0])
-        actions = best.numpy(force=True).ravel()
-        for place, rng in enumerate(rngs):
-            if rng.random() < chance:
-                actions[place] = rng.integers(network.num_actions)
-        return actions
-
-    def loss(self, batch: StackBatch, masks: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Also returns each transition's error, [N, M, B], and the outputs for its action, [N, M, B, Z]."""
-        args, x, next_x = self.args, self.online.prepare(batch.obs), self.online.prepare(batch.next_obs)
-        with torch.no_grad():
-            next_outputs = self.outputs(self.target, next_x, [])
-            chooser = self.outputs(self.online, next_x, []) if args.double_q else next_outputs
-            next_outputs = pick(next_outputs, self.values(chooser).argmax(-1))
-            reward, discount = (batch.reward / self.unit[:, None])[:, None, :, None], batch.discount[:, None, :, None]
-        outputs = pick(self.outputs(self.online, x, masks), batch.action[:, None])
-        if args.agent == "c51":
-            target = project(next_outputs.softmax(-1), reward + discount * self.atoms, args.v_min, args.v_max)
-            errors = losses = -(target * outputs.log_softmax(-1)).sum(-1)
-        else:
-            errors = (outputs - (reward + discount * next_outputs)).abs().squeeze(-1)
-            losses = errors.square()
-        # A sum over networks, so that no gradient depends on how many there are.
-        return (losses * batch.weight).mean(-1).sum(), errors.detach(), outputs.detach()
-
-    def descend(self, loss: Tensor) -> None:
-        weights = self.optimizer.weights
-        gradients = dict(zip(weights, torch.autograd.grad(loss, weights), strict=True))
-        tracked, division = [layer for layer in self.online.in_order if layer.tracked], self.args.divide_by_norm
-        divided = [layer for layer in tracked if not layer.normalised]
-        for layer in divided if division == "gradient" else ():
-            gradients[layer.weight] /= per_network(layer.excess(layer.norm), layer.weight)
-        before = {layer: layer.weight.detach().clone() for layer in divided if division == "learning_rate"}
-        self.optimizer.step(gradients.values())
-        for layer, weight in before.items():  # Adam has one rate for all networks, so part of each step is undone
-            layer.weight.data.lerp_(weight, per_network(1 - 1 / layer.excess(layer.norm).clamp(min=1), weight))
-        for layer in tracked:
-            layer.power_iteration()
-
-    @torch.no_grad()
-    def priorities(self, batch: StackBatch, errors: Tensor, outputs: Tensor) -> Tensor:
-        """[N, B]"""
-        if self.args.priority == "loss":
-            return errors.mean(1)
-        if self.args.dropout:
-            x, size = self.online.prepare(batch.obs), batch.action.shape[1]
-            passes = [self.outputs(self.online, x, self.dropout_masks(size)) for _ in range(DROPOUT_PASSES)]
-            outputs = pick(torch.cat(passes, dim=1), batch.action[:, None])
-        return bald(outputs.softmax(-1)) if self.args.priority == "bald" else self.values(outputs).var(1)
-
-    def update(self, replay: StackReplay, agents: Tensor, step: int, number: int) -> dict[str, Tensor]:
-        args, size = self.args, self.args.batch_size
-        batch = replay.sample_each(agents, self.draw(size), beta=min(1, 0.4 + 0.6 * step / args.priority_beta_steps))
-        if args.random_shift:
-            obs, next_obs = (shift(x, self.draw(size, 2), args.random_shift) for x in (batch.obs, batch.next_obs))
-            batch = batch._replace(obs=obs, next_obs=next_obs)
-        if args.compile:
-            torch.compiler.cudagraph_mark_step_begin()
-        loss, errors, outputs = self.loss_of(self, batch, self.dropout_masks(size))
-        if args.priority != "uniform":
-            replay.prioritise(agents, batch.rows, self.priorities(batch, errors, outputs))
-        self.descend(loss)
-        if number % max(1, args.target_network_frequency // args.train_frequency) == 0:
-            target, online = self.target_and_online
-            with torch.no_grad():
-                torch._foreach_copy_(target, online)
-        return {"losses/loss": loss.detach() / (len(self.rngs) * args.ensemble_size)}
-
-    def probe(self, obs: Tensor) -> dict[str, Tensor]:
-        """Diagnostics on replayed states, [N, B, K, ...], as means over the stack."""
-        x, layers = self.online.prepare(obs), self.online.layers
-        if not x.is_floating_point():
-            x = torch.zeros(*x.shape[:2], *layers[0].input_shape, device=x.device).scatter_(2, x, 1.0)
-        values = self.values(self.outputs(self.online, x.requires_grad_(), [])).mean(1).amax(-1) * self.unit[:, None]
-        slopes = torch.autograd.grad(values.sum(), x)[0].flatten(2).norm(dim=2)  # [N, B]
-        with torch.no_grad():
-            features = self.online.features(x, []).flatten(2)
-        metrics = {f"probes/norm_{n - len(layers)}": layer.norm for n, layer in enumerate(layers) if layer.tracked}
-        metrics |= {"losses/q_values": values, "charts/value_unit": self.unit}
-        metrics |= {"probes/jacobian_norm": slopes, "probes/jacobian_norm_max": slopes.amax(1)}
-        metrics |= {"probes/feature_rank": effective_rank(features.nan_to_num()).float()}
-        return {tag: value.detach().mean() for tag, value in metrics.items()}
-
-
-# ---- Run bookkeeping: the same text in every script ----
-
-FORMAT = 1
+# ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
+
+# ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
+import collections
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import json
+import os
+import platform
+import random
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import typing
+import weakref
+import zipfile
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from decimal import Decimal
+from types import GenericAlias
+
+from filelock import FileLock, Timeout
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
 MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
+AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
+SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
 
 
-def set_up_torch(args: Args) -> torch.device:
-    if args.seed >= 2**63 or args.threads >= 2**15:
-        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
+
+
+@contextmanager
+def short_errors() -> typing.Iterator[None]:
     try:
-        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
-        raise UserError(f"device {name} does not work here{fix}") from error
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
-    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    return torch.device(name)
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        sys.exit("error: out of memory: lower --batch-size, or the size of the networks, the frames or the replay")
 
 
 def require_finite(**values: Tensor | float) -> None:
@@ -1136,20 +1173,343 @@ def require_finite(**values: Tensor | float) -> None:
             raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
 
 
-def stored_settings(run_dir: str | None) -> dict[str, Any]:
-    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
-        return {}
+# -- Flags and settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(words: list[str]) -> int:
+    """An int that may be typed as 1e6."""
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+def annotations(kind: type) -> typing.Iterator[tuple[str, Any]]:
+    """What stands beside the type of each field: its bounds, or tyro's options."""
+    for name, hint in typing.get_type_hints(Flags, include_extras=True).items():
+        notes = (note for part in (hint, *typing.get_args(hint)) for note in getattr(part, "__metadata__", ()))
+        yield from ((name, note) for note in notes if isinstance(note, kind))
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    if {"-h", "--help"} & set(argv):
+        show_help(parse_flags([word for word in argv if word not in ("-h", "--help")]))
+    registry = tyro.constructors.ConstructorRegistry()
+    count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
+    registry.primitive_rule(lambda field: count if field.type is int else None)
+    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    names = {flag(name): name for name in values}
+    names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
+    names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names
+    typed = {names.get(word.split("=")[0].replace("_", "-")) for word in argv}
+    return {name: value for name, value in values.items() if name in typed}
+
+
+def show_help(flags: dict[str, Any]) -> None:
+    """A group for each comment that heads some fields, with the defaults that follow from the typed flags."""
+    with redirect_stdout(io.StringIO()):
+        defaults = vars(Flags()) | vars(make_args(**flags))
+    hints, title, groups = typing.get_type_hints(Flags, include_extras=True), "", {"Usual": list[Any]()}
+    line = r'\n\n    # (.+)|^    (\w+): .*?(?:  # (.+)|\n    """((?s:.*?))""")?$'  # a heading, or a field and its help
+    for heading, name, *texts in re.findall(line, inspect.getsource(Args) + inspect.getsource(Flags), re.MULTILINE):
+        title = heading or title
+        if name in hints:
+            hint: Any = Annotated[hints.pop(name), tyro.conf.arg(help=" ".join("".join(texts).split()))]
+            default = dataclasses.field(default_factory=partial(defaults.get, name))
+            groups.setdefault("Usual" if name in USUAL_FLAGS else title, []).append((name, hint, default))
+    section, named = partial(dataclasses.make_dataclass, "_"), partial(tyro.conf.arg, help="")
+    layout: Any = GenericAlias(tuple, tuple(Annotated[section(groups[name]), named(name=name)] for name in groups))
+    tyro.cli(layout, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+
+
+def check_bounds(args: Args) -> None:
+    for name, interval in ((name, note) for name, note in annotations(str) if note.startswith(("[", "("))):
+        value, (low, high) = getattr(args, name, None), map(float, interval[1:-1].split(","))
+        closed_ends = [low] * interval.startswith("[") + [high] * interval.endswith("]")
+        if value is not None and not (low < value < high or value in closed_ends):
+            raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    for name, value in vars(args).items():
+        if not isinstance(value, bool | int | float | str | list | tuple | dict | None):
+            raise UserError(f"args.json cannot hold a {type(value).__name__}: make {flag(name)} a number or a str")
+    if args.snapshot and not args.eval_only:
+        raise UserError("--snapshot goes with --eval-only")
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those in a run's args.json, and for each field that was added since, the value that behaves as the run did."""
     with suppress(ValueError, AttributeError):
-        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
-            return settings
-    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
+        settings, defaults = json.loads((folder / "args.json").read_bytes()), vars(Args())
+        if settings.keys() >= {"preset", "env_id", "seed", "total_timesteps"}:
+            tuples = {name for name in settings if isinstance(defaults.get(name), tuple) and settings[name] is not None}
+            new = [field for field in dataclasses.fields(Args) if field.name not in settings]
+            added = {field.name: field.metadata.get("before", defaults[field.name]) for field in new}
+            return settings | {name: tuple(settings[name]) for name in tuples}, added
+    raise UserError(f"{folder / 'args.json'} is damaged: restore it, or use another --run-dir")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not Path(run_dir, "args.json").exists():
+        return {}
+    settings, added = read_settings(Path(run_dir))
+    if unknown := sorted(settings.keys() - vars(Args()).keys()):
+        raise UserError(f"{run_dir} is from another script, which has {flag(unknown[0])}: open it with that one")
+    return settings | added
+
+
+def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if stored := stored_settings(flags.get("run_dir")):
+        for name, value in read_settings(Path(flags["run_dir"]))[1].items():
+            print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    if flags.get("seed") == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
+    if flags.get("eval_only"):
+        if not stored:
+            raise UserError("--eval-only needs a --run-dir that holds a run")
+        stored.update(device="auto", compile=False, track=False, capture_video=False)
+    return flags, stored
 
 
 def check_settings(args: Args, free: set[str]) -> None:
-    old, new = stored_settings(args.run_dir), vars(args)
+    old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+# -- The device, and the global random generators
+
+PAUSED_GENERATORS: list[dict[str, Any]] = []  # training's, while an evaluation draws its own numbers
+
+
+def chosen_device(args: Args) -> torch.device:
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device)
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63:
+        raise UserError("--seed must be below 2 ** 63")
+    try:
+        device = chosen_device(args)
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=device)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {args.device} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    seed_generators(args.seed)
+    return device
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    states = dict(python=random.getstate(), numpy=np.random.get_state(), cpu=torch.get_rng_state())
+    return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    setters: dict[str, Any] = dict(python=random.setstate, numpy=np.random.set_state, cpu=torch.set_rng_state)
+    setters.setdefault(device.type, lambda state: getattr(torch, device.type).set_rng_state(state, device))
+    for name, setter in setters.items():
+        if states.get(name) is not None:
+            setter(states[name])
+
+
+@contextmanager
+def own_random_numbers(args: Args) -> typing.Iterator[None]:
+    """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
+    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
+    seed_generators(args.seed + 1)
+    try:
+        yield
+    finally:
+        set_generators(PAUSED_GENERATORS.pop(), chosen_device(args))
+
+
+# -- What a checkpoint holds
+
+PLAIN = (bool, int, float, str, bytes, type(None))
+MODULE_INTERNALS = set(vars(nn.Module()))
+
+
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple | set | collections.deque):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+
+
+def is_data(value: Any) -> bool:
+    return all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | np.generic) for leaf in leaves(value))
+
+
+def packed(value: Any) -> Any:
+    """Data in the few types that torch.load takes without running code. A tuple's first item may name another."""
+    if isinstance(value, np.ndarray | np.generic):
+        np.save(buffer := io.BytesIO(), value, allow_pickle=False)
+        return "<numpy>", buffer.getvalue()
+    if isinstance(value, Tensor):
+        return value.detach() if value.is_cpu else ("<device>", value.detach())
+    if isinstance(value, dict):
+        return {packed(key): packed(item) for key, item in value.items()}
+    if isinstance(value, set | collections.deque):
+        return ("<set>", packed([*value])) if isinstance(value, set) else ("<deque>", packed([*value]), value.maxlen)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(packed, value))
+    if type(value) not in PLAIN:
+        raise UserError(f"a checkpoint cannot hold a {type(value).__name__}: keep numbers, text, arrays or tensors")
+    return value
+
+
+def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
+    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    again = partial(restored, device=device, filled=filled)
+    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    match saved, current:
+        case ("<numpy>", content), _:
+            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+        case ("<set>", items), _:
+            return set(again(items, None))
+        case ("<deque>", items, length), _:
+            return collections.deque(again(items, None), length)
+        case ("<device>", tensor), _:
+            return again(tensor.to(device), current)
+        case Tensor(), Tensor() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not current.equal(saved.to(current.device)):
+                current.detach().copy_(saved)
+            return current
+        case dict(), _:
+            refill = current if isinstance(current, dict) else {}
+            entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
+            refill.clear()
+            refill.update(entries)
+            filled.add(id(refill))
+            return refill
+        case list() | tuple(), _:
+            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            return getattr(current, "_make", type(saved))(map(again, saved, old))
+    return current if type(current) is type(saved) in PLAIN and current == saved else saved
+
+
+class State:
+    """Finds a learner's state by looking: each of its attributes, and of what they hold, under a path like `agent.x`.
+
+    Data is saved as it is. A part tells its own state: a network, an optimiser, a scheduler, a generator or a replay.
+    Other objects are looked into. Only code, and the attributes that a class lists in `NOT_SAVED`, are left out.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self.learner, self.device, self.seen = learner, chosen_device(learner.args), {id(learner)}
+        self.parts, self.replays = dict[str, Any](), dict[str, Any]()
+        self.data, self.holders = dict[str, tuple[Any, Any]](), dict[str, Any]()  # where each datum lies, and its key
+        self.look_into(learner, "")
+
+    def look_into(self, owner: Any, prefix: str) -> None:
+        self.holders[prefix] = holder = (
+            owner if isinstance(owner, dict | list | tuple | collections.deque) else vars(owner)
+        )
+        left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
+        if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
+            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
+            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
+                self.seen.add(id(child))
+                self.look_into(child, f"{prefix}{name}.")
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            is_code = inspect.isroutine(value) or isinstance(value, partial | type)
+            if key in left_out or id(value) in self.seen or is_code:
+                continue
+            if is_data(value):
+                self.data[f"{prefix}{key}"] = holder, key
+            elif not isinstance(value, Args | Path | torch.device | torch.dtype):
+                self.look_at(value, f"{prefix}{key}")
+
+    def look_at(self, value: Any, path: str) -> None:
+        self.seen.add(id(value))
+        is_replay = hasattr(value, "prune") and hasattr(value, "folder")
+        if is_replay and value.folder is not None:
+            self.replays[path] = value
+        if isinstance(value, np.random.Generator | torch.Generator) or hasattr(value, "state_dict"):
+            self.parts[path] = value
+            if not (is_replay or isinstance(value, nn.Module)):
+                return
+        is_plain_object = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+        if not (is_plain_object or isinstance(value, nn.Module | dict | list | tuple | collections.deque)):
+            raise UserError(f"a checkpoint cannot hold {path}: give it a state_dict, or list it in NOT_SAVED")
+        self.look_into(value, f"{path}.")
+
+    def save(self, run_dir: Path) -> dict[str, Any]:
+        state = {path: packed(holder[key]) for path, (holder, key) in self.data.items()}
+        state |= {"<data>": list(self.data), "<parts>": list(self.parts)}
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                state[path] = part.state_dict()
+            elif isinstance(part, np.random.Generator):
+                state[path] = packed(part.bit_generator.state)
+            else:
+                state[path] = packed(part.get_state() if isinstance(part, torch.Generator) else part.state_dict())
+        state |= {f"{path} files": part.save(run_dir / (part.folder or path)) for path, part in self.replays.items()}
+        return state | {"<generators>": packed((PAUSED_GENERATORS or [generator_states(self.device)])[0])}
+
+    def load(self, state: dict[str, Any], run_dir: Path) -> None:
+        """Format 1 has no lists of paths, and is taken once the learner has renamed its entries."""
+        unpack = partial(restored, device=self.device, filled=set())
+        differing = self.parts.keys() ^ state.get("<parts>", self.parts.keys() & state)
+        for path in state.get("<data>", self.data.keys() & state):  # some may have been first set during training
+            key = path.split(".")[-1]
+            holder, key = self.data.get(path) or (self.holders.get(path.removesuffix(key), ()), key)
+            if path not in self.data and not isinstance(holder, dict):
+                differing.add(path)
+            elif path not in self.data and key not in holder:
+                holder[key] = unpack(state[path], None)
+            elif path in self.data and (value := unpack(state[path], holder[key])) is not holder[key]:
+                holder[key] = value
+        if differing:
+            raise UserError(f"only one of the script and the checkpoint has {min(differing)}: {AFTER_AN_EDIT}")
+        for path, (holder, key) in self.data.items():
+            if "<data>" in state and path not in state and holder[key] is not None:
+                print(f"note: the checkpoint is older than {path}, which starts afresh")
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                load_every_weight(part, state[path])
+            elif isinstance(part, np.random.Generator):
+                part.bit_generator.state = unpack(state[path], None)
+            else:
+                load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
+                load(unpack(state[path], None))
+        for path, part in () if self.learner.finished else self.replays.items():  # a finished run's may be deleted
+            part.load(run_dir / (part.folder or path), state[f"{path} files"])
+        format_1 = dict(cpu=state.get("cpu_rng", state.get("rng")), cuda=state.get("cuda_rng"))
+        set_generators(unpack(state.get("<generators>", format_1), None), self.device)
+
+    def prune(self, run_dir: Path) -> None:
+        for path, part in self.replays.items():
+            part.prune(run_dir / (part.folder or path))
+
+    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a checkpoint has this optimiser, and all that it trains."""
+        held = [leaf for holder, key in self.data.values() for leaf in leaves(holder[key])]
+        held += [weight for part in self.parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        return id(optimizer) in self.seen and {*map(id, trained)} <= {*map(id, held)}
+
+
+# -- Files of weights
 
 
 def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
@@ -1172,14 +1532,43 @@ def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]
             with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
                 if archive.testzip():
                     raise zipfile.BadZipFile("wrong checksum")
-            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
-                restore(state)
-                return path
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] > FORMAT:
+                raise UserError(f"{path} has the newer format {state['format']}: update this script")
+            restore(state)
+            return path
+        except UserError:
+            raise
         except Exception as error:  # damage can show as nearly any exception
             tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-        else:
-            raise UserError(f"{path} has the newer format {state['format']}: update this script")
     raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+def load_saved(source: Path, snapshot: str | None = None) -> tuple[dict[str, Any], Path]:
+    """The content of a file of weights, or of a run directory's checkpoint or snapshot, and the file that was read."""
+    if snapshot and not (source / snapshot).is_file():
+        found = ", ".join(str(path.relative_to(source)) for path in sorted(source.rglob("*.pt")))
+        raise UserError(f"{source} has no {snapshot}: give --snapshot one of {found}")
+    files = [source / name for name in ([snapshot] if snapshot else CHECKPOINTS)] if source.is_dir() else [source]
+    if not (files := [path for path in files if path.exists()]):
+        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
+    state: dict[str, Any] = {}
+    return state, load_first_whole(files, state.update)
+
+
+def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(saved)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
+
+
+def note_changed_script(run_dir: Path) -> None:
+    if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
+        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
+
+
+# -- The run directory
 
 
 class Run:
@@ -1189,10 +1578,10 @@ class Run:
         self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
         self.started, self.seconds = time.monotonic(), dict[str, float]()
         name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir = Path(args.run_dir or Path(args.work_dir, name))
+        self.dir, self.held_optimizers = Path(args.run_dir or Path(args.work_dir, name)), weakref.WeakSet[Any]()
 
     @contextmanager
-    def open(self) -> Iterator["Run"]:
+    def open(self) -> typing.Iterator["Run"]:
         """Claims the directory, and restores the learner from its checkpoint, if any."""
         try:
             with ExitStack() as stack:
@@ -1204,6 +1593,7 @@ class Run:
                     for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
                         previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
                         stack.callback(signal.signal, number, previous)
+                    stack.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
                     self.open_logs(stack)
                     self.safe_point()
                 yield self
@@ -1211,6 +1601,15 @@ class Run:
             raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
         except OSError as error:
             raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer not in self.held_optimizers and not getattr(optimizer, "temporary", False):
+            if not State(self.learner).holds(optimizer):
+                raise UserError(
+                    f"no checkpoint would hold this {type(optimizer).__name__}: make it, and all that it trains, "
+                    "attributes of the agent in Agent.__init__. If it may start afresh, set its `temporary` to True"
+                )
+            self.held_optimizers.add(optimizer)
 
     def make_directory(self) -> None:
         try:
@@ -1228,14 +1627,17 @@ class Run:
         if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
             raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
         if found:
+            note_changed_script(self.dir)
             if load_first_whole(found, self.restore) != found[0]:
                 found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
             print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+        else:
+            write_atomically(self.dir / "script.py", SOURCE)
 
     def restore(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state, self.dir)
-        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
-        self.seconds = state["seconds"]
+        own = state.get("<run>", state)  # format 1 has these beside the learner's
+        self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
         args, step = self.args, self.learner.step
@@ -1275,7 +1677,7 @@ class Run:
             self.wandb.log(values | {"global_step": step})
 
     @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
+    def timing(self, phase: str) -> typing.Iterator[None]:
         start = time.monotonic()
         yield
         self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
@@ -1291,8 +1693,9 @@ class Run:
             require_finite(**self.learner.agent.state_dict())
             os.fsync(self.log_file.fileno())
             self.writer.flush()
-            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
-            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
+            log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
+            state = self.learner.state_dict(self.dir)
+            state["<run>"] = dict(log_bytes=log_bytes, elapsed=elapsed, seconds=self.seconds)
             write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
             self.learner.prune(self.dir)
             self.saved_at = time.monotonic()
@@ -1301,156 +1704,208 @@ class Run:
             sys.exit(128 + stop_signal)
 
 
-# ---- Training ----
-
-NETWORKS_TOO_LARGE = "the networks do not fit in memory: lower --hidden, --n-atoms or --ensemble-size, or run fewer ids"
-
-
-def make_agent(ids: list[str], envs: Envs, args: Args, device: torch.device) -> Agent:
-    try:
-        return Agent(ids, envs, args, device)
-    except (RuntimeError, TypeError, MemoryError) as error:
-        if not re.search("allocate|overflow", str(error), re.IGNORECASE):
-            raise
-        raise UserError(NETWORKS_TOO_LARGE) from error
+# ---- End of shared text ----
+# ---- Shared text: the Adam of format 1 ----
 
 
-class Stack:
-    """The training state of one experiment's agents. Those that have played all their episodes leave `live`."""
-
-    COUNTERS = ("step", "updates", "updates_owed", "loss")
-
-    def __init__(self, name: str, ids: list[str], args: Args, device: torch.device) -> None:
-        self.name, self.ids, self.args = name, ids, args
-        self.step, self.updates, self.updates_owed, self.loss = 0, 0, 0.0, dict[str, Tensor]()
-        self.repeat = ATARI_REPEAT if suite(args.env_id) == "atari" else 1
-        self.envs = Envs(ids, args, TRAIN_STREAM, sticky_chance(args, 0))
-        self.whole = make_agent(ids, self.envs, args, device)
-        if 5 * sum(weight.nbytes for weight in self.whole.parameters()) > free_bytes(device):  # copies, Adam, saving
-            raise UserError(NETWORKS_TOO_LARGE)
-        self.whole.choose_leaders(list(range(len(ids))))
-        self.live, self.agents = copy.deepcopy(self.whole), np.arange(len(ids))
-        self.range = ReturnRange(len(ids), args.gamma)
-        first, exponent = self.envs.frames[:, -1], args.priority_exponent * (args.priority != "uniform")
-        options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
-        try:
-            self.replay = StackReplay(args.buffer_size, torch.tensor(first), args.ensemble_size, exponent, **options)
-        except ValueError as error:
-            raise UserError(f"{error}. Change --buffer-size.") from error
-        self.replay.start_episodes(first)
-        widths = sum(math.prod(layer.input_shape) + math.prod(layer.output_shape) for layer in self.live.online.layers)
-        for name in ("batch_size", "probe_size"):
-            if (needed := 8 * getattr(args, name) * len(ids) * args.ensemble_size * widths) > free_bytes(device):
-                raise UserError(f"a batch needs {needed / 1e9:.1f} GB, more than is free: lower {flag(name)}")
-
-    @property
-    def done(self) -> bool:
-        return self.step >= self.args.total_timesteps or not len(self.agents)
-
-    def keep(self, agents: np.ndarray) -> None:
-        self.whole.take_back(self.live, self.agents.tolist())
-        self.live, self.agents = self.live.select(np.searchsorted(self.agents, agents).tolist()), agents
-
-    def state_dict(self, folder: Path) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.COUNTERS} | dict(
-            agents=self.agents.tolist(),
-            optimizer=self.live.optimizer.state_dict(),
-            rngs=[rng.bit_generator.state for rng in self.live.rngs],
-            envs=self.envs.state_dict(),
-            range=[self.range.sums.tolist(), self.range.largest.tolist()],
-            replay=self.replay.save(folder / self.name),
-            priorities=self.replay.state_dict(),
-        )
-
-    def load_state_dict(self, state: dict[str, Any], weights: dict[str, Tensor]) -> None:
-        """All but the replay's rows."""
-        vars(self).update({name: state[name] for name in self.COUNTERS})
-        self.live.load_state_dict(weights)
-        self.keep(np.array(state["agents"], np.int64))
-        self.live.optimizer.load_state_dict(state["optimizer"])
-        for rng, saved in zip(self.live.rngs, state["rngs"], strict=True):
-            rng.bit_generator.state = saved
-        self.envs.load_state_dict(state["envs"])
-        self.range.sums, self.range.largest = map(np.array, state["range"])
-        self.replay.load_state_dict(state["priorities"])
+def upgraded_adam(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Format 1 has one list: the count of steps, each weight's mean gradient, and each one's mean square."""
+    count, *moments = saved["tensors"]
+    pairs = zip(moments[: len(moments) // 2], moments[len(moments) // 2 :], strict=True)
+    entries = [dict(step=count.clone(), exp_avg=mean, exp_avg_sq=square) for mean, square in pairs]
+    return optimizer.state_dict() | dict(state=dict(enumerate(entries)))
 
 
-class Learner:
-    """Works through the stacks. It has all that changes during training, and so all that a checkpoint holds."""
+class Adam(torch.optim.Adam):
+    """For programs that use this name: torch's Adam, whose `step` can be handed the gradients."""
 
-    COUNTERS = ("step", "eval_due", "best_return", "score")
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        super().__init__(self.weights, learning_rate, (beta, 0.999), eps, fused=True)
 
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.args, self.device, self.plan = args, device, plan_stacks(args)
-        self.step, self.eval_due, self.best_return, self.score = 0, False, -math.inf, dict[str, float]()
-        for index in reversed(range(len(self.plan))):  # a stack that does not fit should not show hours into a sweep
-            self.begin(index)
+    def step(self, gradients: Iterable[Tensor] = ()) -> None:  # type: ignore[override]
+        for weight, gradient in zip(self.weights, gradients, strict=False):
+            weight.grad = gradient.contiguous()  # the kernel ignores strides
+        super().step()
+        self.zero_grad()
 
-    def begin(self, index: int) -> None:
-        name, ids = list(self.plan.items())[index]
-        self.index, self.stack = index, Stack(name, ids, self.args, self.device)
-
-    @property
-    def agent(self) -> Agent:
-        self.stack.whole.take_back(self.stack.live, self.stack.agents.tolist())
-        return self.stack.whole
-
-    @property
-    def finished(self) -> bool:
-        return self.stack.done and not self.eval_due and self.index == len(self.plan) - 1
-
-    def state_dict(self, run_dir: Path) -> dict[str, Any]:
-        state = dict(index=self.index, agent=self.agent.state_dict(), stack=self.stack.state_dict(run_dir / "replay"))
-        return state | {name: getattr(self, name) for name in self.COUNTERS}
-
-    def prune(self, run_dir: Path) -> None:
-        self.stack.replay.prune(run_dir / "replay" / self.stack.name)
-        if self.stack.replay.older_chunks:  # both checkpoints are of this stack
-            for name in list(self.plan)[: self.index]:
-                shutil.rmtree(run_dir / "replay" / name, ignore_errors=True)
-
-    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        vars(self).update({name: state[name] for name in self.COUNTERS})
-        self.begin(state["index"])
-        self.stack.load_state_dict(state["stack"], state["agent"])
-        if not self.finished:  # or its replay may have been deleted to free the disk
-            self.stack.replay.load(run_dir / "replay" / self.stack.name, state["stack"]["replay"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(upgraded_adam(state, self) if "tensors" in state else state)
 
 
-def play(agent: Agent, ids: list[str], sticky: float, video: Path | None, each_step: Callable[[], None]) -> list[float]:
-    """The returns of greedy episodes, with new environments and random numbers, so that training does not notice."""
-    args, frames = agent.args, []
-    rngs = [np.random.default_rng(seed_of(args, env_id, EVAL_STREAM)) for env_id in ids]
-    with closing(Envs(ids, args, EVAL_STREAM, sticky)) as envs:
-        while len(playing := np.flatnonzero(envs.episodes < args.num_eval_episodes)):
-            *_, over = envs.step(playing, agent.act(envs.frames, False, args.eval_epsilon, rngs))
-            if video and not envs.completed:
-                frames.append(envs.each[0].draw())
-            envs.restart(np.flatnonzero(over).tolist(), sticky)
-            each_step()
-    try:
-        if video:
-            write_video(video, frames, fps=envs.each[0].env.metadata.get("render_fps", 15))
-    except OSError:
-        each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
-        raise
-    return [total for total, _ in envs.completed]
+# ---- End of shared text ----
 
 
-def evaluate(
-    agent: Agent, ids: list[str], step: int, video: Path, each_step: Callable[[], None] = lambda: None
-) -> dict[str, float]:
-    """Plays at every sticky chance in the schedule. The one that holds at this step gives the main score."""
-    args, current = agent.args, sticky_chance(agent.args, step)
-    returns = {
-        chance: play(agent, ids, chance, video if args.capture_video and chance == current else None, each_step)
-        for chance in sorted(set(sticky_schedule(args).values()))
+# ---- This script's command line: a flag beats a stored run, which beats the preset and the suite's defaults ----
+
+Flags = Args
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(env_id="deep_sea", ensemble_size=10)`."""
+    flags, stored = typed_and_stored(flags)
+    preset, family = flags.get("preset", Args.preset), suite(flags.get("env_id", Args.env_id))
+    defaults = SUITES[family] | PRESETS[preset] | (PAPER.get(family, {}) if preset == "paper" else {})
+    if flags.keys() & {"v_min", "v_max"} and flags.get("agent") != "dqn":
+        defaults["adaptive_support"] = False
+    args = checked(Args(**(stored or defaults) | flags))
+    if unused := flags.keys() & without_effect(args):
+        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
+    return args
+
+
+def without_effect(args: Args) -> set[str]:
+    only_tracked = all(part.strip().endswith("L") for part in (args.spectral_norm or "L").split(","))
+    conditions = {
+        ("n_atoms", "v_min", "v_max"): args.agent == "dqn",
+        ("lipschitz_k", "leave_smaller"): only_tracked and args.divide_by_norm == "nothing",
+        ("priority_exponent", "priority_beta_steps"): args.priority == "uniform",
+        ("ensemble_policy",): args.ensemble_size == 1,
     }
-    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
-    score = {f"eval/episodic_return{suffix}": float(summary(returns[current])) for suffix, summary in summaries.items()}
-    if len(returns) > 1:
-        score |= {f"eval/return_sticky_{chance:g}": float(np.mean(totals)) for chance, totals in returns.items()}
-    return score
+    return {name for names, idle in conditions.items() if idle for name in names}
+
+
+def checked(args: Args) -> Args:
+    check_bounds(args)
+    on_bsuite, uncertain = suite(args.env_id) == "bsuite", args.ensemble_size > 1 or args.dropout > 0
+    problems = {
+        "--v-min must be below --v-max": not -math.inf < args.v_min < args.v_max < math.inf,
+        "--n-atoms must be at least 2: for one value, use --agent dqn": args.n_atoms < 2,
+        "--n-step and --frame-stack must be below --buffer-size": max(args.n_step, args.frame_stack) > args.buffer_size,
+        "a geometric decay cannot start or end at 0: use --epsilon-decay linear, or set both --start-e and --end-e": (
+            args.epsilon_decay == "geometric" and (args.start_e == 0) != (args.end_e == 0)
+        ),
+        "--priority bald needs distributions: use --agent c51": args.priority == "bald" and args.agent == "dqn",
+        f"--priority {args.priority} needs --ensemble-size or --dropout": (
+            args.priority in ("variance", "bald") and not uncertain
+        ),
+        "sticky actions would change bsuite's tasks: drop --sticky-actions": (
+            any(sticky_schedule(args).values()) and on_bsuite
+        ),
+        "bsuite draws no frames: drop --capture-video": on_bsuite and args.capture_video,
+    }
+    if found := [message for message, applies in problems.items() if applies]:
+        raise UserError(found[0])
+    return args
+
+
+def sticky_schedule(args: Args) -> dict[int, float]:
+    """The chance of a repeated action, by the step from which it holds."""
+    with suppress(ValueError):
+        entries = [entry.rpartition(":") for entry in args.sticky_actions.split(",")]
+        schedule = dict(sorted((parse_count([step or "0"]), float(chance)) for step, _, chance in entries))
+        if len(schedule) == len(entries) and min(schedule) == 0 and all(0 <= p <= 1 for p in schedule.values()):
+            return schedule
+    raise UserError("--sticky-actions takes a chance from 0 to 1, or a schedule from step 0, as in 0:0.1,2e5:0.5")
+
+
+def layer_sizes(text: str, pattern: str, usage: str) -> list[list[int]]:
+    matches = [re.fullmatch(pattern, part.strip()) for part in text.split(",") if part.strip()]
+    sizes = [[int(number) for number in match.groups("1")] if match else [0] for match in matches]
+    if any(0 in numbers for numbers in sizes):
+        raise UserError(f"cannot read {text!r}: write it as in {usage}")
+    if any(max(numbers) > 10**9 for numbers in sizes):
+        raise UserError(f"{text!r} is too large: lower {usage.split()[0]}")
+    return sizes
+
+
+def tracked_layers(spec: str, count: int) -> dict[int, bool]:
+    """Whether each layer that --spectral-norm names is normalised. An empty string tracks them all."""
+    if spec in ("full", "fullL", ""):
+        return dict.fromkeys(range(count), spec == "full")
+    layers: dict[int, bool] = {}
+    for part in spec.split(","):
+        match = re.fullmatch(r"(-?\d+)(L?)", part.strip())
+        if not match or not -count <= int(match[1]) < count or int(match[1]) % count in layers:
+            raise UserError(f"--spectral-norm cannot take {part!r}: name each layer once, from -{count} to -1, or full")
+        layers[int(match[1]) % count] = not match[2]
+    return layers
+
+
+# ---- bsuite's ids, data, files and scores ----
+
+FIRST_SCORED_EPISODE = dict(deep_sea_stochastic=100, mnist=9_001, mnist_noise=9_001, mnist_scale=9_001)
+
+
+def requested_ids(env_id: str) -> list[str]:
+    """The bsuite ids that --env-id names, in bsuite's order."""
+    from bsuite.sweep import SWEEP
+
+    wanted = set()
+    for part in map(str.strip, env_id.split(",")):
+        ids = [name for name in SWEEP if part in ("bsuite", name, name.split("/")[0])]
+        if span := re.fullmatch(r"(\w+)/(\d{1,3})-(\d{1,3})", part):
+            ids = [f"{span[1]}/{number}" for number in range(int(span[2]), int(span[3]) + 1)]
+        if not ids or not set(ids) <= set(SWEEP):
+            known = {"bsuite", *SWEEP, *(name.split("/")[0] for name in SWEEP), *gym.registry}
+            choices = ", ".join(get_close_matches(part, known)) or "catch/0, catch, bsuite or CartPole-v1"
+            raise UserError(f"unknown task {part!r}: try {choices}")
+        wanted.update(ids)
+    return [name for name in SWEEP if name in wanted]
+
+
+def plan_stacks(args: Args) -> dict[str, list[str]]:
+    """The ids that train together, by experiment. A Gymnasium environment is a stack of one."""
+    if suite(args.env_id) != "bsuite":
+        return {"gymnasium": [args.env_id]}
+    plan: dict[str, list[str]] = {}
+    ids = requested_ids(args.env_id)
+    skipped = [name for name in ids if name.startswith("mnist") and not args.mnist_dir]
+    for name in (name for name in ids if name not in skipped):
+        plan.setdefault(name.split("/")[0], []).append(name)
+    fix = "give --mnist-dir a folder that has its files, or that they may be downloaded to"
+    if not plan:
+        raise UserError(f"{args.env_id} needs MNIST: {fix}")
+    if skipped:
+        print(f"note: skipping {len(skipped)} MNIST ids, so the score will be partial. To run them, {fix}")
+    if any(name.startswith("mnist") for name in plan):
+        read_mnist(args.mnist_dir)  # a bad file should not show hours into a sweep
+    if len(plan) > 1 and (args.keep_every or args.snapshot):
+        raise UserError("snapshots hold one experiment: drop --keep-every and --snapshot, or run one at a time")
+    if len(plan) > 1 and stored_settings(args.run_dir):
+        check_settings(args, free={"seed", "num_eval_episodes"} if args.eval_only else set())  # it cannot be extended
+    return plan
+
+
+@cache
+def read_mnist(folder: str) -> tuple[np.ndarray, np.ndarray]:
+    """The training images and labels as bsuite reads them, from idx files that may have been unpacked or renamed."""
+    from bsuite.utils import datasets
+
+    def find(kind: str) -> list[Path]:
+        return sorted(path for path in Path(folder).expanduser().rglob(f"train-{kind}?idx*") if path.is_file())
+
+    try:
+        if not (find("images") and find("labels")):
+            datasets.load_mnist(str(Path(folder).expanduser()))
+        contents = [find(kind)[0].read_bytes() for kind in ("images", "labels")]
+        images, labels = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data for data in contents)
+        count = int.from_bytes(images[4:8])
+        return np.frombuffer(images[16:], np.int8).reshape(count, 28, 28), np.frombuffer(labels, np.uint8, count, 8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UserError(
+            f"cannot read or download MNIST ({error}): put whole train-images and train-labels idx files in {folder}"
+        ) from error
+
+
+def write_bsuite_csv(folder: Path, env_id: str, rows: list[dict[str, float]]) -> None:
+    from bsuite.logging.csv_logging import BSUITE_PREFIX, SAFE_SEPARATOR
+
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
+    write_atomically(folder / f"{BSUITE_PREFIX}{env_id.replace('/', SAFE_SEPARATOR)}.csv", text.getvalue().encode())
+
+
+def bsuite_scores(results: Any) -> Any:
+    """bsuite's own table of scores, a row per experiment, from the data frame that its loader gives."""
+    import pandas as pd
+    from bsuite.experiments import summary_analysis
+
+    # It cannot score a run that was cut off before the episodes that count.
+    last_episode = results.groupby("bsuite_env").episode.transform("max")
+    results = results[(last_episode >= results.bsuite_env.map(FIRST_SCORED_EPISODE).fillna(0)).to_numpy()]
+    # Its deep_sea analysis calls a method that pandas 2 removed.
+    with mock.patch.object(pd.Series, "append", lambda first, second: pd.concat([first, second]), create=True):
+        return summary_analysis.bsuite_score(results)
 
 
 def score_bsuite(args: Args, run_dir: Path, experiments: list[str]) -> dict[str, float]:
@@ -1470,6 +1925,9 @@ def score_bsuite(args: Args, run_dir: Path, experiments: list[str]) -> dict[str,
     return scores | {f"bsuite/{name}": float(value) for name, value in summary.items()}
 
 
+# ---- This script's runs: starting, evaluating, and reading those of earlier releases ----
+
+
 def describe(step: int, score: dict[str, float]) -> str:
     returns = f"return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
     if not (names := [tag.removeprefix("score/") for tag in score if tag.startswith("score/")]):
@@ -1481,165 +1939,123 @@ def describe(step: int, score: dict[str, float]) -> str:
     return f"step {step}: {total} on {ids} of {len(names)} experiments"
 
 
-def evaluate_saved(args: Args) -> dict[str, float]:
-    device, run_dir, plan = set_up_torch(args), Path(args.run_dir or ""), plan_stacks(args)
-    check_settings(args, free={"seed", "num_eval_episodes"})
-    if args.snapshot and not (run_dir / args.snapshot).is_file():
-        found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
-        raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
-    for name, ids in plan.items():
-        files = [f"weights/{name}.pt"] if len(plan) > 1 else [args.snapshot] if args.snapshot else CHECKPOINTS
-        if len(plan) > 1 and not (run_dir / files[0]).exists():
-            raise UserError(f"{name} has not been trained yet: resume with --run-dir {run_dir}")
-        with closing(Envs(ids, args, EVAL_STREAM, 0.0)) as envs:
-            agent, state = make_agent(ids, envs, args, device), dict[str, Any]()
-        path = load_first_whole([run_dir / file for file in files], state.update)
-        agent.load_state_dict(state["agent"])
-        score = evaluate(agent, ids, state["step"], run_dir / "videos" / f"eval-{state['step']}.mp4")
-        print(f"{describe(state['step'], score)}, from {path}")
-    return score
+def make_agent(ids: list[str], envs: Envs, args: Args, device: torch.device) -> Agent:
+    return Agent(ids, envs, args, device)
 
 
-def record_evaluation(learner: Learner, run: Run) -> None:
-    stack, video = learner.stack, run.dir / "videos" / f"{learner.step}.mp4"
-    # A signal may interrupt it: the evaluation is then still due after resuming.
-    with run.timing("evaluate"):
-        score = evaluate(learner.agent, stack.ids, stack.step, video, run.safe_point)
-        if stack.done and suite(learner.args.env_id) == "bsuite":
-            score |= score_bsuite(learner.args, run.dir, list(learner.plan)[: learner.index + 1])
-    learner.score, learner.eval_due = score, False
-    run.log(score)
-    tqdm.write(describe(learner.step, score))
-    if len(learner.plan) > 1 and stack.done:
-        tqdm.write(f"{stack.name} scored {score.get(f'score/{stack.name}', math.nan):.3f}")
-        run.keep_weights(f"weights/{stack.name}.pt")
-    if len(learner.plan) == 1 and score["eval/episodic_return"] > learner.best_return:
-        learner.best_return = score["eval/episodic_return"]
-        run.keep_weights("best.pt")
+def make_replay(name: str, first: np.ndarray, args: Args, device: torch.device) -> StackReplay:
+    exponent = args.priority_exponent * (args.priority != "uniform")
+    options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
+    try:
+        replay = StackReplay(args.buffer_size, torch.tensor(first), args.ensemble_size, exponent, **options)
+    except ValueError as error:
+        raise UserError(f"{error}. Change --buffer-size.") from error
+    replay.folder = name
+    replay.start_episodes(first)
+    return replay
 
 
-def record_training(stack: Stack, run: Run) -> None:
-    """The probes take evenly spaced states and no random numbers, so logging does not change training."""
-    args, live, completed = stack.args, stack.live, stack.envs.completed
-    spaced = torch.arange(args.probe_size, device=live.device).expand(len(stack.agents), -1) / args.probe_size
-    tensors = stack.loss | live.probe(stack.replay.sample_each(torch.tensor(stack.agents).to(live.device), spaced).obs)
-    values = {tag: value.item() for tag, value in tensors.items()}
-    require_finite(**values)
-    values |= {"charts/epsilon": epsilon(args, stack.step), "charts/updates": stack.updates}
-    values |= {"charts/sticky_probability": sticky_chance(args, stack.step)}
-    if completed:
-        total, length = np.mean(completed, axis=0).tolist()
-        values |= {"charts/episodic_return": total, "charts/episodic_length": length * stack.repeat}
-        completed.clear()
-    run.log(values)
-    if suite(args.env_id) == "bsuite":  # its budget is in episodes, so the bar follows the slowest agent's
-        share = max(1, stack.envs.episodes.min()) / stack.envs.each[0].num_episodes
-        run.bar.total = run.learner.step - stack.step + min(args.total_timesteps, int(stack.step / share))
-        run.bar.set_description(stack.name, refresh=False)
+class Contents:
+    """A stack's attributes without its methods, since `State` does not look into what has a `state_dict`."""
+
+    NOT_SAVED = Stack.NOT_SAVED
+    finished = True  # so that `Stack.load_state_dict` leaves the replay's rows alone
+
+    def __init__(self, stack: Stack) -> None:
+        self.__dict__ = vars(stack)
 
 
-def collect(stack: Stack) -> list[int]:
-    """Every live agent acts once, and stores what happened. Returns those whose episode ended."""
-    args, envs, live, agents = stack.args, stack.envs, stack.live, stack.agents
-    actions, mask = np.zeros(len(stack.ids), np.int64), np.ones((len(stack.ids), args.ensemble_size), bool)
-    actions[agents] = live.act(envs.frames[agents], True, epsilon(args, stack.step), live.rngs)
-    reward, terminal, over = envs.step(agents, actions)
-    reward = reward.clip(-1, 1) if args.clip_rewards else reward
-    stack.range.observe(reward, terminal)  # values reach past a time limit, so the sums do too
-    stack.step += stack.repeat
-    if args.mask_probability < 1:
-        mask[agents] = [rng.random(args.ensemble_size) < args.mask_probability for rng in live.rngs]
-
-    ended = np.flatnonzero(over).tolist()
-    sticky = sticky_chance(args, stack.step) if ended else 0.0
-    timed_out = [index for index in ended if not terminal[index]]  # only in Gymnasium, whose stack is one agent
-    envs.restart([index for index in ended if terminal[index]], sticky)
-    stack.replay.add_steps(
-        action=actions, reward=reward, terminated=terminal, obs=envs.frames[:, -1], history=envs.lengths, mask=mask
-    )
-    if timed_out:
-        envs.restart(timed_out, sticky)
-        stack.replay.start_episodes(envs.frames[:, -1])
-    if ended and args.ensemble_size > 1:
-        live.choose_leaders(np.searchsorted(agents, ended).tolist())
-    return ended
+def rows_of_one_agent(env_id: str, args: Args, device: torch.device) -> dict[str, int]:
+    """The first dimension of each weight and buffer in a stack of one. What is per agent grows with the stack."""
+    with own_random_numbers(args), closing(Envs([env_id], args, TRAIN_STREAM, 0.0)) as envs:
+        weights = make_agent([env_id], envs, args, device).state_dict()
+    return {name: len(tensor) for name, tensor in weights.items() if tensor.ndim}
 
 
-def learn(stack: Stack) -> None:
-    args, live = stack.args, stack.live
-    slowness = 1 + stack.step // args.slow_down_every if args.slow_down_every else 1
-    stack.updates_owed += stack.repeat / (args.train_frequency * slowness) if stack.step >= args.learning_starts else 0
-    while stack.updates_owed >= 1:
-        if args.adaptive_support:
-            live.unit.copy_(torch.from_numpy(stack.range.largest[stack.agents]))
-        stack.loss = live.update(
-            stack.replay, torch.from_numpy(stack.agents).to(live.device), stack.step, stack.updates
+def refuse_shared(stack: Stack) -> None:
+    """Stops at whatever several agents would share, or that `Agent.keep` could not split when one of them leaves."""
+    if len(stack.ids) == 1:
+        return
+    agent, state, fixes = stack.live, State(stack.live), {}
+    for name, tensor in agent.state_dict().items():
+        if tensor.shape[:1] != (len(agent.rngs) * stack.rows_alone.get(name, 0),):
+            fixes[name] = "use this script's Dense or Conv for a layer, and give any other weight a row for each agent"
+    for path, part in state.parts.items():
+        if isinstance(part, nn.Module) and part.state_dict():
+            fixes[path] = "keep networks in an nn.ModuleList or an nn.ModuleDict"
+    for path, (holder, key) in state.data.items():
+        if any(getattr(leaf, "ndim", 0) or getattr(leaf, "requires_grad", False) for leaf in leaves(holder[key])):
+            fixes[path] = "make it an nn.Buffer with a row for each agent, or for a constant one that is not persistent"
+    for prefix, holder in state.holders.items():  # a closure would go on using the rows from before an agent left
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if value is not agent.loss_of and captures_state(value):
+                fixes[f"{prefix}{key}"] = "make it a method"
+    if fixes:
+        name, fix = next(iter(fixes.items()))
+        raise UserError(
+            f"the {len(stack.ids)} agents of {stack.name} would share {name}: {fix}. Or run one id at a time"
         )
-        stack.updates += 1
-        stack.updates_owed -= 1
 
 
-def train_step(learner: Learner, run: Run) -> None:
-    """Act once, learn from replay, and let go of the agents that have played all their episodes."""
-    args, stack = learner.args, learner.stack
-    with run.timing("collect"):
-        ended = collect(stack)
-    with run.timing("update"):
-        learn(stack)
-    learner.step += stack.repeat
-
-    def passed(interval: int) -> bool:
-        return interval > 0 and stack.step % interval < stack.repeat
-
-    if passed(args.log_every):
-        record_training(stack, run)
-    for index in ended:
-        env, episodes = stack.envs.each[index], stack.envs.episodes[index]
-        if isinstance(env, BsuiteEnv) and env.rows[-1]["episode"] == episodes:
-            write_bsuite_csv(run.dir / "bsuite", stack.ids[index], env.rows)
-        if episodes == env.num_episodes:
-            stack.keep(stack.agents[stack.agents != index])
-    if passed(args.keep_every):
-        run.keep_weights(f"snapshots/{learner.step}.pt")
-    learner.eval_due = passed(args.eval_every) or stack.done
+def captures_state(value: Any) -> bool:
+    """Whether it is a closure or a partial that holds more than plain values and settings."""
+    held = [cell.cell_contents for cell in value.__closure__ or ()] if inspect.isfunction(value) else []
+    held += [value.args, value.keywords] if isinstance(value, partial) else []
+    return any(not isinstance(leaf, (*PLAIN, Args)) for leaf in leaves(held))
 
 
 def announce(learner: Learner) -> None:
     args, stack = learner.args, learner.stack
-    parameters = sum(parameter.numel() for parameter in stack.whole.online.parameters()) // len(stack.ids)
+    parameters = sum(parameter.numel() for parameter in stack.live.online.parameters()) // len(stack.ids)
     print(f"{args.agent} on {args.env_id}, preset {args.preset}, seed {args.seed}, device {learner.device}")
     print(f"agents: {sum(map(len, learner.plan.values()))}, with {parameters:,} parameters each in the first stack")
     print(f"replay: {args.buffer_size:,} observations an agent, {stack.replay.nbytes / 1e9:.2f} GB for that stack")
+    networks = len(stack.ids) * args.ensemble_size
+    shared = [name for name, weight in stack.live.online.named_parameters() if weight.shape[:1] != (networks,)]
+    if shared and args.ensemble_size > 1:
+        print(f"note: the ensemble's members share {shared[0]}. Dense and Conv have weights for each")
     if args.capture_video:  # a missing renderer should not show only at the first evaluation
         make_env(args, render=True).close()
     if args.learning_starts >= args.total_timesteps:
         print("note: the budget ends before --learning-starts, so nothing will be learned")
 
 
-def train(args: Args) -> dict[str, float]:
-    """Train, or resume, and return the last evaluation, with the bsuite scores."""
-    learner = Learner(args, set_up_torch(args))
-    announce(learner)
-    with Run(args, learner).open() as run:
-        while not learner.finished:
-            if learner.eval_due:
-                record_evaluation(learner, run)
-            elif learner.stack.done:
-                learner.begin(learner.index + 1)
-            else:
-                train_step(learner, run)
-            run.safe_point()
-    learner.stack.envs.close()
-    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
-    return learner.score
+def evaluate_saved(args: Args) -> dict[str, float]:
+    device, run_dir, plan = set_up_torch(args), Path(args.run_dir or ""), plan_stacks(args)
+    check_settings(args, free={"seed", "num_eval_episodes"})
+    note_changed_script(run_dir)
+    for name, ids in plan.items():
+        source = run_dir / "weights" / f"{name}.pt" if len(plan) > 1 else run_dir
+        if not source.exists():
+            raise UserError(f"{name} has not been trained yet: resume with --run-dir {run_dir}")
+        with closing(Envs(ids, args, EVAL_STREAM, 0.0)) as envs:
+            agent, (state, path) = make_agent(ids, envs, args, device), load_saved(source, args.snapshot)
+        load_every_weight(agent, state["agent"])
+        score = evaluate(agent, ids, state["step"], run_dir / "videos" / f"eval-{state['step']}.mp4")
+        print(f"{describe(state['step'], score)}, from {path}")
+    return score
+
+
+def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
+    """A checkpoint of format 1, with its entries under today's paths. The stack already has its weights."""
+    if "<parts>" in state:
+        return state
+    old, live = state["stack"], learner.stack.live
+    new = {name: old[name] for name in ("step", "updates", "updates_owed", "loss", "envs")}
+    new |= {"range.sums": np.array(old["range"][0]), "range.largest": np.array(old["range"][1])}
+    new |= {"replay": old["priorities"], "replay files": old["replay"], "live": live.state_dict()}
+    if old["agents"]:
+        new |= {"live.optimizer": upgraded_adam(old["optimizer"], live.optimizer)}
+        new |= {f"live.rngs.{place}": saved for place, saved in enumerate(old["rngs"])}
+    else:  # all had left, and their optimiser and generators with them
+        new |= {"live.optimizer": live.optimizer.state_dict(), "live.rngs.0": live.rngs[0].bit_generator.state}
+    return state | {f"current.{path}": value for path, value in new.items()}
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with short_errors():
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
         (evaluate_saved if args.eval_only else train)(args)
-    except UserError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

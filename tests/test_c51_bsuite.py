@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from runs import c51, checkpoint, metrics
 
 from c51_bsuite import (
+    QuickAdam,
     ReturnRange,
     Stack,
     UserError,
@@ -113,6 +114,20 @@ def test_time_limits_bootstrap_and_terminals_do_not(agent, env_id, terminal):
     assert values[1] == pytest.approx(1 + values[2] / 2, abs=0.1)
 
 
+def test_the_quick_adam_is_torchs_under_a_schedule_and_with_a_weight_that_joins_late():
+    ours, theirs = ([torch.ones(3, requires_grad=True) for _ in range(2)] for _ in range(2))
+    optimizers = QuickAdam(ours, 0.1, 0.01), torch.optim.Adam(theirs, 0.1, eps=0.01, fused=True)
+    for weights, optimizer in zip((ours, theirs), optimizers, strict=True):
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        for step in range(6):
+            optimizer.zero_grad()
+            sum(weight.square().sum() for weight in weights[: 1 + step // 3]).backward()
+            optimizer.step()
+            schedule.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert (ours[0] < ours[1]).all()
+
+
 def test_the_range_is_the_largest_discounted_stretch_of_an_episode():
     tracker = ReturnRange(3, gamma=0.5)
     for rewards in ([-1, 1, -4], [2, 1, -4], [2, 1, 1]):
@@ -131,13 +146,13 @@ def test_it_learns_at_the_extreme_reward_scales_only_with_an_adaptive_support(fl
 
 @pytest.mark.parametrize("flags", EVERY_KIND)
 def test_an_update_moves_every_weight_and_no_prior(flags):
-    stack = stack_after(60, flags)
-    for (name, before), after in zip(stack.whole.named_parameters(), stack.live.parameters(), strict=True):
+    first, last = (stack_after(steps, flags).live for steps in (0, 60))
+    for (name, before), after in zip(first.named_parameters(), last.parameters(), strict=True):
         assert name.startswith("target") or torch.equal(before, after) == name.startswith("prior"), name
 
 
 @pytest.mark.parametrize("flags", EVERY_KIND)
-def test_an_update_reads_nothing_from_the_device_and_its_loss_is_one_graph(flags):
+def test_an_update_reads_nothing_from_the_device_and_its_loss_is_one_graph(flags, fused_on_meta):
     stack = stack_after(10, flags)
     torch.compiler.reset()
     traced = torch.compile(stack.live.loss, backend="aot_eager", fullgraph=True)
@@ -161,7 +176,7 @@ def test_a_run_moves_to_another_device_or_mode_and_back(mode):
     torch.compiler.reset()
     for budget, flags in ((220, "--device cpu"), (260, mode), (300, "--device cpu")):
         train(c51(f"--preset debug --env-id CartPole-v1 --run-dir run --total-timesteps {budget} {flags}"))
-    assert checkpoint("run")["stack"]["updates"] == 50
+    assert checkpoint("run")["current.updates"] == 50
 
 
 # ---- Spectral norm ----
@@ -210,8 +225,8 @@ def test_the_norm_divides_the_step_or_the_gradient_of_its_layer_alone(division):
         stack = stack_after(10, f"--env-id catch/0-1 --spectral-norm -2L --lipschitz-k 0.5 {flags}")
         agent, excess = stack.live, 2 * stack.live.online.layers[-2].norm[:, None, None]
         agent.descend(agent.loss(batch_of(stack), [])[0])
-        steps.append([a - b for a, b in zip(agent.online.parameters(), stack.whole.online.parameters(), strict=True)])
-        moments.append(agent.optimizer.means)
+        steps.append([a - b for a, b in zip(agent.online.parameters(), agent.target.parameters(), strict=True)])
+        moments.append([agent.optimizer.state[weight]["exp_avg"] for weight in agent.online.parameters()])
     plain, divided = steps if division == "learning_rate" else moments
     plain[2] = plain[2] / excess
     torch.testing.assert_close(divided, plain, atol=1e-7, rtol=1e-4)

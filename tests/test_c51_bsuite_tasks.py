@@ -166,7 +166,7 @@ def test_a_budget_that_cuts_an_id_short_makes_the_score_partial(short_ids, budge
 
 def test_an_extended_run_is_collected_with_its_last_score(short_ids, monkeypatch, capsys):
     debug("--env-id catch/0-1 --total-timesteps 50")
-    interrupt(monkeypatch, "--env-id catch/0-1", 60)
+    interrupt(monkeypatch, "--env-id catch/0-1 --total-timesteps 1200", 60)
     assert not collect.read_run(c51_bsuite, Path("run"))
     score = debug("--env-id catch/0-1")["score/catch"]
     assert [(row.step, row.value) for row in collect.read_run(c51_bsuite, Path("run"))] == [(180, round(score, 3))]
@@ -290,7 +290,7 @@ def test_image_games_train_and_resume_exactly(monkeypatch, flags, frames):
     interrupt(monkeypatch, flags, 120)
     debug(flags)
     assert_same_run("run", "unbroken")
-    assert checkpoint("run")["stack"]["envs"]["frames"].shape[1:] == frames
+    assert checkpoint("run")["current.envs"]["frames"].shape[1:] == frames
     assert any(Path("run").glob("videos/*.mp4")) == ("video" in flags)
 
 
