@@ -2145,6 +2145,8 @@ def read_clip(path: Path, size: int) -> Tensor:
     from moviepy import VideoFileClip  # slow to import
 
     with VideoFileClip(path, audio=False) as clip:
+        if clip.reader.infos.get("video_codec_name") in ("ansi", "bintext", "idf", "xbin"):  # ffmpeg draws the letters
+            raise UserError(f"{path} is text, and not a video: give its words as --prompt")
         return first_chunk(clip.iter_frames(), clip.n_frames)
 
 

@@ -362,6 +362,14 @@ def test_an_image_with_no_clear_scale_is_refused(level):
         run("--prompt-file odd.tiff")
 
 
+@pytest.mark.parametrize("name", ["words.txt", "words.nfo"])
+def test_a_text_file_is_not_taken_for_a_video(name):
+    Path(name).write_text("a red triangle\n" * 500)
+    with pytest.raises(SystemExit, match=f"{name} is text.*--prompt$"):
+        run(f"--prompt-file {name}")
+    assert not Path("run").exists()
+
+
 def test_a_transparent_background_is_white():
     Image.new("RGBA", (4, 4)).save("clear.png")
     assert genrl.read_clip(Path("clear.png"), 4).min() == 255
