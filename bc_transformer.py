@@ -2,175 +2,111 @@
 
     python bc_transformer.py
 
-That records experts on 27 pairs of arm and task, and clones them, in about three minutes on one CPU core. Three seeds
-end at a normalised distance of 0.001 on arms that they never saw, where 0 is solved and random actions give 0.9.
-`--preset paper` has the published network and settings. The default preset departs from it in
-- its size: a narrow network, smaller batches, less data and far fewer updates;
-- its pace: a higher learning rate after a warm-up, normalised features, and a moving average of the weights;
-- its tokens: no table of positions, so that it runs on bodies larger than any in training.
-Both use their own bodies, scripted experts and features. docs/bc_transformer.md gives the flag and the reason for each.
+Top to bottom:
+- Settings: `Args`, the presets and the suites. A new field is a new flag.
+- Networks, and `cloning_loss`.
+- Agent: its `forward` is the whole loss. A network, optimiser or counter that is an attribute of it is saved.
+- Training: `Dataset`, `Learner.update` and `train`. Then `evaluate`.
+- Environment: `Robot`, `Pair`, `record` and the `Tokenizer`. The bodies and their experts are in solorl_tasks/.
+- Below the ruled line, the command line, the run directory, files of episodes, torchrun and `load_policy`.
+
+docs/bc_transformer.md has the scores, and where the presets depart from the paper.
 """
 
 import copy
-import ctypes
 import hashlib
-import importlib.metadata
-import importlib.util
-import inspect
-import io
-import json
 import math
-import os
-import platform
-import re
-import secrets
-import signal
-import subprocess
-import sys
-import time
-import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cache, cached_property, partial
 from itertools import chain, product
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import tyro
-from filelock import FileLock, Timeout
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 from common.episodes import find_archives
 from common.replay import free_bytes
 from common.video import choose_renderer, write_video
+from solorl_tasks.bodies import VARIANTS, WORLD, Arrays, Family, Scene, at_rest, cross, shrink
+from solorl_tasks.bodies_ant import Ant
+from solorl_tasks.bodies_arm import Arm
 
+# ---- Settings ----
 
-class UserError(Exception):
-    """Something the user can fix. It is shown without a traceback."""
-
-
-def parse_count(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(Decimal(words[0]))
-
-
-Count = Annotated[  # an int that may be typed as 1e6
-    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda n: type(n) is int, lambda n: [str(n)])
-]
+# An interval beside a type is checked. A plain int or float may have any value.
+Count = Annotated[int, "[0, inf)"]
+Size = Annotated[int, "[1, inf)"]
+Weight = Annotated[float, "[0, inf)"]
+Positive = Annotated[float, "(0, inf)"]
+Share = Annotated[float, "[0, 1]"]
 
 
 @dataclass
 class Args:
-    """Clone experts on many pairs of a body and a task into one policy. The defaults shown are the fast preset's."""
+    """Clone experts on many pairs of a body and a task into one policy."""
 
-    preset: Literal["fast", "paper", "debug"] = "fast"
-    """fast learns in minutes on a CPU, paper is the published agent, debug is a smoke test"""
-    exp_name: str = Path(__file__).stem
-    """the name of this experiment"""
-    seed: int = 1
-    """the seed of the whole run; -1 draws one"""
-    device: str = "auto"
-    """auto (CUDA if present), cpu, cuda:N or mps"""
-    threads: int = 1
-    """torch's CPU threads; 0 leaves the choice to torch"""
-    compile: bool = False
-    """compile the loss, with CUDA graphs on a GPU"""
-    track: bool = False
-    """also log to Weights & Biases"""
-    wandb_project_name: str = "solorl"
-    """the W&B project"""
-    wandb_entity: str | None = None
-    """the W&B team"""
-    capture_video: bool = False
-    """save each evaluation as an mp4 file, with a grid of the bodies"""
-    run_dir: str | None = None
-    """where the run's files go; a run found there is resumed"""
-    work_dir: str = "runs"
-    """the folder for new runs, when --run-dir is not given"""
-    eval_only: bool = False
-    """evaluate the run in --run-dir and change nothing"""
-    snapshot: str | None = None
-    """with --eval-only: other weights in the run directory, such as best.pt or snapshots/5000.pt"""
-    keep_every: Count = 0
-    """updates between numbered snapshots of the weights; 0 keeps none"""
-    checkpoint_seconds: float = 60.0
-    """seconds between checkpoints"""
+    # Run
+    preset: Literal["fast", "paper", "debug"] = "fast"  # fast learns in minutes on a CPU; debug is a smoke test
+    exp_name: str = Path(__file__).stem  # the name of this experiment
+    seed: Count = 1  # the seed of the whole run; -1 draws one
+    device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
+    compile: bool = False  # compile the loss, with CUDA graphs on a GPU
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "solorl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    capture_video: bool = False  # film each evaluation, as a grid of the bodies
+    run_dir: str | None = None  # where the run's files go; a run found there is resumed
+    work_dir: str = "runs"  # the folder for new runs, when --run-dir is not given
+    eval_only: bool = False  # evaluate the run in --run-dir, and change no training state
+    snapshot: str | None = None  # with --eval-only: other weights in the run directory, such as best.pt
+    keep_every: Count = 0  # updates between numbered snapshots of the weights; 0 keeps none
+    checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
-    # Bodies, tasks and data
-    env_id: str = "arms"
-    """what to train on: arms, ants, arms+ants, or pairs of a body and a task, as in arm4/reach,ant5-missing/touch"""
-    test_pairs: str | None = None
-    """pairs or suites that are only evaluated, with commas between; by default, those that --env-id holds out"""
-    data_dir: str | None = None
-    """your own .npz files instead; each is a pair, named by its path in this folder, and --env-id only names the run"""
-    cache_dir: str | None = None
-    """where the built-in experts' recordings are kept; by default $SOLORL_CACHE, or else ~/.cache/solorl"""
-    transitions: Count = 4_000
-    """the most rows to train on from each pair"""
-    expert_noise: float = 0.4
-    """the deviation of noise on the actions that are executed while recording; the labels stay clean"""
-    min_expert_success: float = 0.8
-    """refuse a pair whose recorded episodes succeed less often than this"""
+    # Data
+    env_id: str = "arms"  # arms, ants, arms+ants, or pairs of a body and a task, as in arm4/reach,ant5-missing/touch
+    test_pairs: str | None = None  # pairs or suites that are only evaluated; by default, those that --env-id holds out
+    data_dir: str | None = None  # your own .npz files instead, each a pair; --env-id then only names the run
+    cache_dir: str | None = None  # for the experts' recordings; by default $SOLORL_CACHE, or else ~/.cache/solorl
+    transitions: Size = 4_000  # the most rows to train on from each pair
+    expert_noise: Weight = 0.4  # the deviation of noise on the actions executed while recording; the labels stay clean
+    min_expert_success: Share = 0.8  # refuse a pair whose recorded episodes succeed less often than this
 
     # Evaluation
-    eval_every: Count = 1_000
-    """updates between evaluations, or 0; the last update always has one"""
-    num_eval_episodes: Count = 32
-    """episodes on each pair, from the starts and goals of recorded episodes that training leaves out"""
-    policy_average: Count = 200
-    """evaluate the weights averaged over about this many updates; 1 takes the newest"""
+    eval_every: Count = 1_000  # updates between evaluations, or 0; the last update always has one
+    num_eval_episodes: Size = 32  # on each pair, from the starts and goals of episodes that training leaves out
+    policy_average: Size = 200  # evaluate the weights averaged over about this many updates; 1 takes the newest
 
-    # Network. A checkpoint carries these settings with it.
-    network: Literal["transformer", "mlp"] = "transformer"
-    """a transformer over the tokens, or an MLP on all of them side by side"""
-    goals: Literal["v1", "v2"] = "v2"
-    """v1 writes a goal into the token of the limb that must reach it, and v2 gives it a token of its own"""
-    clock_hz: float = 2.0
-    """the frequency of the clock in every token, which gaits follow; the built-in ants need 2"""
-    normalize: bool = True
-    """standardise each feature by its mean and deviation in the data"""
-    width: Count = 48
-    """the width of a token inside the transformer"""
-    num_layers: Count = 3
-    """the transformer's layers"""
-    num_heads: Count = 2
-    """attention heads in each"""
-    feedforward_width: Count = 96
-    """the width of each one's hidden layer"""
-    position_table: bool = False
-    """add a learned vector for each token's place in the sequence"""
-    mlp_width: Count = 512
-    """the width of the MLP's two hidden layers"""
-    max_tokens: Count = 16
-    """the places in the position table, or in the MLP's input"""
+    # Network
+    network: Literal["transformer", "mlp"] = "transformer"  # attention over the tokens, or an MLP on all side by side
+    goals: Literal["v1", "v2"] = "v2"  # v1 writes a goal into the token of its limb, and v2 gives it its own token
+    clock_hz: Weight = 2.0  # the frequency of the clock in every token, which gaits follow; the built-in ants need 2
+    normalize: bool = True  # standardise each feature by its mean and deviation in the data
+    width: Annotated[int, "[1, 1e6]"] = 48  # the width of a token inside the transformer
+    num_layers: Annotated[int, "[1, 1e4]"] = 3  # the transformer's layers
+    num_heads: Size = 2  # attention heads in each
+    feedforward_width: Annotated[int, "[1, 1e6]"] = 96  # the width of each one's hidden layer
+    position_table: bool = False  # add a learned vector for each token's place in the sequence
+    mlp_width: Annotated[int, "[1, 1e6]"] = 512  # the width of the MLP's two hidden layers
+    max_tokens: Annotated[int, "[1, 1e6]"] = 16  # the places in the position table, or in the MLP's input
 
     # Training
-    total_timesteps: Count = 3_000
-    """the number of updates"""
-    init_from: str | None = None
-    """fine-tune this checkpoint, or this run directory's, with its network and its normaliser"""
-    batch_size: Count = 128
-    """rows in an update, over all of torchrun's processes"""
-    learning_rate: float = 3e-3
-    """Adam's learning rate"""
-    warmup: Count = 200
-    """updates over which it rises from zero"""
-    grad_clip: float = 0.1
-    """the bound on each element of the gradient"""
-    log_every: Count = 250
-    """updates between logs of the loss, and between checks that torchrun's replicas agree"""
+    total_timesteps: Size = 3_000  # the number of updates
+    init_from: str | None = None  # fine-tune another run's network, with its normaliser: its directory, or a .pt file
+    batch_size: Annotated[int, "[1, 1e8]"] = 128  # rows in an update, over all of torchrun's processes
+    learning_rate: Weight = 3e-3  # Adam's learning rate
+    warmup: Count = 200  # updates over which it rises from zero
+    grad_clip: Positive = 0.1  # the bound on each element of the gradient
+    log_every: Size = 250  # updates between logs of the loss, and between checks that torchrun's replicas agree
 
 
 # fmt: off
@@ -187,12 +123,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_size=16, warmup=10, log_every=25,
     ),
 }
-MAY_BE_ZERO = {
-    "seed", "threads", "keep_every", "checkpoint_seconds", "expert_noise", "min_expert_success", "eval_every",
-    "clock_hz", "learning_rate", "warmup",
-}
-TRANSFORMER_DESIGN = ("width", "num_layers", "num_heads", "feedforward_width", "position_table")
-DESIGN = ("network", "goals", "clock_hz", "normalize", "mlp_width", "max_tokens", *TRANSFORMER_DESIGN)
 # fmt: on
 
 
@@ -200,6 +130,7 @@ def each_pair(bodies: str, tasks: str) -> list[str]:
     return ["/".join(names) for names in product(bodies.split(), tasks.split())]
 
 
+FAMILIES: dict[str, type[Family]] = {"arm": Arm, "ant": Ant}
 ARM_TASKS, ANT_TASKS = "reach elbow twister", "reach touch"
 SUITES = {  # pairs to train on, and pairs to hold out
     "arms": (
@@ -215,104 +146,332 @@ SUITES = {  # pairs to train on, and pairs to hold out
 SUITES["arms+ants"] = (SUITES["arms"][0] + SUITES["ants"][0], SUITES["arms"][1] + SUITES["ants"][1])
 
 
-# ---- Command line: a flag beats the preset ----
+# ---- Networks ----
+# A row has L tokens of F features: one for each actuator, other limb, object and goal. B is the batch.
+# Both networks take tokens, [B, L, F], that are zero where `real`, [B, L], is false, and give a number for each.
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class Layer(nn.Module):
+    """Self-attention and a feed-forward layer, each followed by its norm."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.heads, width, hidden = args.num_heads, args.width, args.feedforward_width
+        self.project, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.widen, self.narrow = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.attention_norm, self.feedforward_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, real: Tensor) -> Tensor:
+        query, key, value = self.project(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # [B, H, L, D]
+        # Only keys are masked, and every row has a real one, so no softmax is empty.
+        # On sequences this short, the plain formula is quicker than torch's fused attention.
+        logits = (query @ key.mT / math.sqrt(key.shape[-1])).where(real[:, None, None], -math.inf)
+        x = self.attention_norm(x + self.merge((logits.softmax(-1) @ value).transpose(1, 2).flatten(2)))
+        return self.feedforward_norm(x + self.narrow(self.widen(x).relu()))
 
 
-def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The flags that were typed, and only those."""
-    names = {word[2:].split("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")}
-    return {name: value for name, value in vars(tyro.cli(Args, args=argv)).items() if name in names}
+class Transformer(nn.Module):
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.embed = nn.Linear(FEATURES[args.goals], args.width)
+        self.positions = nn.Parameter(torch.randn(args.max_tokens, args.width)) if args.position_table else None
+        self.layers = nn.ModuleList(Layer(args) for _ in range(args.num_layers))
+        self.head = nn.Linear(args.width + FEATURES[args.goals], 1)
+
+    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
+        x = self.embed(tokens)
+        if self.positions is not None:
+            x = x + F.pad(self.positions, (0, 0, 0, x.shape[1] - len(self.positions)))
+        for layer in self.layers:
+            x = layer(x, real)
+        return self.head(torch.cat([x, tokens], dim=-1)).squeeze(-1)
 
 
-def make_args(**flags: Any) -> Args:
-    """Resolve flags into settings, as in `make_args(env_id="ants", goals="v1")`."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    stored, eval_only = stored_settings(flags.get("run_dir")), flags.get("eval_only")
-    if eval_only and not stored:
-        raise UserError("--eval-only needs a --run-dir that holds a run")
-    if flags.get("seed", -1) == -1:
-        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000) if "seed" in flags else Args.seed)
+class MLP(nn.Module):
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.places, inputs, width = args.max_tokens, args.max_tokens * FEATURES[args.goals], args.mlp_width
+        self.layers = nn.Sequential(
+            nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, self.places)
+        )
 
-    # A command that describes no experiment takes the stored one. Any other must describe it in full.
-    if stored and (eval_only or flags.keys() <= MAY_CHANGE | {"seed", "total_timesteps"}):
-        if eval_only:
-            stored.update(device="auto", compile=False, track=False, capture_video=False)
-            if flags.get("data_dir", stored["data_dir"]) != stored["data_dir"]:
-                stored["test_pairs"] = None
-        return checked(Args(**stored | flags))
-    defaults = dict(PRESETS[flags.get("preset", Args.preset)])
-    if flags.keys() & {"env_id", "data_dir"}:
-        defaults |= dict(test_pairs=None, env_id=Path(flags.get("data_dir", "")).resolve().name)
-    if "init_from" in flags:
-        source = stored or vars(load_agent(flags["init_from"]).args)  # a resumed run no longer needs the file
-        defaults |= {name: source[name] for name in DESIGN}
-        for name in (name for name in DESIGN if flags.get(name, source[name]) != source[name]):
-            raise UserError(f"--init-from brings a network with {flag(name)} {source[name]}: drop that flag")
-    args = checked(Args(**defaults | flags))
-    if unused := flags.keys() & without_effect(args):
-        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
-    return args
+    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
+        spare = self.places - tokens.shape[1]
+        return F.pad(self.layers(F.pad(tokens, (0, 0, 0, spare)).flatten(1)), (0, -spare))
 
 
-def without_effect(args: Args) -> set[str]:
-    conditions = {
-        TRANSFORMER_DESIGN: args.network == "mlp",
-        ("mlp_width",): args.network != "mlp",
-        ("max_tokens",): not limits_tokens(args),
-        ("cache_dir", "expert_noise"): args.data_dir,
-    }
-    return {name for names, idle in conditions.items() if idle for name in names}
+# ---- Loss ----
 
 
-def limits_tokens(args: Args) -> bool:
-    return args.network == "mlp" or args.position_table
+class Batch(NamedTuple):
+    tokens: Tensor  # [B, L, F]; padding may hold anything
+    real: Tensor  # [B, L]; false for padding
+    actions: Tensor  # [B, L]
+    acts: Tensor  # [B, L]; true for the actuators' tokens
 
 
-def checked(args: Args) -> Args:
-    for name, value in vars(args).items():
-        if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and name in MAY_BE_ZERO)):
-            raise UserError(
-                f"{flag(name)} must be {'zero or more' if name in MAY_BE_ZERO else 'positive'}, not {value}"
-            )
-    problems = {
-        "--min-expert-success is a fraction: give at most 1": args.min_expert_success > 1,
-        "--width must be a multiple of --num-heads": args.width % args.num_heads,
-        "--snapshot goes with --eval-only": args.snapshot and not args.eval_only,
-        "--batch-size must be a multiple of the number of processes": args.batch_size % process_count(),
-        "--eval-only takes one process: start it without torchrun": args.eval_only and process_count() > 1,
-    }
-    for message in (message for message, applies in problems.items() if applies):
-        raise UserError(message)
-    return args
+def cloning_loss(predicted: Tensor, batch: Batch) -> Tensor:
+    """[B]: half the squared error, averaged over each row's actuators."""
+    return (predicted - batch.actions).where(batch.acts, 0).square().sum(1) / (2 * batch.acts.sum(1))
 
 
-# ---- Any MuJoCo model, as tokens ----
-# N states of a model with A actuators and G goals give L tokens of F features each. A state is time, qpos, qvel and
-# act, joined. An action has an entry between -1 and 1 for each actuator.
-
-GOAL_SLOTS = 3
-BLOCKS = {  # the features of a token: its limb's, its actuator's, a flag for each goal slot, and goals'
-    "v1": (27, 27, GOAL_SLOTS, 10 * GOAL_SLOTS),
-    "v2": (27, 27, GOAL_SLOTS, 10),
-}
-FEATURES = {version: sum(sizes) for version, sizes in BLOCKS.items()}
-Arrays = dict[str, np.ndarray]
+# ---- Agent ----
 
 
-class Scene(NamedTuple):
-    """N states as a policy finds them."""
+class Agent(nn.Module):
+    """Its weights are all that `load_policy` needs, since the settings of the network are among them."""
 
-    data: Arrays  # fields of MjData, [N, ...]
-    sites: np.ndarray  # [N, G, 3]: where the points are that must reach the goals
-    errors: np.ndarray  # [N, G, 3]: from there to the goals, along the axes that count
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args, features = args, FEATURES[args.goals]
+        self.network = (MLP if args.network == "mlp" else Transformer)(args)  # what the learner's Adam trains
+        self.average = copy.deepcopy(self.network).requires_grad_(False)  # what acts
+        self.design, self.trained_pairs = nn.Buffer(as_tensor(design_of(args))), nn.Buffer(as_tensor([]))
+        self.mean, self.deviation = nn.Buffer(torch.zeros(features)), nn.Buffer(torch.ones(features))
+
+    def fit_normalizer(self, tokens: Tensor) -> None:
+        """The floor keeps a feature that hardly varies in the data from swamping the others on a new body."""
+        self.mean, self.deviation = tokens.mean(0), tokens.std(0, correction=0).clamp(min=0.3)
+
+    def predict(self, network: nn.Module, tokens: Tensor, real: Tensor) -> Tensor:
+        return network(((tokens - self.mean) / self.deviation).where(real[..., None], 0), real).tanh()
+
+    def forward(self, batches: list[Batch]) -> Tensor:
+        """The loss."""
+        losses = [cloning_loss(self.predict(self.network, batch.tokens, batch.real), batch) for batch in batches]
+        return torch.cat(losses).mean()
+
+    @torch.inference_mode()
+    def act(self, tokenizer: "Tokenizer", scene: Scene) -> np.ndarray:
+        """An action between -1 and 1 for each of N states and A actuators, [N, A]."""
+        tokens = torch.from_numpy(tokenizer(scene)).to(self.mean.device)
+        actions = self.predict(self.average, tokens, tokens.new_ones(tokens.shape[:2], dtype=torch.bool))
+        return actions[:, : tokenizer.robot.model.nu].numpy(force=True)
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.trained_pairs = torch.empty_like(state["trained_pairs"], device=self.mean.device)  # of any length
+        load_every_weight(self, state | {"design": self.design})  # the file's may be older than a setting
+
+
+# ---- Training ----
+
+
+class Dataset:
+    """All rows, without padding, from those with the fewest tokens to those with the most."""
+
+    GROUPS = 2
+
+    def __init__(self, tokens: Tensor, actions: Tensor, sizes: list[tuple[int, int]], batch_size: int) -> None:
+        """The tokens of all rows, [N, F], and an action for each, [N]. A row's sizes are its tokens and actuators."""
+        self.tokens, self.actions, self.rows, self.batch_size = tokens, actions, len(sizes), batch_size
+        self.lengths, self.actuators = torch.tensor(sizes, device=tokens.device).T
+        self.starts, self.host_lengths = self.lengths.cumsum(0) - self.lengths, [length for length, _ in sizes]
+
+    def sample(self, rank: int = 0, processes: int = 1) -> list[Batch]:
+        """Uniform rows, in groups that are each padded only to their own longest.
+
+        Row i of a batch comes from the i-th equal slice of the data, so the groups have the same shapes every time.
+        """
+        device, size, batches = self.tokens.device, self.batch_size, []
+        draws = torch.arange(size, device=device) * self.rows + torch.randint(self.rows, (size,), device=device)
+        last = rank - processes
+        for rows in (draws // size)[rank::processes, None].chunk(self.GROUPS):
+            last += len(rows) * processes
+            places = torch.arange(self.host_lengths[((last + 1) * self.rows - 1) // size], device=device)
+            index = (self.starts[rows] + places).clamp(max=len(self.tokens) - 1)
+            real, acts = places < self.lengths[rows], places < self.actuators[rows]
+            batches.append(Batch(self.tokens[index], real, self.actions[index], acts))
+        return batches
+
+
+class Learner:
+    """All that changes during training. A checkpoint holds every other attribute of it, and of what it holds."""
+
+    NOT_SAVED = ("team", "pairs", "dataset", "weights", "loss", "losses")
+
+    def __init__(self, args: Args, team: "Team", pairs: list["Pair"], dataset: Dataset) -> None:
+        self.args, self.team, self.pairs, self.dataset = args, team, pairs, dataset
+        self.checksums = {pair.name: Episode.joined(pair.tests + pair.lessons).fingerprint() for pair in pairs}
+        self.step, self.eval_due, self.score, self.best = 0, bool(args.init_from), dict[str, float](), -math.inf
+        self.agent = Agent(args)
+        if args.init_from and not has_checkpoint(args.run_dir):
+            start_from(self.agent, args.init_from)
+        elif args.normalize:
+            self.agent.fit_normalizer(self.dataset.tokens)
+        trained = from_tensor(self.agent.trained_pairs) + [pair.name for pair in pairs if pair.lessons]
+        self.agent.trained_pairs = as_tensor(trained)
+        self.agent.to(team.device)
+        self.weights = list(self.agent.network.parameters())
+        self.optimizer = torch.optim.Adam(self.weights, args.learning_rate, fused=True)
+        self.loss: Any = self.agent
+        if team.size > 1:
+            self.loss = nn.parallel.DistributedDataParallel(self.agent, broadcast_buffers=False)
+        if args.compile:
+            self.loss = torch.compile(self.loss, mode="reduce-overhead", fullgraph=team.size == 1)
+
+    def update(self) -> Tensor:
+        """One step of Adam. Whatever is put into `self.losses` is logged."""
+        args, self.step = self.args, self.step + 1
+        if args.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        loss = self.loss(self.dataset.sample(self.team.rank, self.team.size))
+        loss.backward()
+        self.losses: dict[str, Tensor] = dict(loss=loss.detach())
+        nn.utils.clip_grad_value_(self.weights, args.grad_clip)
+        self.optimizer.param_groups[0]["lr"] = args.learning_rate * min(1, self.step / max(1, args.warmup))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        with torch.no_grad():
+            rate = max(1 / args.policy_average, 10 / (self.step + 9))  # a young average soon forgets its start
+            torch._foreach_lerp_(list(self.agent.average.parameters()), list[Tensor](self.weights), rate)
+        if self.log_due:
+            self.team.require_agreement(self.agent.network)
+            self.losses = {name: self.team.mean(value.detach()) for name, value in self.losses.items()}
+        return self.losses["loss"]
 
     @property
-    def distances(self) -> np.ndarray:
-        return np.linalg.norm(self.errors, axis=-1)
+    def log_due(self) -> bool:
+        return self.step % self.args.log_every == 0 or self.step == self.args.total_timesteps
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.args.total_timesteps and not self.eval_due
+
+    def state_dict(self, run_dir: Path) -> dict[str, Any]:
+        return State(self).save(run_dir)
+
+    def prune(self, run_dir: Path) -> None:
+        State(self).prune(run_dir)
+
+    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        """Format 1 has the same names, so it needs no upgrade."""
+        if changed := state["checksums"].items() ^ self.checksums.items():
+            where = f"{min(changed)[0]} in {self.args.data_dir or 'the cache'}"
+            raise UserError(f"{where} has changed since the run began: restore it, or use another --run-dir")
+        self.agent.restore(state["agent"])
+        State(self).load(state | {"agent": self.agent.state_dict()}, run_dir)
+
+
+def train_step(learner: Learner, run: "Run") -> None:
+    args = learner.args
+    with run.timing("update"):
+        learner.team.share(True)  # under torchrun, the other processes then update too
+        learner.update()
+    if learner.log_due:
+        require_finite(**learner.losses)
+        run.log({f"losses/{name}": value.item() for name, value in learner.losses.items()})
+    if args.keep_every and learner.step % args.keep_every == 0:
+        run.keep_weights(f"snapshots/{learner.step}.pt")
+    learner.eval_due = learner.step == args.total_timesteps or learner.step % (args.eval_every or math.inf) == 0
+
+
+def train(args: Args) -> dict[str, float]:
+    """Train, or resume, and return the last evaluation."""
+    check_settings(args, free={"total_timesteps"})  # before any time is spent on recording
+    with (team := Team(set_up(args))).assembled():
+        start, learner = time.monotonic(), make_learner(args, team)
+        collecting = time.monotonic() - start
+        if team.rank:
+            assist(learner)
+            return {}
+        announce(learner)
+        with leading(learner) as run:
+            run.started -= collecting
+            run.seconds["time/collect"] = run.seconds.get("time/collect", 0) + collecting
+            while not learner.finished:
+                if learner.eval_due:
+                    record_evaluation(learner, run)
+                else:
+                    train_step(learner, run)
+                run.safe_point()
+    print_table(learner.agent, learner.pairs, learner.score)
+    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
+    return learner.score
+
+
+# ---- Evaluation ----
+
+SPLITS = ("seen", "new_body", "new_task", "new_both")
+POLICIES = ("eval", "expert", "random")  # as tags begin; the first is the learner
+Hook = Callable[[], None]
+
+
+def body_of(pair: str) -> str:
+    return pair.rpartition("/")[0] or pair
+
+
+def task_of(pair: str) -> str:
+    return pair.rpartition("/")[2]
+
+
+def split_of(pair: str, trained: list[str]) -> str:
+    if pair in trained:
+        return "seen"
+    if body_of(pair) in map(body_of, trained):
+        return "new_task"
+    return "new_body" if task_of(pair) in map(task_of, trained) else "new_both"
+
+
+def examine(agent: Agent, pair: "Pair", each_step: Hook) -> tuple[dict[str, Arrays], "Episode"]:
+    """Each policy's outcomes on the pair's tests, and an episode of the learner's to show."""
+    tokenizer = Tokenizer(pair.robot, agent.args)
+
+    def learned(scene: Scene) -> np.ndarray:
+        each_step()
+        return agent.act(tokenizer, scene)
+
+    errors = [np.square(learned(pair.robot.observe(test.states, test.goals)) - test.actions) for test in pair.tests]
+    played, imitation = pair.attempt(learned), dict(action_error=np.concatenate(errors))
+    if not len(pair.radii):  # without goals, there is no reward to score it by
+        return dict(eval=imitation), played[0]
+    return dict(eval=pair.outcomes(played) | imitation) | pair.references, played[0]
+
+
+def evaluate(agent: Agent, pairs: list["Pair"], video: Path | None, each_step: Hook = lambda: None) -> dict[str, float]:
+    """Scores by pair, and their means over each split and over each family's seen bodies."""
+    means, returns, shown = defaultdict(list), [], {}
+    for pair in pairs:
+        with own_random_numbers(agent.args):
+            outcomes, episode = examine(agent, pair, each_step)
+        shown[body_of(pair.name)], split = (pair, episode), split_of(pair.name, from_tensor(agent.trained_pairs))
+        groups = [f"_pairs/{pair.name}", f"_{split}"]
+        if split == "seen":
+            groups[1:] = ["", f"_seen_{re.split(r'[0-9/]', pair.name)[0]}"]
+            returns += [*outcomes["eval"].get("episodic_return", [])]
+        for policy, group in product(outcomes, groups):
+            for measure, values in outcomes[policy].items():
+                means[f"{policy}{group}/{measure}"].append(values.mean())
+    if returns:
+        means |= {"eval/episodic_return_std": [np.std(returns)], "eval/episodic_return_max": [max(returns)]}
+    try:
+        if video:
+            write_video(video, grid([film(pair, episode, each_step) for pair, episode in shown.values()]), fps=20)
+    except OSError:
+        each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
+        raise
+    return {tag: float(np.mean(values)) for tag, values in means.items()}
+
+
+def record_evaluation(learner: Learner, run: "Run") -> None:
+    video = run.dir / "videos" / f"{learner.step}.mp4" if learner.args.capture_video else None
+    # A signal may interrupt it: the evaluation is then still due after resuming.
+    with run.timing("evaluate"):
+        score = evaluate(learner.agent, learner.pairs, video, run.safe_point)
+    learner.score, learner.eval_due = score, False
+    run.log(score)
+    tqdm.write(describe(learner.step, score))
+    if (merit := score.get("eval/episodic_return", -score["eval/action_error"])) > learner.best:
+        learner.best = merit
+        run.keep_weights("best.pt")
+
+
+# ---- Environment: any MuJoCo model, and episodes on it ----
+# N states of a model with A actuators have G goals each. A state, [S], is time, qpos, qvel and act, joined.
+# An action has an entry between -1 and 1 for each actuator.
+
+TRAIN_STREAM, EVAL_STREAM, RANDOM_STREAM = 0, 1, 2
+MEASURES = ("normalized_distance", "success_rate", "episodic_return", "episodic_length")
+Policy = Callable[[Scene], np.ndarray]
 
 
 class Robot:
@@ -391,6 +550,125 @@ def state_of(data: Any) -> np.ndarray:
     return np.concatenate([[data.time], data.qpos, data.qvel, data.act])
 
 
+class Episode(NamedTuple):
+    """T steps take T + 1 rows."""
+
+    states: np.ndarray  # [T + 1, S]
+    actions: np.ndarray  # [T + 1, A]: what to do in each state
+    goals: np.ndarray  # [T + 1, G, 3]
+    distances: np.ndarray  # [T + 1, G]
+
+    @classmethod
+    def joined(cls, episodes: Sequence["Episode"]) -> "Episode":
+        return cls(*map(np.concatenate, zip(*episodes, strict=True)))
+
+    def fingerprint(self) -> bytes:
+        """Without the distances, whose last digits depend on MuJoCo's build."""
+        return hashlib.sha256(self.states.tobytes() + self.actions.tobytes() + self.goals.tobytes()).digest()
+
+
+@dataclass
+class Pair:
+    """A body with a task."""
+
+    name: str
+    robot: Robot
+    radii: np.ndarray  # [G]; an episode succeeds, and ends, when every goal is this near
+    substeps: int
+    horizon: int
+    tests: list[Episode] = field(default_factory=list)  # never trained on
+    lessons: list[Episode] = field(default_factory=list)
+
+    def play(
+        self,
+        states: np.ndarray,
+        goals: np.ndarray,
+        policy: Policy,
+        disturb: Callable[[np.ndarray], np.ndarray] = lambda actions: actions,
+    ) -> list[Episode]:
+        """An episode from each state, all at once."""
+        live, rows = np.arange(len(states)), defaultdict(list)
+        while len(live):
+            scene = self.robot.observe(states, goals[live])
+            actions, distances = policy(scene), scene.distances
+            for number, *row in zip(live, states, actions, goals[live], distances, strict=True):
+                rows[number].append(row)
+            solved = (distances <= self.radii).all(1) & bool(len(self.radii))
+            going = ~solved & (len(rows[live[0]]) <= self.horizon)
+            live, states = live[going], self.robot.step(states[going], disturb(actions[going]), self.substeps)
+        return [Episode(*map(np.stack, zip(*episode, strict=True))) for episode in rows.values()]
+
+    def attempt(self, policy: Policy) -> list[Episode]:
+        """The tests, from their own starts and goals. With no goal to score, only the first, for the video."""
+        tests = self.tests if len(self.radii) else self.tests[:1]
+        starts, goals = np.stack([test.states[0] for test in tests]), np.stack([test.goals[0] for test in tests])
+        return self.play(starts, goals, policy)
+
+    def outcomes(self, episodes: Sequence[Episode]) -> Arrays:
+        """[episodes] for each measure. The reward is minus the mean distance from the goals."""
+        usual_gap = np.mean([episode.distances[0] for episode in episodes], axis=0).sum() - self.radii.sum()
+        rows = []
+        for episode in episodes:
+            gaps = (episode.distances[: self.horizon + 1] - self.radii).clip(0).sum(1)
+            end = len(gaps) - 1 if gaps.all() else gaps.argmin()
+            total = -episode.distances[1 : end + 1].mean(1).sum()
+            rows.append((gaps[end] / max(usual_gap, self.radii.sum()), not gaps[end], total, end))
+        return dict(zip(MEASURES, np.array(rows).T, strict=True))
+
+    @cached_property
+    def references(self) -> dict[str, Arrays]:
+        """The outcomes of the tests as they were recorded, and under random actions."""
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), RANDOM_STREAM])
+        played = self.attempt(lambda scene: rng.uniform(-1, 1, (len(scene.sites), self.robot.model.nu)))
+        return dict(expert=self.outcomes(self.tests), random=self.outcomes(played))
+
+
+def family_of(pair: str) -> Family:
+    if not (match := re.fullmatch(rf"({'|'.join(FAMILIES)})([1-9]\d*)(?:-({'|'.join(VARIANTS)}))?/(.*)", pair)):
+        raise UserError(
+            f"unknown pair '{pair}': give a suite ({', '.join(SUITES)}), or pairs such as arm4/reach or "
+            f"ant5-missing/touch, whose variants are {', '.join(VARIANTS)}"
+        )
+    family, size, variant, task = FAMILIES[match[1]], int(match[2]), match[3], match[4]
+    if size not in (sizes := family.sizes[variant == "missing" :]) or task not in family.tasks:
+        raise UserError(f"no pair {pair}: its size must be {sizes[0]} to {sizes[-1]}, its task in {[*family.tasks]}")
+    return family(size, variant, task)
+
+
+def record(name: str, transitions: int, args: Args) -> bytes:
+    """A built-in expert's file: the tests without noise, then enough noisy episodes to train on."""
+    import mujoco
+
+    family = family_of(name)
+    xml, sites = family.xml(), family.tasks[family.task]
+    task: dict[str, Any] = dict(goal_sites=sites, goal_axes=[[1, 1, 0]] * len(sites))
+    task["goal_origins"] = [family.origins.get(family.task, "")] * len(sites)
+    robot = Robot(mujoco.MjModel.from_xml_string(xml), **task)
+    pair = Pair(name, robot, np.full(len(sites), family.radius), family.substeps, family.horizon)
+    expert, seed = partial(family.expert, robot), zlib.crc32(name.encode())
+    rng = np.random.default_rng([seed, EVAL_STREAM])
+    episodes = pair.play(*family.draw(robot, args.num_eval_episodes, rng), expert)
+    rng = np.random.default_rng([seed, TRAIN_STREAM])
+    while transitions > 0:
+        noisy = pair.play(*family.draw(robot, 16, rng), expert, lambda actions: rng.normal(actions, args.expert_noise))
+        episodes, transitions = episodes + noisy, transitions - sum(len(episode.states) for episode in noisy)
+    rows = Episode.joined(episodes)
+    clock, qpos, qvel, _ = np.split(rows.states, robot.state_sizes, axis=1)
+    arrays: dict[str, Any] = dict(xml=xml, time=clock[:, 0], qpos=qpos, qvel=qvel, ctrl=robot.to_ctrl(rows.actions))
+    np.savez(content := io.BytesIO(), **arrays, **task, goals=rows.goals, goal_radii=pair.radii, horizon=pair.horizon)
+    return content.getvalue()
+
+
+# ---- Tokens ----
+
+GOAL_SLOTS = 3
+BLOCKS = {  # the features of a token: its limb's, its actuator's, a flag for each goal slot, and goals'
+    "v1": (27, 27, GOAL_SLOTS, 10 * GOAL_SLOTS),
+    "v2": (27, 27, GOAL_SLOTS, 10),
+}
+FEATURES = {version: sum(sizes) for version, sizes in BLOCKS.items()}
+
+
 class Mount(NamedTuple):
     """Where an actuator acts."""
 
@@ -424,11 +702,6 @@ def mount(robot: Robot, actuator: int) -> Mount:
 def join(shape: tuple[int, ...], *parts: Any) -> np.ndarray:
     """Concatenate features, [..., size], after broadcasting each to the shape."""
     return np.concatenate([np.broadcast_to(part, (*shape, np.shape(part)[-1])) for part in parts], -1, dtype=np.float32)
-
-
-def shrink(vectors: np.ndarray, softness: float) -> np.ndarray:
-    """Long vectors to about unit length, and short ones toward zero."""
-    return vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + softness)
 
 
 class Tokenizer:
@@ -522,290 +795,734 @@ class Tokenizer:
         return tokens
 
 
-# ---- Built-in bodies, their tasks and their experts ----
-
-VARIANTS = ("missing", "mass", "size")
-WORLD = """<mujoco><option timestep="0.01" integrator="implicitfast"/>{defaults}
-<worldbody><light pos="0 0 4" castshadow="false"/>
-<geom type="plane" size="9 9 1" rgba=".8 .8 .8 1" friction="0.1" contype="1" conaffinity="1"/>{bodies}</worldbody>
-<actuator>{actuators}</actuator></mujoco>"""
-
-
-class Family:
-    """A body with some number of limbs, and a task for it. Subclasses write its XML, its starts and its expert."""
-
-    sizes: range
-    tasks: ClassVar[dict[str, tuple[str, ...]]]  # the sites that have goals
-    radius: float  # a goal is reached from this near
-    horizon: int
-    substeps = 5
-
-    def __init__(self, size: int, variant: str | None, task: str) -> None:
-        self.size, self.lacks_a_limb, self.task = size, variant == "missing", task
-        self.masses = np.resize([0.5, 1, 3] if variant == "mass" else 1, size)
-        self.lengths = np.resize([0.8, 1, 1.25] if variant == "size" else 1, size)
-
-    def xml(self) -> str:
-        raise NotImplementedError
-
-    def draw(self, robot: Robot, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Starting states, [count, S], and goals, [count, G, 3]."""
-        raise NotImplementedError
-
-    def expert(self, robot: Robot, scene: Scene) -> np.ndarray:
-        """[N, A]"""
-        raise NotImplementedError
+def tokenize_lessons(pairs: list[Pair], args: Args, device: torch.device) -> Dataset:
+    tokenizers = [Tokenizer(pair.robot, args) for pair in pairs]
+    counts = [min(args.transitions, sum(len(lesson.states) for lesson in pair.lessons)) for pair in pairs]
+    total = sum(count * tokenizer.length for count, tokenizer in zip(counts, tokenizers, strict=True))
+    require_memory(total * (FEATURES[args.goals] + 1), "--transitions", device)
+    tokens, labels, sizes, end = torch.empty(total, FEATURES[args.goals]), torch.zeros(total), [], 0
+    for pair, tokenizer, count in sorted(zip(pairs, tokenizers, counts, strict=True), key=lambda x: x[1].length):
+        states, actions, goals, _ = Episode.joined(pair.lessons)
+        for rows in np.array_split(np.arange(count), math.ceil(count / 1024)):  # bounds the memory in between
+            span = slice(end, end := end + len(rows) * tokenizer.length)
+            tokens[span] = torch.from_numpy(tokenizer(pair.robot.observe(states[rows], goals[rows]))).flatten(0, 1)
+            labels[span].view(len(rows), -1)[:, : actions.shape[1]] = torch.from_numpy(actions[rows])
+        sizes += [(tokenizer.length, actions.shape[1])] * count
+    return Dataset(tokens.to(device), labels.to(device), sizes, args.batch_size)
 
 
-def at_rest(robot: Robot, qpos: np.ndarray) -> np.ndarray:
-    return np.pad(qpos, ((0, 0), (1, robot.model.nv)))
+# ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
+
+# ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
+import collections
+import ctypes
+import dataclasses
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import json
+import os
+import platform
+import random
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import typing
+import weakref
+import zipfile
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from decimal import Decimal
+from types import GenericAlias
+
+from filelock import FileLock, Timeout
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2
+CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
+AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
+SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
 
 
-def cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The vertical part of the cross product."""
-    return first[..., 0] * second[..., 1] - first[..., 1] * second[..., 0]
+class UserError(Exception):
+    """Something the user can fix. It is shown without a traceback."""
 
 
-class Arm(Family):
-    """A metre of links in a plane, with a motor at each hinge. The missing one leaves the second link welded."""
+@contextmanager
+def short_errors() -> typing.Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        sys.exit("error: out of memory: lower --batch-size, or the size of the networks, the frames or the replay")
 
-    sizes, radius, horizon = range(2, 9), 0.05, 120
-    tasks: ClassVar = {
-        "reach": ("tip",),
-        "elbow": ("elbow",),
-        "twister": ("tip", "elbow"),
-        "twister-wrist": ("tip", "wrist"),
+
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
+
+
+# -- Flags and settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(words: list[str]) -> int:
+    """An int that may be typed as 1e6."""
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(Decimal(words[0]))
+
+
+def annotations(kind: type) -> typing.Iterator[tuple[str, Any]]:
+    """What stands beside the type of each field: its bounds, or tyro's options."""
+    for name, hint in typing.get_type_hints(Flags, include_extras=True).items():
+        notes = (note for part in (hint, *typing.get_args(hint)) for note in getattr(part, "__metadata__", ()))
+        yield from ((name, note) for note in notes if isinstance(note, kind))
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The flags that were typed, and only those."""
+    if {"-h", "--help"} & set(argv):
+        show_help(parse_flags([word for word in argv if word not in ("-h", "--help")]))
+    registry = tyro.constructors.ConstructorRegistry()
+    count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
+    registry.primitive_rule(lambda field: count if field.type is int else None)
+    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    names = {flag(name): name for name in values}
+    names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
+    names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names
+    typed = {names.get(word.split("=")[0].replace("_", "-")) for word in argv}
+    return {name: value for name, value in values.items() if name in typed}
+
+
+def show_help(flags: dict[str, Any]) -> None:
+    """A group for each comment that heads some fields, with the defaults that follow from the typed flags."""
+    with redirect_stdout(io.StringIO()):
+        defaults = vars(Flags()) | vars(make_args(**flags))
+    hints, title, groups = typing.get_type_hints(Flags, include_extras=True), "", {"Usual": list[Any]()}
+    line = r'\n\n    # (.+)|^    (\w+): .*?(?:  # (.+)|\n    """((?s:.*?))""")?$'  # a heading, or a field and its help
+    for heading, name, *texts in re.findall(line, inspect.getsource(Args) + inspect.getsource(Flags), re.MULTILINE):
+        title = heading or title
+        if name in hints:
+            hint: Any = Annotated[hints.pop(name), tyro.conf.arg(help=" ".join("".join(texts).split()))]
+            default = dataclasses.field(default_factory=partial(defaults.get, name))
+            groups.setdefault("Usual" if name in USUAL_FLAGS else title, []).append((name, hint, default))
+    section, named = partial(dataclasses.make_dataclass, "_"), partial(tyro.conf.arg, help="")
+    layout: Any = GenericAlias(tuple, tuple(Annotated[section(groups[name]), named(name=name)] for name in groups))
+    tyro.cli(layout, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+
+
+def check_bounds(args: Args) -> None:
+    for name, interval in ((name, note) for name, note in annotations(str) if note.startswith(("[", "("))):
+        value, (low, high) = getattr(args, name, None), map(float, interval[1:-1].split(","))
+        closed_ends = [low] * interval.startswith("[") + [high] * interval.endswith("]")
+        if value is not None and not (low < value < high or value in closed_ends):
+            raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    for name, value in vars(args).items():
+        if not isinstance(value, bool | int | float | str | list | tuple | dict | None):
+            raise UserError(f"args.json cannot hold a {type(value).__name__}: make {flag(name)} a number or a str")
+    if args.snapshot and not args.eval_only:
+        raise UserError("--snapshot goes with --eval-only")
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those in a run's args.json, and for each field that was added since, the value that behaves as the run did."""
+    with suppress(ValueError, AttributeError):
+        settings, defaults = json.loads((folder / "args.json").read_bytes()), vars(Args())
+        if settings.keys() >= {"preset", "env_id", "seed", "total_timesteps"}:
+            tuples = {name for name in settings if isinstance(defaults.get(name), tuple) and settings[name] is not None}
+            new = [field for field in dataclasses.fields(Args) if field.name not in settings]
+            added = {field.name: field.metadata.get("before", defaults[field.name]) for field in new}
+            return settings | {name: tuple(settings[name]) for name in tuples}, added
+    raise UserError(f"{folder / 'args.json'} is damaged: restore it, or use another --run-dir")
+
+
+def stored_settings(run_dir: str | None) -> dict[str, Any]:
+    if not run_dir or not Path(run_dir, "args.json").exists():
+        return {}
+    settings, added = read_settings(Path(run_dir))
+    if unknown := sorted(settings.keys() - vars(Args()).keys()):
+        raise UserError(f"{run_dir} is from another script, which has {flag(unknown[0])}: open it with that one")
+    return settings | added
+
+
+def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if stored := stored_settings(flags.get("run_dir")):
+        for name, value in read_settings(Path(flags["run_dir"]))[1].items():
+            print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    if flags.get("seed") == -1:
+        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
+    if flags.get("eval_only"):
+        if not stored:
+            raise UserError("--eval-only needs a --run-dir that holds a run")
+        stored.update(device="auto", compile=False, track=False, capture_video=False)
+    return flags, stored
+
+
+def check_settings(args: Args, free: set[str]) -> None:
+    old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
+    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
+        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
+
+
+# -- The device, and the global random generators
+
+PAUSED_GENERATORS: list[dict[str, Any]] = []  # training's, while an evaluation draws its own numbers
+
+
+def chosen_device(args: Args) -> torch.device:
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device)
+
+
+def set_up_torch(args: Args) -> torch.device:
+    if args.seed >= 2**63:
+        raise UserError("--seed must be below 2 ** 63")
+    try:
+        device = chosen_device(args)
+        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=device)).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
+        raise UserError(f"device {args.device} does not work here{fix}") from error
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise UserError("--track needs Weights & Biases: pip install wandb")
+    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    seed_generators(args.seed)
+    return device
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    states = dict(python=random.getstate(), numpy=np.random.get_state(), cpu=torch.get_rng_state())
+    return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    setters: dict[str, Any] = dict(python=random.setstate, numpy=np.random.set_state, cpu=torch.set_rng_state)
+    setters.setdefault(device.type, lambda state: getattr(torch, device.type).set_rng_state(state, device))
+    for name, setter in setters.items():
+        if states.get(name) is not None:
+            setter(states[name])
+
+
+@contextmanager
+def own_random_numbers(args: Args) -> typing.Iterator[None]:
+    """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
+    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
+    seed_generators(args.seed + 1)
+    try:
+        yield
+    finally:
+        set_generators(PAUSED_GENERATORS.pop(), chosen_device(args))
+
+
+# -- What a checkpoint holds
+
+PLAIN = (bool, int, float, str, bytes, type(None))
+MODULE_INTERNALS = set(vars(nn.Module()))
+
+
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple | set | collections.deque):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+
+
+def is_data(value: Any) -> bool:
+    return all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | np.generic) for leaf in leaves(value))
+
+
+def packed(value: Any) -> Any:
+    """Data in the few types that torch.load takes without running code. A tuple's first item may name another."""
+    if isinstance(value, np.ndarray | np.generic):
+        np.save(buffer := io.BytesIO(), value, allow_pickle=False)
+        return "<numpy>", buffer.getvalue()
+    if isinstance(value, Tensor):
+        return value.detach() if value.is_cpu else ("<device>", value.detach())
+    if isinstance(value, dict):
+        return {packed(key): packed(item) for key, item in value.items()}
+    if isinstance(value, set | collections.deque):
+        return ("<set>", packed([*value])) if isinstance(value, set) else ("<deque>", packed([*value]), value.maxlen)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(packed, value))
+    if type(value) not in PLAIN:
+        raise UserError(f"a checkpoint cannot hold a {type(value).__name__}: keep numbers, text, arrays or tensors")
+    return value
+
+
+def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
+    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    again = partial(restored, device=device, filled=filled)
+    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    match saved, current:
+        case ("<numpy>", content), _:
+            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+        case ("<set>", items), _:
+            return set(again(items, None))
+        case ("<deque>", items, length), _:
+            return collections.deque(again(items, None), length)
+        case ("<device>", tensor), _:
+            return again(tensor.to(device), current)
+        case Tensor(), Tensor() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not current.equal(saved.to(current.device)):
+                current.detach().copy_(saved)
+            return current
+        case dict(), _:
+            refill = current if isinstance(current, dict) else {}
+            entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
+            refill.clear()
+            refill.update(entries)
+            filled.add(id(refill))
+            return refill
+        case list() | tuple(), _:
+            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            return getattr(current, "_make", type(saved))(map(again, saved, old))
+    return current if type(current) is type(saved) in PLAIN and current == saved else saved
+
+
+class State:
+    """Finds a learner's state by looking: each of its attributes, and of what they hold, under a path like `agent.x`.
+
+    Data is saved as it is. A part tells its own state: a network, an optimiser, a scheduler, a generator or a replay.
+    Other objects are looked into. Only code, and the attributes that a class lists in `NOT_SAVED`, are left out.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self.learner, self.device, self.seen = learner, chosen_device(learner.args), {id(learner)}
+        self.parts, self.replays = dict[str, Any](), dict[str, Any]()
+        self.data, self.holders = dict[str, tuple[Any, Any]](), dict[str, Any]()  # where each datum lies, and its key
+        self.look_into(learner, "")
+
+    def look_into(self, owner: Any, prefix: str) -> None:
+        self.holders[prefix] = holder = (
+            owner if isinstance(owner, dict | list | tuple | collections.deque) else vars(owner)
+        )
+        left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
+        if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
+            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
+            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
+                self.seen.add(id(child))
+                self.look_into(child, f"{prefix}{name}.")
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            is_code = inspect.isroutine(value) or isinstance(value, partial | type)
+            if key in left_out or id(value) in self.seen or is_code:
+                continue
+            if is_data(value):
+                self.data[f"{prefix}{key}"] = holder, key
+            elif not isinstance(value, Args | Path | torch.device | torch.dtype):
+                self.look_at(value, f"{prefix}{key}")
+
+    def look_at(self, value: Any, path: str) -> None:
+        self.seen.add(id(value))
+        is_replay = hasattr(value, "prune") and hasattr(value, "folder")
+        if is_replay and value.folder is not None:
+            self.replays[path] = value
+        if isinstance(value, np.random.Generator | torch.Generator) or hasattr(value, "state_dict"):
+            self.parts[path] = value
+            if not (is_replay or isinstance(value, nn.Module)):
+                return
+        is_plain_object = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+        if not (is_plain_object or isinstance(value, nn.Module | dict | list | tuple | collections.deque)):
+            raise UserError(f"a checkpoint cannot hold {path}: give it a state_dict, or list it in NOT_SAVED")
+        self.look_into(value, f"{path}.")
+
+    def save(self, run_dir: Path) -> dict[str, Any]:
+        state = {path: packed(holder[key]) for path, (holder, key) in self.data.items()}
+        state |= {"<data>": list(self.data), "<parts>": list(self.parts)}
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                state[path] = part.state_dict()
+            elif isinstance(part, np.random.Generator):
+                state[path] = packed(part.bit_generator.state)
+            else:
+                state[path] = packed(part.get_state() if isinstance(part, torch.Generator) else part.state_dict())
+        state |= {f"{path} files": part.save(run_dir / (part.folder or path)) for path, part in self.replays.items()}
+        return state | {"<generators>": packed((PAUSED_GENERATORS or [generator_states(self.device)])[0])}
+
+    def load(self, state: dict[str, Any], run_dir: Path) -> None:
+        """Format 1 has no lists of paths, and is taken once the learner has renamed its entries."""
+        unpack = partial(restored, device=self.device, filled=set())
+        differing = self.parts.keys() ^ state.get("<parts>", self.parts.keys() & state)
+        for path in state.get("<data>", self.data.keys() & state):  # some may have been first set during training
+            key = path.split(".")[-1]
+            holder, key = self.data.get(path) or (self.holders.get(path.removesuffix(key), ()), key)
+            if path not in self.data and not isinstance(holder, dict):
+                differing.add(path)
+            elif path not in self.data and key not in holder:
+                holder[key] = unpack(state[path], None)
+            elif path in self.data and (value := unpack(state[path], holder[key])) is not holder[key]:
+                holder[key] = value
+        if differing:
+            raise UserError(f"only one of the script and the checkpoint has {min(differing)}: {AFTER_AN_EDIT}")
+        for path, (holder, key) in self.data.items():
+            if "<data>" in state and path not in state and holder[key] is not None:
+                print(f"note: the checkpoint is older than {path}, which starts afresh")
+        for path, part in self.parts.items():
+            if isinstance(part, nn.Module):
+                load_every_weight(part, state[path])
+            elif isinstance(part, np.random.Generator):
+                part.bit_generator.state = unpack(state[path], None)
+            else:
+                load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
+                load(unpack(state[path], None))
+        for path, part in () if self.learner.finished else self.replays.items():  # a finished run's may be deleted
+            part.load(run_dir / (part.folder or path), state[f"{path} files"])
+        format_1 = dict(cpu=state.get("cpu_rng", state.get("rng")), cuda=state.get("cuda_rng"))
+        set_generators(unpack(state.get("<generators>", format_1), None), self.device)
+
+    def prune(self, run_dir: Path) -> None:
+        for path, part in self.replays.items():
+            part.prune(run_dir / (part.folder or path))
+
+    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a checkpoint has this optimiser, and all that it trains."""
+        held = [leaf for holder, key in self.data.values() for leaf in leaves(holder[key])]
+        held += [weight for part in self.parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        return id(optimizer) in self.seen and {*map(id, trained)} <= {*map(id, held)}
+
+
+# -- Files of weights
+
+
+def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
+    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
+        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    path.parent.mkdir(exist_ok=True)
+    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if backup and path.exists():
+        path.replace(backup)
+    partial_path.replace(path)
+
+
+def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] > FORMAT:
+                raise UserError(f"{path} has the newer format {state['format']}: update this script")
+            restore(state)
+            return path
+        except UserError:
+            raise
+        except Exception as error:  # damage can show as nearly any exception
+            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
+    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+
+
+def load_saved(source: Path, snapshot: str | None = None) -> tuple[dict[str, Any], Path]:
+    """The content of a file of weights, or of a run directory's checkpoint or snapshot, and the file that was read."""
+    if snapshot and not (source / snapshot).is_file():
+        found = ", ".join(str(path.relative_to(source)) for path in sorted(source.rglob("*.pt")))
+        raise UserError(f"{source} has no {snapshot}: give --snapshot one of {found}")
+    files = [source / name for name in ([snapshot] if snapshot else CHECKPOINTS)] if source.is_dir() else [source]
+    if not (files := [path for path in files if path.exists()]):
+        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
+    state: dict[str, Any] = {}
+    return state, load_first_whole(files, state.update)
+
+
+def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(saved)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
+
+
+def note_changed_script(run_dir: Path) -> None:
+    if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
+        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
+
+
+# -- The run directory
+
+
+class Run:
+    """The run directory: its lock, logs and checkpoints."""
+
+    def __init__(self, args: Args, learner: Any) -> None:
+        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
+        self.started, self.seconds = time.monotonic(), dict[str, float]()
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir, self.held_optimizers = Path(args.run_dir or Path(args.work_dir, name)), weakref.WeakSet[Any]()
+
+    @contextmanager
+    def open(self) -> typing.Iterator["Run"]:
+        """Claims the directory, and restores the learner from its checkpoint, if any."""
+        try:
+            with ExitStack() as stack:
+                self.make_directory()
+                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
+                self.resume()
+                print(f"run directory: {self.dir}", flush=True)
+                if not self.learner.finished:
+                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+                        stack.callback(signal.signal, number, previous)
+                    stack.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
+                    self.open_logs(stack)
+                    self.safe_point()
+                yield self
+        except Timeout:
+            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
+        except OSError as error:
+            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+
+    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer not in self.held_optimizers and not getattr(optimizer, "temporary", False):
+            if not State(self.learner).holds(optimizer):
+                raise UserError(
+                    f"no checkpoint would hold this {type(optimizer).__name__}: make it, and all that it trains, "
+                    "attributes of the agent in Agent.__init__. If it may start afresh, set its `temporary` to True"
+                )
+            self.held_optimizers.add(optimizer)
+
+    def make_directory(self) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
+        except FileExistsError:
+            if self.args.run_dir or not self.dir.exists():
+                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
+            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
+            self.make_directory()
+
+    def resume(self) -> None:
+        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
+        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
+        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
+        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
+            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
+        if found:
+            note_changed_script(self.dir)
+            if load_first_whole(found, self.restore) != found[0]:
+                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+        else:
+            write_atomically(self.dir / "script.py", SOURCE)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state, self.dir)
+        own = state.get("<run>", state)  # format 1 has these beside the learner's
+        self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
+
+    def open_logs(self, stack: ExitStack) -> None:
+        args, step = self.args, self.learner.step
+        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
+        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
+        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
+        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
+        with suppress(OSError):
+            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
+            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
+            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        if args.track:
+            import wandb
+
+            if not (id_file := self.dir / "wandb_id").exists():
+                write_atomically(id_file, secrets.token_hex(8).encode())
+            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
+            self.wandb = stack.enter_context(
+                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            )
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def log(self, values: dict[str, float]) -> None:
+        step, seconds = self.learner.step, time.monotonic() - self.started
+        values = values | {"charts/SPS": step / seconds} | self.seconds
+        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
+        self.log_file.flush()
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+        if self.args.track:
+            self.wandb.log(values | {"global_step": step})
+
+    @contextmanager
+    def timing(self, phase: str) -> typing.Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+
+    def keep_weights(self, name: str) -> None:
+        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+
+    def safe_point(self) -> None:
+        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
+        self.bar.update(self.learner.step - self.bar.n)
+        stop_signal = self.stop_signal
+        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            require_finite(**self.learner.agent.state_dict())
+            os.fsync(self.log_file.fileno())
+            self.writer.flush()
+            log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
+            state = self.learner.state_dict(self.dir)
+            state["<run>"] = dict(log_bytes=log_bytes, elapsed=elapsed, seconds=self.seconds)
+            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
+            self.learner.prune(self.dir)
+            self.saved_at = time.monotonic()
+        if stop_signal:
+            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            sys.exit(128 + stop_signal)
+
+
+# ---- End of shared text ----
+# ---- Shared text: starting from another run ----
+
+
+def settings_beside(source: str) -> dict[str, Any]:
+    """Those of the run that --init-from points into, which may be a copy's. Empty for a lone file of weights."""
+    for folder in [Path(source), *Path(source).parents][:3]:  # as far up as from snapshots/STEP.pt
+        if (folder / "args.json").exists():
+            settings, added = read_settings(folder)
+            return {name: (settings | added)[name] for name in vars(Args())}
+    return {}
+
+
+def adopt_weights(agent: nn.Module, saved: dict[str, Tensor], source: Path, reset: typing.Container[str] = ()) -> None:
+    """For --init-from: take the weights that the agent also has, but for its `reset` attributes, and say which."""
+    own = agent.state_dict()
+    shared = [name for name in own if name in saved and name.split(".")[0] not in reset]
+    for name in (name for name in shared if saved[name].shape != own[name].shape):
+        raise UserError(f"{source} does not fit at {name}: match its sizes and spaces, or give that layer a new name")
+    if not own.keys() & saved.keys():
+        raise UserError(f"{source} has none of this agent's weights: give --init-from a run of this script or a copy")
+    agent.load_state_dict(own | {name: saved[name] for name in shared})
+    outcomes = {"loaded": set(shared), "left out": saved.keys() - own.keys(), "left new": own.keys() - shared}
+    for outcome, names in outcomes.items():
+        others = {name.split(".")[0] for name in (own | saved).keys() - names}  # a whole attribute is named once
+        if shown := sorted({name if name.split(".")[0] in others else name.split(".")[0] for name in names}):
+            print(f"--init-from {outcome}: {', '.join(shown)}")
+
+
+def has_checkpoint(run_dir: str | None) -> bool:
+    return bool(run_dir) and any(Path(run_dir or "", name).exists() for name in CHECKPOINTS)
+
+
+# ---- End of shared text ----
+
+
+# ---- This script's command line: a flag beats a stored run, which beats the preset ----
+
+Flags = Args
+MAY_CHANGE |= {"cache_dir"}
+TRANSFORMER_DESIGN = ("width", "num_layers", "num_heads", "feedforward_width", "position_table")
+DESIGN = ("network", "goals", "clock_hz", "normalize", "mlp_width", "max_tokens", *TRANSFORMER_DESIGN)
+
+
+def make_args(**flags: Any) -> Args:
+    """Resolve flags into settings, as in `make_args(env_id="ants", goals="v1")`."""
+    flags, stored = typed_and_stored(flags)
+    if flags.get("eval_only") and flags.get("data_dir", stored["data_dir"]) != stored["data_dir"]:
+        stored["test_pairs"] = None
+    args = checked(Args(**(stored or new_run_defaults(flags)) | flags))
+    if unused := flags.keys() & without_effect(args):
+        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
+    return args
+
+
+def new_run_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    defaults = dict(PRESETS[flags.get("preset", Args.preset)])
+    if flags.keys() & {"env_id", "data_dir"}:
+        defaults |= dict(test_pairs=None, env_id=Path(flags.get("data_dir", "")).resolve().name)
+    if "init_from" not in flags:
+        return defaults
+    source = design_in(*read_weights(flags["init_from"]))
+    for name, value in source.items():
+        if name in DESIGN and flags.get(name, value) != value:
+            raise UserError(f"--init-from brings a network with {flag(name)} {value}: drop that flag")
+        if name not in DESIGN and name not in flags:
+            print(f"note: --init-from brings {flag(name)} {value}")
+    return defaults | {name: value for name, value in earlier_values().items() if name in DESIGN} | source
+
+
+def without_effect(args: Args) -> set[str]:
+    conditions = {
+        TRANSFORMER_DESIGN: args.network == "mlp",
+        ("mlp_width",): args.network != "mlp",
+        ("max_tokens",): not limits_tokens(args),
+        ("cache_dir", "expert_noise"): args.data_dir,
     }
-
-    def xml(self) -> str:
-        lengths, chain, motors = self.lengths / self.lengths.sum(), "", ""
-        ends = dict(tip=self.size - 1, wrist=self.size - 2, elbow=self.size // 2 - 1)
-        for link, (length, mass) in enumerate(zip(lengths, self.masses / self.size, strict=True)):
-            chain += f'<body pos="{lengths[link - 1]} 0 0">' if link else '<body pos="0 0 0.1">'
-            chain += f'<geom fromto="0 0 0 {length} 0 0" mass="{mass}"/>'
-            chain += "".join(f'<site name="{name}" pos="{length} 0 0"/>' for name in ends if ends[name] == link)
-            if not (self.lacks_a_limb and link == 1):
-                chain += f'<joint name="hinge{link}"/>'
-                motors += f'<motor joint="hinge{link}" gear="24" ctrlrange="-1 1"/>'
-        defaults = """<default><joint damping="8" armature="0.05"/>
-            <geom type="capsule" size="0.03" rgba=".9 .5 .1 1" contype="0" conaffinity="0"/></default>"""
-        return WORLD.format(defaults=defaults, bodies=chain + "</body>" * self.size, actuators=motors)
-
-    def draw(self, robot: Robot, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The goals are where the sites would be in another pose, so that all can be reached at once."""
-        bounds = np.array([np.pi] + [2.0] * (robot.model.nq - 1))
-        starts, ends = (at_rest(robot, rng.uniform(-bounds, bounds, (count, len(bounds)))) for _ in range(2))
-        return starts, robot.observe(ends, np.zeros(3)).sites
-
-    def expert(self, robot: Robot, scene: Scene) -> np.ndarray:
-        """Jacobian transpose: each hinge turns the nearest site beyond it toward that site's goal."""
-        links_between = robot.model.site_bodyid[robot.sites] - robot.model.jnt_bodyid[:, None]  # [A, G]
-        served = np.where(links_between < 0, np.inf, links_between).argmin(1)
-        levers = scene.sites[:, served] - scene.data["xanchor"]
-        torques = cross(shrink(levers, 0.2), shrink(scene.errors[:, served], 0.1))
-        return np.tanh(5 / math.sqrt(self.size) * torques) * (links_between >= 0).any(1)
+    return {name for names, idle in conditions.items() if idle for name in names}
 
 
-class Ant(Family):
-    """A torso with evenly spaced legs, and servos at the hips and knees. The missing limb is the last lower leg."""
-
-    sizes, radius, horizon = range(2, 7), 0.3, 250
-    tasks: ClassVar = {"reach": ("foot0",), "touch": ("torso",)}
-
-    def xml(self) -> str:
-        torso = '<body pos="0 0 0.06"><freejoint/><geom type="cylinder" size="0.15 0.06" mass="2" conaffinity="2"/>'
-        torso, servos = torso + '<site name="torso"/>', ""
-        for leg, (thigh, mass) in enumerate(zip(0.25 * self.lengths, 0.1 * self.masses, strict=True)):
-            torso += f"""<body euler="0 0 {360 * leg / self.size}"><joint name="hip{leg}" range="-40 40"/>
-                <geom fromto="0 0 0 {thigh} 0 0" mass="{mass}"/>"""
-            servos += f'<position joint="hip{leg}"/>'
-            if not (self.lacks_a_limb and leg == self.size - 1):
-                torso += f"""<body pos="{thigh} 0 0"><joint name="knee{leg}" axis="0 1 0" range="-10 30"/>
-                    <geom fromto="0 0 0 0.25 0 0" mass="{mass}" friction="1.5"/>
-                    <site name="foot{leg}" pos="0.25 0 0"/></body>"""
-                servos += f'<position joint="knee{leg}" kp="6" kv="0.2"/>'
-            torso += "</body>"
-        ball = """<body pos="0 0 0.12"><site name="ball"/>
-            <joint type="slide" axis="1 0 0" damping="50"/><joint type="slide" axis="0 1 0" damping="50"/>
-            <geom type="sphere" size="0.1" mass="5" rgba=".2 .4 .9 1" contype="2"/></body>"""
-        defaults = """<default><joint armature="0.01"/><position kp="20" kv="0.8" inheritrange="1"/>
-            <geom type="capsule" size="0.03" rgba=".9 .5 .1 1" friction="0.1" conaffinity="0"/></default>"""
-        return WORLD.format(
-            defaults=defaults, bodies=torso + "</body>" + ball * (self.task == "touch"), actuators=servos
-        )
-
-    def draw(self, robot: Robot, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """It faces any way, and the goal or the ball lies in a ring around it."""
-        qpos, (yaw, bearing) = np.tile(robot.model.qpos0, (count, 1)), rng.uniform(0, 2 * np.pi, (2, count))
-        qpos[:, 3], qpos[:, 6] = np.cos(yaw / 2), np.sin(yaw / 2)
-        goals = np.zeros((count, 1, 3))
-        place = qpos[:, -2:] if self.task == "touch" else goals[:, 0, :2]
-        place[:] = (np.sqrt(rng.uniform(1.5**2, 2.5**2, count)) * np.stack([np.cos(bearing), np.sin(bearing)])).T
-        return at_rest(robot, qpos), goals
-
-    def expert(self, robot: Robot, scene: Scene) -> np.ndarray:
-        """It rows with all legs at once. Each strokes as far as its sweep lies along the way to the goal."""
-        joints = robot.model.actuator_trnid[:, 0]
-        is_knee = robot.model.jnt_axis[joints, 1] == 1
-        outward = scene.data["xmat"][:, robot.model.jnt_bodyid[joints]][..., [0, 3]]  # [N, A, 2]
-        heading = shrink(scene.errors[..., :2], 0.05)
-        strokes, ahead = cross(outward, heading), (outward * heading).sum(-1)
-        phase = 2 * np.pi * Args.clock_hz * scene.data["time"][:, None]
-        # It also turns: to swing the site toward the goal and, if it is lopsided, to set its legs across the way.
-        swing = cross(scene.sites - scene.data["xpos"][:, 1:2], heading)
-        turn = 4 * swing - 3 * (strokes * ahead)[:, is_knee].mean(1, keepdims=True)
-        return 0.9 * np.where(is_knee, np.sin(phase), np.tanh(2 * strokes + turn) * np.cos(phase))
+def limits_tokens(args: Args) -> bool:
+    return args.network == "mlp" or args.position_table
 
 
-def family_of(pair: str) -> Family:
-    families: dict[str, type[Family]] = {"arm": Arm, "ant": Ant}
-    if not (match := re.fullmatch(rf"(arm|ant)([1-9]\d*)(?:-({'|'.join(VARIANTS)}))?/(.*)", pair)):
-        raise UserError(
-            f"unknown pair '{pair}': give a suite ({', '.join(SUITES)}), or pairs such as arm4/reach or "
-            f"ant5-missing/touch, whose variants are {', '.join(VARIANTS)}"
-        )
-    family, size, variant, task = families[match[1]], int(match[2]), match[3], match[4]
-    if size not in (sizes := family.sizes[variant == "missing" :]) or task not in family.tasks:
-        raise UserError(f"no pair {pair}: its size must be {sizes[0]} to {sizes[-1]}, its task in {[*family.tasks]}")
-    return family(size, variant, task)
+def checked(args: Args) -> Args:
+    check_bounds(args)
+    if args.width % args.num_heads:
+        raise UserError("--width must be a multiple of --num-heads")
+    if args.batch_size % process_count():
+        raise UserError("--batch-size must be a multiple of the number of processes")
+    if args.eval_only and process_count() > 1:
+        raise UserError("--eval-only takes one process: start it without torchrun")
+    return args
 
 
-# ---- Episodes, and the files that hold them ----
+# ---- Files of episodes: the cache of recordings, and the user's own ----
 
-TRAIN_STREAM, EVAL_STREAM, RANDOM_STREAM = 0, 1, 2
-MEASURES = ("normalized_distance", "success_rate", "episodic_return", "episodic_length")
 ROWS = ("time", "qpos", "qvel", "act", "ctrl", "goals")  # the arrays of a file that have a row for each state
 KEYS = re.compile("|".join([*ROWS, "xml", "assets/.+", "goal_(sites|radii|axes|origins)", "horizon"]))
-Policy = Callable[[Scene], np.ndarray]
-Hook = Callable[[], None]
-
-
-class Episode(NamedTuple):
-    """T steps take T + 1 rows."""
-
-    states: np.ndarray  # [T + 1, S]
-    actions: np.ndarray  # [T + 1, A]: what to do in each state
-    goals: np.ndarray  # [T + 1, G, 3]
-    distances: np.ndarray  # [T + 1, G]
-
-    @classmethod
-    def joined(cls, episodes: Sequence["Episode"]) -> "Episode":
-        return cls(*map(np.concatenate, zip(*episodes, strict=True)))
-
-    def fingerprint(self) -> bytes:
-        """Without the distances, whose last digits depend on MuJoCo's build."""
-        return hashlib.sha256(self.states.tobytes() + self.actions.tobytes() + self.goals.tobytes()).digest()
-
-
-def body_of(pair: str) -> str:
-    return pair.rpartition("/")[0] or pair
-
-
-def task_of(pair: str) -> str:
-    return pair.rpartition("/")[2]
-
-
-def split_of(pair: str, trained: list[str]) -> str:
-    if pair in trained:
-        return "seen"
-    if body_of(pair) in map(body_of, trained):
-        return "new_task"
-    return "new_body" if task_of(pair) in map(task_of, trained) else "new_both"
-
-
-@dataclass
-class Pair:
-    """A body with a task."""
-
-    name: str
-    robot: Robot
-    radii: np.ndarray  # [G]; an episode succeeds, and ends, when every goal is this near
-    substeps: int
-    horizon: int
-    tests: list[Episode] = field(default_factory=list)  # never trained on
-    lessons: list[Episode] = field(default_factory=list)
-
-    def play(
-        self,
-        states: np.ndarray,
-        goals: np.ndarray,
-        policy: Policy,
-        disturb: Callable[[np.ndarray], np.ndarray] = lambda actions: actions,
-    ) -> list[Episode]:
-        """An episode from each state, all at once."""
-        live, rows = np.arange(len(states)), defaultdict(list)
-        while len(live):
-            scene = self.robot.observe(states, goals[live])
-            actions, distances = policy(scene), scene.distances
-            for number, *row in zip(live, states, actions, goals[live], distances, strict=True):
-                rows[number].append(row)
-            solved = (distances <= self.radii).all(1) & bool(len(self.radii))
-            going = ~solved & (len(rows[live[0]]) <= self.horizon)
-            live, states = live[going], self.robot.step(states[going], disturb(actions[going]), self.substeps)
-        return [Episode(*map(np.stack, zip(*episode, strict=True))) for episode in rows.values()]
-
-    def attempt(self, policy: Policy) -> list[Episode]:
-        """The tests, from their own starts and goals. With no goal to score, only the first, for the video."""
-        tests = self.tests if len(self.radii) else self.tests[:1]
-        starts, goals = np.stack([test.states[0] for test in tests]), np.stack([test.goals[0] for test in tests])
-        return self.play(starts, goals, policy)
-
-    def outcomes(self, episodes: Sequence[Episode]) -> Arrays:
-        """[episodes] for each measure. The reward is minus the mean distance from the goals."""
-        usual_gap = np.mean([episode.distances[0] for episode in episodes], axis=0).sum() - self.radii.sum()
-        rows = []
-        for episode in episodes:
-            gaps = (episode.distances[: self.horizon + 1] - self.radii).clip(0).sum(1)
-            end = len(gaps) - 1 if gaps.all() else gaps.argmin()
-            total = -episode.distances[1 : end + 1].mean(1).sum()
-            rows.append((gaps[end] / max(usual_gap, self.radii.sum()), not gaps[end], total, end))
-        return dict(zip(MEASURES, np.array(rows).T, strict=True))
-
-    @cached_property
-    def references(self) -> dict[str, Arrays]:
-        """The outcomes of the tests as they were recorded, and under random actions."""
-        rng = np.random.default_rng([zlib.crc32(self.name.encode()), RANDOM_STREAM])
-        played = self.attempt(lambda scene: rng.uniform(-1, 1, (len(scene.sites), self.robot.model.nu)))
-        return dict(expert=self.outcomes(self.tests), random=self.outcomes(played))
-
-
-def record(name: str, transitions: int, args: Args) -> bytes:
-    """A built-in expert's file: the tests without noise, then enough noisy episodes to train on."""
-    import mujoco
-
-    family = family_of(name)
-    xml, sites = family.xml(), family.tasks[family.task]
-    task: dict[str, Any] = dict(goal_sites=sites, goal_axes=[[1, 1, 0]] * len(sites))
-    task["goal_origins"] = ["ball" if family.task == "touch" else ""] * len(sites)
-    robot = Robot(mujoco.MjModel.from_xml_string(xml), **task)
-    pair = Pair(name, robot, np.full(len(sites), family.radius), family.substeps, family.horizon)
-    expert, seed = partial(family.expert, robot), zlib.crc32(name.encode())
-    rng = np.random.default_rng([seed, EVAL_STREAM])
-    episodes = pair.play(*family.draw(robot, args.num_eval_episodes, rng), expert)
-    rng = np.random.default_rng([seed, TRAIN_STREAM])
-    while transitions > 0:
-        noisy = pair.play(*family.draw(robot, 16, rng), expert, lambda actions: rng.normal(actions, args.expert_noise))
-        episodes, transitions = episodes + noisy, transitions - sum(len(episode.states) for episode in noisy)
-    rows = Episode.joined(episodes)
-    clock, qpos, qvel, _ = np.split(rows.states, robot.state_sizes, axis=1)
-    arrays: dict[str, Any] = dict(xml=xml, time=clock[:, 0], qpos=qpos, qvel=qvel, ctrl=robot.to_ctrl(rows.actions))
-    np.savez(content := io.BytesIO(), **arrays, **task, goals=rows.goals, goal_radii=pair.radii, horizon=pair.horizon)
-    return content.getvalue()
+# From the checksum of a recipe, to that of the first one that made the same recordings, whose file names still hold.
+SAME_RECIPES = {0xD03AB2B8: 0x83FB5EA5, 0x42E31A41: 0xA7AF5E86}  # arms, ants
 
 
 @cache
 def recipe_of(family: Any) -> str:
     """All the code that a recording depends on, so that a copy of this script with other experts gets its own."""
-    parts: list[Any] = [family, Family, Robot, Pair.play, record, shrink, cross, at_rest]
-    return str([*map(inspect.getsource, parts), WORLD, Args.clock_hz, importlib.metadata.version("mujoco")])
+    parts: list[Any] = [*family.__mro__[:-1], Robot, Pair.play, record, shrink, cross, at_rest]
+    return str([*map(inspect.getsource, parts), WORLD])
 
 
 def recording(name: str, transitions: int, args: Args) -> Path:
     """The cached file."""
     family: Any = type(family_of(name))
-    recipe = [recipe_of(family), args.num_eval_episodes, args.expert_noise]
+    code = zlib.crc32(recipe_of(family).encode())
+    # The checksum goes on over the rest. Its punctuation is arbitrary, but existing files are named by it.
+    rest = rf"{importlib.metadata.version('mujoco')}\']', {args.num_eval_episodes}, {args.expert_noise}]"
     folder = Path(args.cache_dir or os.environ.get("SOLORL_CACHE") or "~/.cache/solorl", "experts").expanduser()
-    path = folder / f"{name}-{transitions}-{zlib.crc32(str(recipe).encode()):08x}.npz"
+    path = folder / f"{name}-{transitions}-{zlib.crc32(rest.encode(), SAME_RECIPES.get(code, code)):08x}.npz"
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -864,8 +1581,8 @@ def parse_pair(name: str, arrays: Arrays) -> tuple[Pair, list[Episode]]:
     robot = Robot(model, sites, column("goal_axes", len(sites), 3, default=1), origins)
     rows = len(clock := column("time", -1))
     actions = (column("ctrl", rows, model.nu) - robot.ctrl_middle) / robot.ctrl_reach
-    for number in np.flatnonzero((np.abs(actions) > 1).any(0) & ~model.actuator_ctrllimited.astype(bool)):
-        raise UserError(f"ctrl is beyond -1 to 1 for actuator {number}, which has no ctrlrange: give it one")
+    if (beyond := (np.abs(actions) > 1).any(0) & ~model.actuator_ctrllimited.astype(bool)).any():
+        raise UserError(f"ctrl is beyond -1 to 1 for actuator {beyond.argmax()}, which has no ctrlrange: give it one")
     parts = (column(key, rows, size) for key, size in dict(qpos=model.nq, qvel=model.nv, act=model.na).items())
     states, goals = np.column_stack([clock, *parts]), column("goals", rows, len(sites), 3)
 
@@ -957,14 +1674,16 @@ def load_pairs(args: Args) -> list[Pair]:
         except ValueError as error:
             raise UserError(str(error)) from error
         files = {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
-        for name in (name for name in unseen if name not in files):
-            raise UserError(f"{folder} has no pair {name}: give --test-pairs some of {', '.join(files)}")
+        if missing := set(unseen) - files.keys():
+            raise UserError(f"{folder} has no pair {min(missing)}: give --test-pairs some of {', '.join(files)}")
         seen = [name for name in files if name not in unseen]
     else:
         unseen = [pair for name in unseen for pair in (chain(*SUITES[name]) if name in SUITES else [name])]
-        for name in (name for name in unseen if name in seen and not args.eval_only):
-            raise UserError(f"{name} is both trained on and held out: take it out of --env-id or --test-pairs")
+        if (both := set(seen) & set(unseen)) and not args.eval_only:
+            raise UserError(f"{min(both)} is both trained on and held out: take it out of --env-id or --test-pairs")
         rows = {name: args.transitions * (name in seen and not args.eval_only) for name in seen + unseen}
+        # Each row will take a token at the least, and recording too many would take days before it failed.
+        require_memory(sum(rows.values()) * FEATURES[args.goals], "--transitions", torch.device("cpu"))
         files = {name: recording(name, count, args) for name, count in rows.items()}
     if not (seen or args.eval_only):
         raise UserError("no pair is left to train on: name one in --env-id, or hold fewer out with --test-pairs")
@@ -972,127 +1691,25 @@ def load_pairs(args: Args) -> list[Pair]:
     sources = {
         episode.fingerprint(): pair.name for pair in pairs if pair.lessons for episode in pair.tests + pair.lessons
     }
-    for pair in (pair for pair in pairs if not pair.lessons):
-        for source in filter(None, (sources.get(test.fingerprint()) for test in pair.tests)):
-            raise UserError(f"{pair.name} is held out, but shares episodes with {source}: remove them from one")
+    for pair in pairs:
+        if not pair.lessons and (shared := sources.keys() & map(Episode.fingerprint, pair.tests)):
+            raise UserError(
+                f"{pair.name} is held out, but shares episodes with {sources[min(shared)]}: drop them from one"
+            )
     return pairs
 
 
-class Batch(NamedTuple):
-    tokens: Tensor  # [B, L, F]; padding may hold anything
-    real: Tensor  # [B, L]; false for padding
-    actions: Tensor  # [B, L]
-    acts: Tensor  # [B, L]; true for the actuators' tokens
-
-
-class Dataset:
-    """All rows, without padding, from those with the fewest tokens to those with the most."""
-
-    GROUPS = 2
-
-    def __init__(self, tokens: Tensor, actions: Tensor, sizes: list[tuple[int, int]], batch_size: int) -> None:
-        """The tokens of all rows, [N, F], and an action for each, [N]. A row's sizes are its tokens and actuators."""
-        self.tokens, self.actions, self.rows, self.batch_size = tokens, actions, len(sizes), batch_size
-        self.lengths, self.actuators = torch.tensor(sizes, device=tokens.device).T
-        self.starts, self.host_lengths = self.lengths.cumsum(0) - self.lengths, [length for length, _ in sizes]
-
-    def sample(self, rank: int = 0, processes: int = 1) -> list[Batch]:
-        """Uniform rows, in groups that are each padded only to their own longest.
-
-        Row i of a batch comes from the i-th equal slice of the data, so the groups have the same shapes every time.
-        """
-        device, size, batches = self.tokens.device, self.batch_size, []
-        draws = torch.arange(size, device=device) * self.rows + torch.randint(self.rows, (size,), device=device)
-        last = rank - processes
-        for rows in (draws // size)[rank::processes, None].chunk(self.GROUPS):
-            last += len(rows) * processes
-            places = torch.arange(self.host_lengths[((last + 1) * self.rows - 1) // size], device=device)
-            index = (self.starts[rows] + places).clamp(max=len(self.tokens) - 1)
-            real, acts = places < self.lengths[rows], places < self.actuators[rows]
-            batches.append(Batch(self.tokens[index], real, self.actions[index], acts))
-        return batches
-
-
-def tokenize_lessons(pairs: list[Pair], args: Args, device: torch.device) -> Dataset:
-    tokenizers = [Tokenizer(pair.robot, args) for pair in pairs]
-    counts = [min(args.transitions, sum(len(lesson.states) for lesson in pair.lessons)) for pair in pairs]
-    total = sum(count * tokenizer.length for count, tokenizer in zip(counts, tokenizers, strict=True))
-    require_memory(total * (FEATURES[args.goals] + 1), "--transitions", device)
-    tokens, labels, sizes, end = torch.empty(total, FEATURES[args.goals]), torch.zeros(total), [], 0
-    for pair, tokenizer, count in sorted(zip(pairs, tokenizers, counts, strict=True), key=lambda x: x[1].length):
-        states, actions, goals, _ = Episode.joined(pair.lessons)
-        for rows in np.array_split(np.arange(count), math.ceil(count / 1024)):  # bounds the memory in between
-            span = slice(end, end := end + len(rows) * tokenizer.length)
-            tokens[span] = torch.from_numpy(tokenizer(pair.robot.observe(states[rows], goals[rows]))).flatten(0, 1)
-            labels[span].view(len(rows), -1)[:, : actions.shape[1]] = torch.from_numpy(actions[rows])
-        sizes += [(tokenizer.length, actions.shape[1])] * count
-    return Dataset(tokens.to(device), labels.to(device), sizes, args.batch_size)
-
-
 def require_memory(floats: float, flags: str, device: torch.device) -> None:
-    if device.type != "meta" and (needed := 4 * floats) > (free := free_bytes(device)):
+    if (needed := 4 * floats) > (free := free_bytes(device)):
         raise UserError(f"these settings need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free: lower {flags}")
 
 
-# ---- Networks ----
-# Both take tokens, [B, L, F], that are zero where `real`, [B, L], is false, and give a number for each, [B, L].
+# ---- Files of weights, which carry their own settings ----
 
-
-class Layer(nn.Module):
-    """Self-attention and a feed-forward layer, each followed by its norm."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.heads, width, hidden = args.num_heads, args.width, args.feedforward_width
-        self.project, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.widen, self.narrow = nn.Linear(width, hidden), nn.Linear(hidden, width)
-        self.attention_norm, self.feedforward_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-
-    def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        query, key, value = self.project(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # [B, H, L, D]
-        # Only keys are masked, and every row has a real one, so no softmax is empty.
-        # On sequences this short, the plain formula is quicker than torch's fused attention.
-        logits = (query @ key.mT / math.sqrt(key.shape[-1])).where(real[:, None, None], -math.inf)
-        x = self.attention_norm(x + self.merge((logits.softmax(-1) @ value).transpose(1, 2).flatten(2)))
-        return self.feedforward_norm(x + self.narrow(self.widen(x).relu()))
-
-
-class Transformer(nn.Module):
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.embed = nn.Linear(FEATURES[args.goals], args.width)
-        self.positions = nn.Parameter(torch.randn(args.max_tokens, args.width)) if args.position_table else None
-        self.layers = nn.ModuleList(Layer(args) for _ in range(args.num_layers))
-        self.head = nn.Linear(args.width + FEATURES[args.goals], 1)
-
-    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
-        x = self.embed(tokens)
-        if self.positions is not None:
-            x = x + F.pad(self.positions, (0, 0, 0, x.shape[1] - len(self.positions)))
-        for layer in self.layers:
-            x = layer(x, real)
-        return self.head(torch.cat([x, tokens], dim=-1)).squeeze(-1)
-
-
-class MLP(nn.Module):
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.places, inputs, width = args.max_tokens, args.max_tokens * FEATURES[args.goals], args.mlp_width
-        self.layers = nn.Sequential(
-            nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, self.places)
-        )
-
-    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
-        spare = self.places - tokens.shape[1]
-        return F.pad(self.layers(F.pad(tokens, (0, 0, 0, spare)).flatten(1)), (0, -spare))
-
-
-def cloning_loss(predicted: Tensor, batch: Batch) -> Tensor:
-    """[B]: half the squared error, averaged over each row's actuators."""
-    return (predicted - batch.actions).where(batch.acts, 0).square().sum(1) / (2 * batch.acts.sum(1))
-
-
-# ---- The policy ----
+# They carry every setting but these, so one that is added to `Args` reaches `load_policy` too.
+NOT_CARRIED = MAY_CHANGE | {"preset", "exp_name", "seed", "env_id", "test_pairs", "data_dir", "transitions"}
+NOT_CARRIED |= {"expert_noise", "min_expert_success", "eval_every", "num_eval_episodes", "policy_average"}
+NOT_CARRIED |= {"total_timesteps", "init_from", "batch_size", "learning_rate", "warmup", "grad_clip", "log_every"}
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -1104,59 +1721,49 @@ def from_tensor(tensor: Tensor) -> Any:
     return json.loads(bytes(tensor.tolist()))
 
 
-class Agent(nn.Module):
-    """Its state holds the settings of the network, the normaliser, the weights, and the pairs that they have seen."""
+def design_of(args: Args) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in (*DESIGN, *vars(args)) if name not in NOT_CARRIED}
 
-    design: Tensor
-    trained_pairs: Tensor
-    mean: Tensor
-    deviation: Tensor
 
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.args, self.network = args, (MLP if args.network == "mlp" else Transformer)(args)
-        self.average = copy.deepcopy(self.network).requires_grad_(False)
-        self.register_buffer("design", as_tensor({name: getattr(args, name) for name in DESIGN}))
-        self.register_buffer("trained_pairs", as_tensor([]))
-        self.register_buffer("mean", torch.zeros(FEATURES[args.goals]))
-        self.register_buffer("deviation", torch.ones(FEATURES[args.goals]))
+def earlier_values() -> dict[str, Any]:
+    """For each setting, what behaves as the script did before it was added."""
+    return {field.name: field.metadata.get("before", vars(Args())[field.name]) for field in dataclasses.fields(Args)}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        self.trained_pairs = torch.empty_like(state["trained_pairs"], device=self.mean.device)  # of any length
-        self.load_state_dict(state)
 
-    def fit_normalizer(self, tokens: Tensor) -> None:
-        """The floor keeps a feature that hardly varies in the data from swamping the others on a new body."""
-        self.mean, self.deviation = tokens.mean(0), tokens.std(0, correction=0).clamp(min=0.3)
+def read_weights(source: str | Path) -> tuple[dict[str, Tensor], Path]:
+    state, path = load_saved(Path(source))
+    if "design" not in state.get("agent", ()):
+        raise UserError(f"{source} holds no weights of this script: give a run directory, or its best.pt")
+    return state["agent"], path
 
-    def predict(self, network: nn.Module, tokens: Tensor, real: Tensor) -> Tensor:
-        return network(((tokens - self.mean) / self.deviation).where(real[..., None], 0), real).tanh()
 
-    def forward(self, batches: list[Batch]) -> Tensor:
-        """The loss."""
-        losses = [cloning_loss(self.predict(self.network, batch.tokens, batch.real), batch) for batch in batches]
-        return torch.cat(losses).mean()
+def design_in(weights: dict[str, Tensor], path: Path) -> dict[str, Any]:
+    """Those of a file's settings that this script has too."""
+    design, defaults = from_tensor(weights["design"]), vars(Args())
+    for name in sorted(design.keys() - defaults.keys()):
+        print(f"note: {path} was trained with {flag(name)} {design.pop(name)}, which this script lacks and ignores")
+    tuples = {name for name in design if isinstance(defaults[name], tuple) and design[name] is not None}
+    return design | {name: tuple(design[name]) for name in tuples}
 
-    @torch.inference_mode()
-    def act(self, tokenizer: Tokenizer, scene: Scene) -> np.ndarray:
-        """[N, A]"""
-        tokens = torch.from_numpy(tokenizer(scene)).to(self.mean.device)
-        actions = self.predict(self.average, tokens, tokens.new_ones(tokens.shape[:2], dtype=torch.bool))
-        return actions[:, : tokenizer.robot.model.nu].numpy(force=True)
+
+def start_from(agent: Agent, source: str) -> None:
+    """Training goes on from the averaged weights, since those are the ones that were scored."""
+    saved, path = read_weights(source)
+    saved |= {name.replace("average", "network", 1): saved[name] for name in saved if name.startswith("average.")}
+    agent.trained_pairs = saved["trained_pairs"]  # of any length
+    adopt_weights(agent, saved | {"design": agent.design}, path)
 
 
 def load_agent(path: str | Path) -> Agent:
     """From any file of weights that a run wrote, or from its directory."""
-    state, paths = dict[str, Any](), [Path(path, name) for name in CHECKPOINTS] if Path(path).is_dir() else [Path(path)]
-    try:
-        load_first_whole([file for file in paths if file.exists()], state.update)
-        with torch.random.fork_rng(devices=[]):
-            agent = Agent(Args(**from_tensor(state["agent"]["design"])))
-        agent.restore(state["agent"])
-    except (UserError, KeyError, TypeError, RuntimeError) as error:
-        if "newer format" in str(error):
-            raise
-        raise UserError(f"{path} holds no weights of this script: give a run directory, or its best.pt") from error
+    weights, path = read_weights(path)
+    design = design_in(weights, path)
+    args = Args(**earlier_values() | design | dict(device="cpu"))
+    for name in sorted(design_of(args).keys() - design.keys()):
+        print(f"note: {path} is older than {flag(name)}, which is taken to have been {getattr(args, name)}")
+    with torch.random.fork_rng(devices=[]):
+        agent = Agent(args)
+    agent.restore(weights)
     return agent
 
 
@@ -1174,205 +1781,6 @@ def load_policy(path: str | Path, model: Any, **task: Any) -> Callable[..., np.n
     return policy
 
 
-# ---- Run bookkeeping: the same text in every script ----
-
-FORMAT = 1
-MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
-
-
-def set_up_torch(args: Args) -> torch.device:
-    if args.seed >= 2**63 or args.threads >= 2**15:
-        raise UserError("--seed must be below 2 ** 63, and --threads below 2 ** 15")
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    try:
-        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=name)).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
-        raise UserError(f"device {name} does not work here{fix}") from error
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
-    torch.set_float32_matmul_precision("high" if args.compile and name.startswith("cuda") else "highest")  # TF32
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    return torch.device(name)
-
-
-def require_finite(**values: Tensor | float) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
-            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
-
-
-def stored_settings(run_dir: str | None) -> dict[str, Any]:
-    if not run_dir or not (path := Path(run_dir, "args.json")).exists():
-        return {}
-    with suppress(ValueError, AttributeError):
-        if (settings := json.loads(path.read_bytes())).keys() == vars(Args()).keys():
-            return settings
-    raise UserError(f"{path} is damaged or from another script: restore it, or use another --run-dir")
-
-
-def check_settings(args: Args, free: set[str]) -> None:
-    old, new = stored_settings(args.run_dir), vars(args)
-    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
-    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
-        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
-
-
-def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
-    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
-        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
-        content = buffer.getvalue()
-    path.parent.mkdir(exist_ok=True)
-    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    if backup and path.exists():
-        path.replace(backup)
-    partial_path.replace(path)
-
-
-def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
-    for path in paths:
-        try:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-                if archive.testzip():
-                    raise zipfile.BadZipFile("wrong checksum")
-            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] <= FORMAT:
-                restore(state)
-                return path
-        except Exception as error:  # damage can show as nearly any exception
-            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-        else:
-            raise UserError(f"{path} has the newer format {state['format']}: update this script")
-    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
-
-
-class Run:
-    """The run directory: its lock, logs and checkpoints."""
-
-    def __init__(self, args: Args, learner: Any) -> None:
-        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
-        self.started, self.seconds = time.monotonic(), dict[str, float]()
-        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir = Path(args.run_dir or Path(args.work_dir, name))
-
-    @contextmanager
-    def open(self) -> Iterator["Run"]:
-        """Claims the directory, and restores the learner from its checkpoint, if any."""
-        try:
-            with ExitStack() as stack:
-                self.make_directory()
-                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
-                self.resume()
-                print(f"run directory: {self.dir}", flush=True)
-                if not self.learner.finished:
-                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
-                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
-                        stack.callback(signal.signal, number, previous)
-                    self.open_logs(stack)
-                    self.safe_point()
-                yield self
-        except Timeout:
-            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
-        except OSError as error:
-            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
-
-    def make_directory(self) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
-        except FileExistsError:
-            if self.args.run_dir or not self.dir.exists():
-                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
-            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
-            self.make_directory()
-
-    def resume(self) -> None:
-        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
-        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
-        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
-        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
-            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
-        if found:
-            if load_first_whole(found, self.restore) != found[0]:
-                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
-            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.learner.load_state_dict(state, self.dir)
-        self.log_bytes, self.started = state["log_bytes"], time.monotonic() - state["elapsed"]
-        self.seconds = state["seconds"]
-
-    def open_logs(self, stack: ExitStack) -> None:
-        args, step = self.args, self.learner.step
-        write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
-        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
-        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
-        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
-        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
-        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
-        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
-        with suppress(OSError):
-            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
-            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
-            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
-        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
-        if args.track:
-            import wandb
-
-            if not (id_file := self.dir / "wandb_id").exists():
-                write_atomically(id_file, secrets.token_hex(8).encode())
-            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
-            self.wandb = stack.enter_context(
-                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
-            )
-            self.wandb.define_metric("*", step_metric="global_step")
-
-    def log(self, values: dict[str, float]) -> None:
-        step, seconds = self.learner.step, time.monotonic() - self.started
-        values = values | {"charts/SPS": step / seconds} | self.seconds
-        self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
-        self.log_file.flush()
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, step)
-        if self.args.track:
-            self.wandb.log(values | {"global_step": step})
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
-
-    def keep_weights(self, name: str) -> None:
-        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
-
-    def safe_point(self) -> None:
-        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
-        self.bar.update(self.learner.step - self.bar.n)
-        stop_signal = self.stop_signal
-        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
-            require_finite(**self.learner.agent.state_dict())
-            os.fsync(self.log_file.fileno())
-            self.writer.flush()
-            state = dict(log_bytes=os.fstat(self.log_file.fileno()).st_size, seconds=self.seconds)
-            state |= dict(elapsed=time.monotonic() - self.started, **self.learner.state_dict(self.dir))
-            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
-            self.learner.prune(self.dir)
-            self.saved_at = time.monotonic()
-        if stop_signal:
-            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
-            sys.exit(128 + stop_signal)
-
-
 # ---- Several processes, under torchrun ----
 # The first owns the run directory and evaluates. The others only take their share of each update.
 
@@ -1381,15 +1789,18 @@ def process_count() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def claim_gpu() -> torch.device:
+    """Makes this process's own GPU the one that a plain "cuda" stands for."""
+    if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+        raise UserError("there are more processes than GPUs: lower --nproc-per-node, or use --device cpu")
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    return device
+
+
 class Team:
     def __init__(self, device: torch.device) -> None:
         self.size, self.rank = process_count(), int(os.environ.get("RANK", "0")) if process_count() > 1 else 0
-        self.device = device
-        if self.size > 1 and device.type == "cuda":
-            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
-                raise UserError("there are more processes than GPUs: lower --nproc-per-node, or use --device cpu")
-            torch.cuda.set_device(self.device)
+        self.device = claim_gpu() if self.size > 1 and device.type == "cuda" else device
 
     @contextmanager
     def assembled(self) -> Iterator[None]:
@@ -1421,131 +1832,30 @@ class Team:
                 raise UserError(f"the replicas' weights differ by {gap:.1e}: give all the same device type, and resume")
 
 
-# ---- Training ----
-
-MAY_CHANGE |= {"cache_dir"}
-SPLITS = ("seen", "new_body", "new_task", "new_both")
-POLICIES = ("eval", "expert", "random")  # as tags begin; the first is the learner
-
-
-class Learner:
-    """All that changes during training, and so all that a checkpoint holds."""
-
-    RECORDS = ("step", "eval_due", "score", "best")
-
-    def __init__(self, args: Args, team: Team, pairs: list[Pair], dataset: Dataset) -> None:
-        self.args, self.team, self.pairs, self.dataset = args, team, pairs, dataset
-        self.checksums = {pair.name: Episode.joined(pair.tests + pair.lessons).fingerprint() for pair in pairs}
-        self.step, self.eval_due, self.score, self.best = 0, bool(args.init_from), dict[str, float](), -math.inf
-        self.agent = Agent(args)
-        if args.init_from and not (args.run_dir and any(Path(args.run_dir, name).exists() for name in CHECKPOINTS)):
-            self.agent.restore(load_agent(args.init_from).state_dict())
-            self.agent.network.load_state_dict(self.agent.average.state_dict())
-        elif args.normalize:
-            self.agent.fit_normalizer(self.dataset.tokens)
-        trained = from_tensor(self.agent.trained_pairs) + [pair.name for pair in pairs if pair.lessons]
-        self.agent.trained_pairs = as_tensor(trained)
-        self.agent.to(team.device)
-        self.weights = list(self.agent.network.parameters())
-        self.optimizer = torch.optim.Adam(self.weights, args.learning_rate, fused=team.device.type != "meta")
-        self.loss: Any = self.agent
-        if team.size > 1:
-            self.loss = nn.parallel.DistributedDataParallel(self.agent, broadcast_buffers=False)
-        if args.compile:
-            self.loss = torch.compile(self.loss, mode="reduce-overhead", fullgraph=team.size == 1)
-
-    def update(self) -> Tensor:
-        args, self.step = self.args, self.step + 1
-        if args.compile:
-            torch.compiler.cudagraph_mark_step_begin()
-        (loss := self.loss(self.dataset.sample(self.team.rank, self.team.size))).backward()
-        nn.utils.clip_grad_value_(self.weights, args.grad_clip, foreach=self.team.device.type != "meta")
-        self.optimizer.param_groups[0]["lr"] = args.learning_rate * min(1, self.step / max(1, args.warmup))
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        with torch.no_grad():
-            rate = max(1 / args.policy_average, 10 / (self.step + 9))  # a young average soon forgets its start
-            torch._foreach_lerp_(list(self.agent.average.parameters()), list[Tensor](self.weights), rate)
-        if self.log_due:
-            self.team.require_agreement(self.agent.network)
-            return self.team.mean(loss.detach())
-        return loss.detach()
-
-    @property
-    def log_due(self) -> bool:
-        return self.step % self.args.log_every == 0 or self.step == self.args.total_timesteps
-
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.args.total_timesteps and not self.eval_due
-
-    def state_dict(self, run_dir: Path) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.RECORDS} | dict(
-            agent=self.agent.state_dict(),
-            optimizer=self.optimizer.state_dict(),
-            checksums=self.checksums,
-            rng=torch.get_rng_state(),
-            cuda_rng=torch.cuda.get_rng_state(self.team.device) if self.team.device.type == "cuda" else None,
-        )
-
-    def prune(self, run_dir: Path) -> None:
-        """The checkpoint has no other files."""
-
-    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        for name, _ in sorted(state["checksums"].items() ^ self.checksums.items()):
-            raise ValueError(f"{name} in {self.args.data_dir or 'the cache'} has changed since the run began")
-        vars(self).update({name: state[name] for name in self.RECORDS})
-        self.agent.restore(state["agent"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        torch.set_rng_state(state["rng"])
-        if self.team.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"], self.team.device)
+def assist(learner: Learner) -> None:
+    """The life of every process but the first, which says when to stop so that it can save before."""
+    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+        signal.signal(number, signal.SIG_IGN)
+    if state := learner.team.share():
+        learner.load_state_dict(torch.load(io.BytesIO(state), "cpu", weights_only=True), Path())
+        while learner.team.share():
+            learner.update()
 
 
-def make_learner(args: Args, team: Team) -> Learner:
-    width = args.mlp_width if args.network == "mlp" else args.num_layers * (args.width + args.feedforward_width)
-    require_memory(args.batch_size * 100 * width + 8 * width**2, "--batch-size or the widths", team.device)
-    pairs = load_pairs(args)
-    return Learner(args, team, pairs, tokenize_lessons([pair for pair in pairs if pair.lessons], args, team.device))
-
-
-def examine(agent: Agent, pair: Pair, each_step: Hook) -> tuple[dict[str, Arrays], Episode]:
-    """Each policy's outcomes on the pair's tests, and an episode of the learner's to show."""
-    tokenizer = Tokenizer(pair.robot, agent.args)
-
-    def learned(scene: Scene) -> np.ndarray:
-        each_step()
-        return agent.act(tokenizer, scene)
-
-    errors = [np.square(learned(pair.robot.observe(test.states, test.goals)) - test.actions) for test in pair.tests]
-    played, imitation = pair.attempt(learned), dict(action_error=np.concatenate(errors))
-    if not len(pair.radii):  # without goals, there is no reward to score it by
-        return dict(eval=imitation), played[0]
-    return dict(eval=pair.outcomes(played) | imitation) | pair.references, played[0]
-
-
-def evaluate(agent: Agent, pairs: list[Pair], video: Path | None, each_step: Hook = lambda: None) -> dict[str, float]:
-    """Scores by pair, and their means over each split and over each family's seen bodies."""
-    means, returns, shown = defaultdict(list), [], {}
-    for pair in pairs:
-        outcomes, episode = examine(agent, pair, each_step)
-        shown[body_of(pair.name)], split = (pair, episode), split_of(pair.name, from_tensor(agent.trained_pairs))
-        groups = [f"_pairs/{pair.name}", f"_{split}"]
-        if split == "seen":
-            groups[1:] = ["", f"_seen_{re.split(r'[0-9/]', pair.name)[0]}"]
-            returns += [*outcomes["eval"].get("episodic_return", [])]
-        for policy, group in product(outcomes, groups):
-            for measure, values in outcomes[policy].items():
-                means[f"{policy}{group}/{measure}"].append(values.mean())
-    if returns:
-        means |= {"eval/episodic_return_std": [np.std(returns)], "eval/episodic_return_max": [max(returns)]}
+@contextmanager
+def leading(learner: Learner) -> Iterator[Run]:
+    """Opens the run, and gives the other processes the state that it starts from."""
     try:
-        if video:
-            write_video(video, grid([film(pair, episode, each_step) for pair, episode in shown.values()]), fps=20)
-    except OSError:
-        each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
-        raise
-    return {tag: float(np.mean(values)) for tag, values in means.items()}
+        with Run(learner.args, learner).open() as run:
+            torch.save(learner.state_dict(run.dir), state := io.BytesIO())
+            learner.team.share(state.getvalue())
+            yield run
+    finally:
+        with suppress(RuntimeError):  # they may have gone already
+            learner.team.share(False)
+
+
+# ---- Films and tables ----
 
 
 def film(pair: Pair, episode: Episode, each_step: Hook) -> list[np.ndarray]:
@@ -1605,7 +1915,14 @@ def print_table(agent: Agent, pairs: list[Pair], score: dict[str, float]) -> Non
         print(title.ljust(width) + layout.format(*cells, score[f"eval{group}/action_error"]).replace("nan", "  -"))
 
 
+# ---- This script's runs: starting and evaluating ----
+
+
 def set_up(args: Args) -> torch.device:
+    kind = args.device.partition(":")[0]
+    if process_count() > 1 and kind in ("auto", "cuda") and torch.cuda.is_available():
+        claim_gpu()  # before anything touches a GPU
+        args.device = kind  # or checkpoints and evaluations would use the numbered one in every process
     device = set_up_torch(args)
     try:
         if args.capture_video:
@@ -1615,106 +1932,36 @@ def set_up(args: Args) -> torch.device:
     return device
 
 
+def make_learner(args: Args, team: Team) -> Learner:
+    pairs = load_pairs(args)
+    return Learner(args, team, pairs, tokenize_lessons([pair for pair in pairs if pair.lessons], args, team.device))
+
+
+def announce(learner: Learner) -> None:
+    args, team, dataset = learner.args, learner.team, learner.dataset
+    processes = f", {team.size} processes" if team.size > 1 else ""
+    print(f"{args.env_id}, preset {args.preset}, seed {args.seed}, device {team.device}{processes}")
+    print(f"{sum(weight.numel() for weight in learner.weights):,} parameters")
+    print(f"data: {dataset.rows:,} rows, {dataset.tokens.nbytes / 1e9:.2f} GB")
+
+
 def evaluate_saved(args: Args) -> dict[str, float]:
-    run_dir, state = Path(args.run_dir or ""), dict[str, Any]()
+    device, run_dir = set_up(args), Path(args.run_dir or "")
     check_settings(args, free={"num_eval_episodes", "test_pairs", "data_dir"})
-    if args.snapshot and not (run_dir / args.snapshot).is_file():
-        found = ", ".join(str(path.relative_to(run_dir)) for path in sorted(run_dir.rglob("*.pt")))
-        raise UserError(f"{run_dir} has no {args.snapshot}: give --snapshot one of {found}")
-    agent, pairs = Agent(args).to(set_up(args)), load_pairs(args)
-    files = [args.snapshot] if args.snapshot else CHECKPOINTS
-    path = load_first_whole([run_dir / file for file in files], state.update)
+    note_changed_script(run_dir)
+    agent, (state, path) = Agent(args).to(device), load_saved(run_dir, args.snapshot)
     agent.restore(state["agent"])
+    pairs = load_pairs(args)
     score = evaluate(agent, pairs, run_dir / "videos" / f"eval-{state['step']}.mp4" if args.capture_video else None)
     print_table(agent, pairs, score)
     print(f"{describe(state['step'], score)}, from {path}")
     return score
 
 
-def record_evaluation(learner: Learner, run: Run) -> None:
-    video = run.dir / "videos" / f"{learner.step}.mp4" if learner.args.capture_video else None
-    # A signal may interrupt it: the evaluation is then still due after resuming.
-    with run.timing("evaluate"):
-        score = evaluate(learner.agent, learner.pairs, video, run.safe_point)
-    learner.score, learner.eval_due = score, False
-    run.log(score)
-    tqdm.write(describe(learner.step, score))
-    if (merit := score.get("eval/episodic_return", -score["eval/action_error"])) > learner.best:
-        learner.best = merit
-        run.keep_weights("best.pt")
-
-
-def train_step(learner: Learner, run: Run) -> None:
-    args = learner.args
-    with run.timing("update"):
-        learner.team.share(True)
-        loss = learner.update()
-    if learner.log_due:
-        require_finite(loss=loss)
-        run.log({"losses/loss": loss.item()})
-    if args.keep_every and learner.step % args.keep_every == 0:
-        run.keep_weights(f"snapshots/{learner.step}.pt")
-    learner.eval_due = learner.step == args.total_timesteps or learner.step % (args.eval_every or math.inf) == 0
-
-
-def assist(learner: Learner) -> None:
-    """The life of every process but the first, which says when to stop so that it can save before."""
-    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
-        signal.signal(number, signal.SIG_IGN)
-    if state := learner.team.share():
-        learner.load_state_dict(torch.load(io.BytesIO(state), "cpu", weights_only=True), Path())
-        while learner.team.share():
-            learner.update()
-
-
-@contextmanager
-def leading(learner: Learner) -> Iterator[Run]:
-    """Opens the run, and gives the other processes the state that it starts from."""
-    try:
-        with Run(learner.args, learner).open() as run:
-            torch.save(learner.state_dict(run.dir), state := io.BytesIO())
-            learner.team.share(state.getvalue())
-            yield run
-    finally:
-        with suppress(RuntimeError):  # they may have gone already
-            learner.team.share(False)
-
-
-def announce(learner: Learner) -> None:
-    args, team, dataset = learner.args, learner.team, learner.dataset
-    processes = f", {team.size} processes" if team.size > 1 else ""
-    print(f"bc_transformer on {args.env_id}, preset {args.preset}, seed {args.seed}, device {team.device}{processes}")
-    print(f"{sum(weight.numel() for weight in learner.weights):,} parameters")
-    print(f"data: {dataset.rows:,} rows, {dataset.tokens.nbytes / 1e9:.2f} GB")
-
-
-def train(args: Args) -> dict[str, float]:
-    """Train, or resume, and return the last evaluation."""
-    check_settings(args, free={"total_timesteps"})  # before any time is spent on recording
-    with (team := Team(set_up(args))).assembled():
-        start, learner = time.monotonic(), make_learner(args, team)
-        collecting = time.monotonic() - start
-        if team.rank:
-            assist(learner)
-            return {}
-        announce(learner)
-        with leading(learner) as run:
-            run.started -= collecting
-            run.seconds["time/collect"] = run.seconds.get("time/collect", 0) + collecting
-            while not learner.finished:
-                (record_evaluation if learner.eval_due else train_step)(learner, run)
-                run.safe_point()
-    print_table(learner.agent, learner.pairs, learner.score)
-    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
-    return learner.score
-
-
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with short_errors():
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
         (evaluate_saved if args.eval_only else train)(args)
-    except UserError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

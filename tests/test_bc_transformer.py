@@ -11,8 +11,10 @@ import mujoco
 import numpy as np
 import pytest
 import torch
+from edits import edited_copy, load
 from moviepy import VideoFileClip
-from runs import ROOT, assert_same_run, checkpoint, finish, launch, metrics, settings, wait_for_lines
+from runs import ROOT, assert_same_run, checkpoint, contents, finish, launch, metrics, settings, wait_for_lines
+from test_release import release  # noqa: F401 (a fixture)
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
@@ -115,7 +117,7 @@ def test_an_update_warms_up_clips_and_moves_the_average():
 
 
 @pytest.mark.parametrize("flags", DESIGNS)
-def test_the_update_is_one_graph_and_reads_nothing_on_the_host(flags):
+def test_the_update_is_one_graph_and_reads_nothing_on_the_host(flags, fused_on_meta):
     student, _ = learner(flags), torch.compiler.reset()
     batches = student.dataset.sample()
     assert torch.compile(student.agent, backend="eager", fullgraph=True)(batches) == student.agent(batches)
@@ -223,7 +225,9 @@ def test_recording_counts_as_time_and_waits_for_the_settings_to_match():
         ("--network mlp --max-tokens 5", "6 tokens.*--max-tokens"),
         ("--position-table --max-tokens 5", "6 tokens.*--max-tokens"),
         ("--width 15", "--num-heads"),
-        ("--init-from nowhere.pt", "nowhere.pt holds no weights"),
+        ("--init-from nowhere.pt", "no checkpoint at nowhere.pt"),
+        ("--transitions 1e13", "GB is free: lower --transitions"),
+        ("--num-layers 1e9", "--num-layers"),
         ("--data-dir nowhere", "nowhere is not a folder"),
         (f"--cache-dir {os.devnull}/cache", "--cache-dir"),
     ],
@@ -244,7 +248,77 @@ def test_data_is_recorded_once_and_an_expert_that_fails_is_refused(monkeypatch):
         train("--cache-dir other --env-id arm2/reach")
 
 
+def test_an_edited_expert_gets_recordings_of_its_own():
+    class Lazy(bc.Arm):
+        def expert(self, robot, scene):
+            return super().expert(robot, scene) / 2
+
+    usual = bc.recording("arm2/reach", 0, debug())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(bc.FAMILIES, "arm", Lazy)
+        edited = bc.recording("arm2/reach", 0, debug())
+    np.testing.assert_allclose(np.load(edited)["ctrl"][0], np.load(usual)["ctrl"][0] / 2)
+
+
+def first_action(script, path):
+    model = mujoco.MjModel.from_xml_string(bc.family_of("arm3/reach").xml())
+    return script.load_policy(path, model, goal_sites=["tip"])(mujoco.MjData(model), [0.3, 0.5, 0.1]).tolist()
+
+
+def test_the_releases_recordings_runs_and_weights_still_serve(release):  # noqa: F811
+    """If a recipe's text changes and its recordings do not, give SAME_RECIPES the new checksum."""
+    flags = "--env-id arm2/reach,ant3/touch --expert-noise 0.25 --cache-dir cache"
+    words = f"--preset debug --device cpu --total-timesteps 4 --run-dir old {flags}".split()
+    status, output = finish(release / "bc_transformer.py", *words, PYTHONPATH=str(release))
+    assert status == 0, output
+    recordings = contents("cache")
+    train(f"{flags} --run-dir new")
+    assert [checkpoint(run, "best.pt")["format"] for run in ("old", "new")] == [1, 2]
+    assert first_action(bc, "old/best.pt") == first_action(bc, "old") == first_action(bc, "new/best.pt")
+    assert first_action(edited_copy("bc_transformer", field="gain: float = 1.0"), "old") == first_action(bc, "old")
+    train("--run-dir old", steps=8)
+    assert checkpoint("old")["step"] == 8
+    assert contents("cache") == recordings
+
+
 # ---- Using a checkpoint ----
+
+
+@pytest.fixture
+def with_gain():
+    """A copy with a new setting that changes the actions, but no weight's shape."""
+    field = "gain: float = field(default=0.5, metadata=dict(before=1.0))"
+    text = Path(edited_copy("bc_transformer", field=field).__file__).read_text()
+    return load(text.replace("real).tanh()", "real).tanh() * self.args.gain"))
+
+
+def test_weights_from_before_and_after_a_setting_act_as_they_were_trained(with_gain, capsys):
+    frozen = "--learning-rate 0 --run-dir"
+    train(f"{frozen} before")
+    with_gain.main(f"--preset debug --device cpu --total-timesteps 4 --gain 0.25 {frozen} after".split())
+    usual = first_action(bc, "before/best.pt")
+    assert "note" not in capsys.readouterr().out
+    assert first_action(with_gain, "before/best.pt") == usual
+    assert "older than --gain, which is taken to have been 1.0" in capsys.readouterr().out
+    assert first_action(with_gain, shutil.copy("after/best.pt", ".")) == [action / 4 for action in usual]
+    assert first_action(bc, "best.pt") == usual
+    assert "--gain 0.25, which this script lacks" in capsys.readouterr().out
+
+    assert with_gain.make_args(init_from="before").gain == 0.5
+    assert with_gain.make_args(init_from="after").gain == 0.25
+    assert with_gain.make_args(init_from="after", gain=2.0).gain == 2
+
+
+def test_weights_of_another_script_are_refused():
+    bc.write_atomically(Path("other.pt"), dict(step=1, agent=nn.Linear(1, 1).state_dict()))
+    with pytest.raises(bc.UserError, match=r"other\.pt holds no weights"):
+        bc.load_agent("other.pt")
+
+
+def test_a_loss_that_a_copy_adds_is_logged():
+    text = (ROOT / "bc_transformer.py").read_text().replace("dict(loss=loss.detach())", "dict(loss=loss, two=2 * loss)")
+    load(text).main(["--preset", "debug", "--total-timesteps", "1", "--run-dir", "run"])
+    assert metrics("run")[0]["losses/two"] == 2 * metrics("run")[0]["losses/loss"]
 
 
 def test_fine_tuning_starts_at_the_zero_shot_score_and_beats_starting_afresh(trained):
@@ -417,7 +491,7 @@ def test_a_doubtful_file_gets_a_note(arrays, change, flags, note, capsys):
     assert re.search(f"note: slider/reach: .*{note}", capsys.readouterr().out)
 
 
-def test_data_without_goals_is_scored_by_its_actions_and_changed_data_is_refused(arrays, capsys):
+def test_data_without_goals_is_scored_by_its_actions_and_changed_data_is_refused(arrays):
     save(arrays := {key: array for key, array in arrays.items() if not key.startswith("goal")})
     score = train("--data-dir data --run-dir run")
     assert {tag.split("/")[-1] for tag in score} == {"action_error"}
@@ -426,9 +500,8 @@ def test_data_without_goals_is_scored_by_its_actions_and_changed_data_is_refused
         mujoco.MjData(model)
     ).shape == (2,)
     save(arrays | dict(ctrl=-arrays["ctrl"]))
-    with pytest.raises(bc.UserError, match="no usable checkpoint"):
+    with pytest.raises(bc.UserError, match="slider/reach in data has changed"):
         train("--data-dir data --run-dir run", steps=8)
-    assert "slider/reach in data has changed" in capsys.readouterr().out
 
 
 # ---- Two processes ----
@@ -467,6 +540,33 @@ def test_two_processes_take_the_updates_of_one_and_write_one_log(flags):
     # Not the weights: Adam amplifies rounding in those that have no gradient, such as the keys' bias.
     torch.testing.assert_close(*(checkpoint(run)["optimizer"]["state"] for run in ("one", "two")), atol=1e-5, rtol=1e-3)
     assert metrics("two")[1] == pytest.approx(metrics("one")[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda", "cuda:0"])
+def test_a_process_touches_only_its_own_gpu(device, monkeypatch):
+    """On stand-ins for two GPUs, through set-up, an evaluation's generators and a checkpoint's."""
+    current, touched, zeros, student = [0], [], torch.zeros, learner()
+
+    def touch(device):
+        touched.append(current[-1] if (index := torch.device(device).index) is None else index)
+        return zeros(1)
+
+    for name, value in dict(WORLD_SIZE=2, LOCAL_WORLD_SIZE=2, RANK=1, LOCAL_RANK=1).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(torch, "zeros", lambda _, device: touch(device))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: current.append(device.index))
+    monkeypatch.setattr(torch.cuda, "get_rng_state", touch)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda _, device: touch(device))
+    student.args.device = device
+    assert bc.Team(bc.set_up(student.args)).device == torch.device("cuda:1")
+    with bc.own_random_numbers(student.args):
+        student.load_state_dict(student.state_dict(Path()), Path())
+    assert set(touched) == {1}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(bc.UserError, match="more processes than GPUs"):
+        bc.set_up(student.args)
 
 
 def test_each_process_gets_its_own_rows():
