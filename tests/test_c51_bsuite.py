@@ -174,7 +174,7 @@ def test_an_update_reads_nothing_from_the_device_and_its_loss_is_one_graph(flags
 )
 def test_a_run_moves_to_another_device_or_mode_and_back(mode):
     torch.compiler.reset()
-    for budget, flags in ((220, "--device cpu"), (260, mode), (300, "--device cpu")):
+    for budget, flags in ((220, "--device cpu"), (260, mode), (300, "--device cpu --no-compile")):
         train(c51(f"--preset debug --env-id CartPole-v1 --run-dir run --total-timesteps {budget} {flags}"))
     assert checkpoint("run")["current.updates"] == 50
 
