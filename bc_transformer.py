@@ -221,6 +221,10 @@ def cloning_loss(predicted: Tensor, batch: Batch) -> Tensor:
 class Agent(nn.Module):
     """Its weights are all that `load_policy` needs, since the settings of the network are among them."""
 
+    trained_pairs: Tensor
+    mean: Tensor
+    deviation: Tensor
+
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args, features = args, FEATURES[args.goals]
@@ -1758,7 +1762,7 @@ def load_agent(path: str | Path) -> Agent:
     """From any file of weights that a run wrote, or from its directory."""
     weights, path = read_weights(path)
     design = design_in(weights, path)
-    args = Args(**earlier_values() | design | dict(device="cpu"))
+    args = dataclasses.replace(Args(**earlier_values() | design), device="cpu")
     for name in sorted(design_of(args).keys() - design.keys()):
         print(f"note: {path} is older than {flag(name)}, which is taken to have been {getattr(args, name)}")
     with torch.random.fork_rng(devices=[]):
