@@ -1262,10 +1262,11 @@ def stored_settings(run_dir: str | None) -> dict[str, Any]:
 
 def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
-    flags = {name: value for name, value in flags.items() if value is not None}
     if stored := stored_settings(flags.get("run_dir")):
+        stored |= {name: None for name in stored if flags.get(name, "") is None and getattr(Args, name, "") is None}
         for name, value in read_settings(Path(flags["run_dir"]))[1].items():
             print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    flags = {name: value for name, value in flags.items() if value is not None}
     if flags.get("seed") == -1:
         flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
     if flags.get("eval_only"):
@@ -1393,6 +1394,8 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             if not current.equal(saved.to(current.device)):
                 current.detach().copy_(saved)
             return current
+        case Tensor(), Tensor():
+            return saved.to(current.device)
         case dict(), _:
             refill = current if isinstance(current, dict) else {}
             entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
