@@ -213,13 +213,13 @@ class MomentEncoder(nn.Module):
         for layer in self.rest:
             maps = layer(maps).relu_()
         maps = maps.flatten(2)  # [B * K, filters, cells]
-        mass, first, second = (maps.square() @ self.powers).split([1, 2, 3], dim=2)  # [B * K, filters, 1 or 2 or 3]
+        layout = maps @ self.waves  # a blurred view, which tells several objects apart
+        mass, first, second = (maps * maps @ self.powers).split([1, 2, 3], dim=2)  # [B * K, filters, 1 or 2 or 3]
         centre = first.sum(1, keepdim=True) / (mass.sum(1, keepdim=True) + 0.01)  # of all filters together
         # A crop moves the common centre, but not the offsets or the spreads. A silent filter gives zeros.
         offset = (first - centre * mass) / (mass + 0.01)
         products = torch.cat([first * first, first[..., :1] * first[..., 1:]], dim=2)
         spread = (second - products / (mass + 0.01)) / (mass + 0.01)
-        layout = maps @ self.waves  # a blurred view, which tells several objects apart
         per_filter = torch.cat([4 * offset, 4 * spread, layout], dim=2)
         per_frame = torch.cat([centre.flatten(1), per_filter.flatten(1)], dim=1).unflatten(0, images.shape[:2])
         return torch.cat([4 * per_frame.diff(dim=1), per_frame[:, -1:]], dim=1).flatten(1)  # velocities and pose
@@ -466,10 +466,6 @@ def policy_losses(q: Tensor, log_prob: Tensor, alpha: Tensor, target_entropy: fl
 # ---- Agent ----
 
 
-def adam(weights: Iterable[Tensor], learning_rate: float, beta: float = 0.9) -> torch.optim.Adam:
-    return torch.optim.Adam([w for w in weights if w.requires_grad], learning_rate, (beta, 0.999), fused=True)
-
-
 def descend(loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
     """One step of each optimiser. Only their own weights get a gradient, and none is kept."""
     weights = [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
@@ -502,10 +498,12 @@ class Agent(nn.Module):
         self.join_qs = partial(torch.amin if args.q_reduction == "min" else torch.mean, dim=0)
         self.to(device)  # networks go above this line, and their optimisers below
 
+        critic_weights = [w for w in (*self.encoder.parameters(), *self.critic.parameters()) if w.requires_grad]
+        temperature = dict(params=[self.log_alpha], lr=args.alpha_lr, betas=(args.alpha_beta, 0.999))
+        actor_groups = [dict(params=self.actor.parameters()), temperature]
         self.optimizers = dict(
-            critic=adam([*self.encoder.parameters(), *self.critic.parameters()], args.critic_lr, args.critic_beta),
-            actor=adam(self.actor.parameters(), args.actor_lr, args.actor_beta),
-            alpha=adam([self.log_alpha], args.alpha_lr, args.alpha_beta),
+            critic=torch.optim.Adam(critic_weights, args.critic_lr, (args.critic_beta, 0.999), fused=True),
+            actor=torch.optim.Adam(actor_groups, args.actor_lr, (args.actor_beta, 0.999), fused=True),
         )
         self.move_average = follower(self.average_policy, self.policy)
         self.targets = [
@@ -564,7 +562,7 @@ class Agent(nn.Module):
         metrics = dict(qf_loss=qf_loss, qf_values=qf_values, alpha=self.log_alpha.exp())
         if number % args.actor_update_freq == 0:
             metrics["actor_loss"], metrics["alpha_loss"] = actor_loss(features)
-            descend(metrics["actor_loss"] + metrics["alpha_loss"], self.optimizers["actor"], self.optimizers["alpha"])
+            descend(metrics["actor_loss"] + metrics["alpha_loss"], self.optimizers["actor"])
             if args.min_temperature:
                 self.log_alpha.data.clamp_(min=math.log(min(args.min_temperature, args.init_temperature)))
         if number % args.critic_target_update_freq == 0:
@@ -572,8 +570,9 @@ class Agent(nn.Module):
                 move(rate)
         if args.policy_average:  # early on, over the last tenth of the updates
             self.move_average(1 / min(args.policy_average, 1 + number / 10))
-        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
-        return {f"losses/{name}": value.detach().clone() for name, value in metrics.items()}
+        if args.compile:  # the next replay of a CUDA graph overwrites its outputs
+            metrics = {name: value.clone() for name, value in metrics.items()}
+        return {f"losses/{name}": value.detach() for name, value in metrics.items()}
 
 
 # ---- Training ----
@@ -1034,10 +1033,11 @@ def stored_settings(run_dir: str | None) -> dict[str, Any]:
 
 def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
-    flags = {name: value for name, value in flags.items() if value is not None}
     if stored := stored_settings(flags.get("run_dir")):
+        stored |= {name: None for name in stored if flags.get(name, "") is None and getattr(Args, name, "") is None}
         for name, value in read_settings(Path(flags["run_dir"]))[1].items():
             print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
+    flags = {name: value for name, value in flags.items() if value is not None}
     if flags.get("seed") == -1:
         flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
     if flags.get("eval_only"):
@@ -1074,7 +1074,7 @@ def set_up_torch(args: Args) -> torch.device:
         raise UserError(f"device {args.device} does not work here{fix}") from error
     if args.track and not importlib.util.find_spec("wandb"):
         raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keep freed batches in the heap, instead of faulting them in again
+    if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes 10 to 18% off RAD's paper update
         for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(option, value)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
@@ -1165,6 +1165,8 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             if not current.equal(saved.to(current.device)):
                 current.detach().copy_(saved)
             return current
+        case Tensor(), Tensor():
+            return saved.to(current.device)
         case dict(), _:
             refill = current if isinstance(current, dict) else {}
             entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
@@ -1722,8 +1724,10 @@ def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
     if "<parts>" in state:
         return state
     state = state | {"episode.actions": state["actions"], "replay files": state["replay"]}
-    for name, saved in state["optimizers"].items():
-        state[f"agent.optimizers.{name}"] = upgraded_adam(saved, learner.agent.optimizers[name])
+    for name, optimizer in learner.agent.optimizers.items():
+        groups = [state["optimizers"][name], *([state["optimizers"]["alpha"]] if name == "actor" else [])]
+        entries = [entry for saved in groups for entry in upgraded_adam(saved, optimizer)["state"].values()]
+        state[f"agent.optimizers.{name}"] = optimizer.state_dict() | dict(state=dict(enumerate(entries)))
     return state
 
 

@@ -15,7 +15,7 @@ UPDATES = {
     "c51_bsuite": "Agent.update",
     "pearl": "Agent.update",
     "bc_transformer": "Learner.update",
-    "genrl": "Agent.learn_behaviour",
+    "genrl": "Agent.descend",
     "skewfit": "Agent.update",
 }
 

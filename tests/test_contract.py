@@ -226,9 +226,12 @@ def test_results_that_cannot_resume_are_not_overwritten(script, finished, patter
 
 
 def test_the_run_directory_alone_brings_back_every_setting(script, finished):
-    (finished / "args.json").write_text(json.dumps(stored := script.settings | dict(track=True, run_dir="finished")))
+    (finished / "args.json").write_text(
+        json.dumps(stored := script.settings | dict(track=True, run_dir="finished", wandb_entity="a"))
+    )
     assert vars(script.module.make_args(run_dir="finished")) == stored
     assert not script.module.make_args(run_dir="finished", eval_only=True).track
+    assert script.module.make_args(run_dir="finished", wandb_entity=None).wandb_entity is None
 
 
 class Payload:

@@ -76,7 +76,8 @@ def test_all_that_a_copy_adds_is_seeded_saved_and_resumed(original):
 def test_an_optimiser_or_its_network_in_a_local_variable_is_refused_at_its_first_step(original, update):
     with pytest.raises(SystemExit, match=r"SGD.*attributes of the agent"):
         run(edited_copy(original.name, setup=DECODER, update=update), original, "--run-dir", "run")
-    assert not any("losses/" in tag for line in metrics("run") for tag in line)
+    logged = {tag for line in metrics("run") for tag in line if tag.startswith("losses/")}
+    assert logged <= {"losses/q_values"}  # which C51 probes before its first update
 
 
 def test_a_new_field_leaves_earlier_runs_open_and_may_be_zero(original, capsys):
@@ -122,10 +123,10 @@ def test_a_network_that_an_earlier_run_lacks_is_named_and_nothing_is_lost(origin
 
 def test_a_stored_run_supplies_what_is_not_typed_after_its_preset_is_retuned(original):
     copy = load(original.path.read_text())
-    copy.PRESETS["debug"]["log_every"] = original.settings["log_every"] + 1
+    copy.PRESETS["debug"]["eval_every"] = original.settings["eval_every"] + 1
     flags = copy.parse_flags([*original.flags, "--run-dir", str(original.unbroken)])
     assert vars(copy.make_args(**flags)) == original.settings
-    assert copy.make_args(**flags | dict(run_dir="new")).log_every == original.settings["log_every"] + 1
+    assert copy.make_args(**flags | dict(run_dir="new")).eval_every == original.settings["eval_every"] + 1
 
 
 def test_help_comes_in_groups_with_the_typed_presets_defaults_and_a_copys_flags(original, capsys, monkeypatch):

@@ -360,12 +360,12 @@ def test_losses_match_values_worked_out_by_hand(monkeypatch, flags, reward, next
 @pytest.mark.parametrize("flags", ["", "--detach-encoder"])
 def test_only_the_critic_trains_the_convolutions(flags):
     agent, replay = agent_and_replay(f"{SMALL_PAPER} {flags}")
-    (loss, _, features), (critic, actor, alpha) = agent.critic_loss(replay.sample(8)), agent.optimizers.values()
+    (loss, _, features), (critic, actor) = agent.critic_loss(replay.sample(8)), agent.optimizers.values()
     assert changed_parts(agent, lambda: rad_sac.descend(loss, critic)) == (
         {"critic"} if flags else {"critic", "encoder"}
     )
     loss = sum(agent.actor_loss(features))
-    assert changed_parts(agent, lambda: rad_sac.descend(loss, actor, alpha)) == {"actor", "log_alpha"}
+    assert changed_parts(agent, lambda: rad_sac.descend(loss, actor)) == {"actor", "log_alpha"}
 
 
 def test_the_paper_agent_updates_its_actor_and_targets_every_second_step_at_two_rates():
