@@ -8,7 +8,7 @@ Top to bottom:
 - Agent: `critic_loss`, `actor_loss` and `update`. A network, optimiser or counter that is an attribute of it is saved.
 - Training: `train_step`, `train` and `evaluate`.
 - Environment: the wrappers and `make_env`.
-- Below the ruled line, the command line and the run directory.
+- Below the ruled line, the command line, the run directory and `load_policy`.
 
 docs/rad_sac.md has the scores, and where the default preset departs from the paper.
 """
@@ -19,7 +19,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -31,7 +32,7 @@ import tyro
 from torch import Tensor, nn
 
 from common.replay import Batch, Replay
-from common.video import choose_renderer, write_video
+from common.video import choose_renderer, write_picture, write_video
 
 # ---- Settings ----
 
@@ -66,7 +67,12 @@ class Args:
     checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Task
-    env_id: str = "dm_control/cartpole-swingup-v0"  # any Gymnasium environment with continuous actions
+    env_id: str = "dm_control/cartpole-swingup-v0"  # any Gymnasium id with continuous actions, or my_module:MyEnv-v0
+    env_kwargs: str = "{}"  # its constructor's arguments, as JSON. For dm_control, the task's and "camera_id"
+    max_episode_steps: Count = 0  # the time limit; 0 takes the environment's own, or else 1,000
+    obs_keys: str = field(default="", metadata=dict(before="rgb-or-render"))
+    """what to observe, joined by commas: keys of a Dict (a.b if nested), and `render` for the rendered frame. The
+    default is all of the observation, or from pixels the rendering if the observation has no image"""
     encoder_type: Literal["pixel", "state"] = "pixel"  # what the agent observes
     action_repeat: Size = 8  # environment steps per agent step; the default depends on the task
     frame_stack: Annotated[int, "[1, 1000]"] = 3  # observations seen at once (1 from state)
@@ -233,34 +239,58 @@ class Standardise(nn.Module):
         self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
 
     def forward(self, features: Tensor) -> Tensor:
-        if torch.is_grad_enabled():  # acting and targets leave the averages alone
+        if self.training and torch.is_grad_enabled():  # acting and targets leave the averages alone
             self.mean.lerp_(features.detach().mean(0), 0.01)
             self.variance.lerp_((features.detach() - self.mean).square().mean(0), 0.01)
         return (features - self.mean) * (self.variance + 1e-3).rsqrt()
 
 
-def make_encoder(example: Tensor, args: Args) -> tuple[nn.Module, int]:
+class BesideVector(nn.Module):
+    """Gives the features of the images, followed by a vector that is observed with them, such as joint readings."""
+
+    def __init__(self, conv_net: nn.Module) -> None:
+        super().__init__()
+        self.conv_net = conv_net
+
+    def forward(self, obs: tuple[Tensor, Tensor]) -> Tensor:
+        return torch.cat([self.conv_net(obs[0]), obs[1].flatten(1)], dim=1)
+
+
+def make_encoder(example: Any, args: Args) -> tuple[nn.Module, int]:
     """What the actor and the critic share, and the number of features that it gives."""
     conv_net = MomentEncoder if args.conv_net == "moments" else FlatEncoder
-    encoder = nn.Sequential(conv_net(args) if args.encoder_type == "pixel" else nn.Flatten())
+    first = conv_net(args) if args.encoder_type == "pixel" else nn.Flatten()
+    encoder = nn.Sequential(BesideVector(first) if isinstance(example, tuple) else first)
     size = encoder(example).shape[1]
     if args.standardise:
         encoder.append(Standardise(size))
     return encoder.requires_grad_(not args.detach_encoder), size
 
 
-def projection(feature_dim: int, args: Args) -> tuple[nn.Module, int]:
+class Projection(nn.Sequential):
+    """Narrows the image features. The last `bypass` features go round it, or a few joints would be lost among them."""
+
+    def __init__(self, inputs: int, outputs: int, bypass: int) -> None:
+        super().__init__(linear(inputs - bypass, outputs), nn.LayerNorm(outputs))
+        self.bypass = bypass
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.bypass:
+            return super().forward(input)
+        return torch.cat([super().forward(input[:, : -self.bypass]), input[:, -self.bypass :]], dim=1)
+
+
+def projection(feature_dim: int, args: Args, bypass: int = 0) -> tuple[nn.Module, int]:
     """The actor and the critic each have their own. States need none."""
     if args.encoder_type == "state":
         return nn.Identity(), feature_dim
-    size = args.encoder_feature_dim
-    return nn.Sequential(linear(feature_dim, size), nn.LayerNorm(size)), size
+    return Projection(feature_dim, args.encoder_feature_dim, bypass), args.encoder_feature_dim + bypass
 
 
 class Actor(nn.Module):
-    def __init__(self, feature_dim: int, action_dim: int, args: Args) -> None:
+    def __init__(self, feature_dim: int, action_dim: int, args: Args, bypass: int = 0) -> None:
         super().__init__()
-        self.projection, size = projection(feature_dim, args)
+        self.projection, size = projection(feature_dim, args, bypass)
         width, self.log_std_range = args.hidden_dim, (args.actor_log_std_min, args.actor_log_std_max)
         head = linear(width, 2 * action_dim)
         self.mlp = nn.Sequential(linear(size, width), nn.ReLU(), linear(width, width), nn.ReLU(), head)
@@ -288,9 +318,9 @@ class TwinLinear(nn.Module):
 
 
 class Critic(nn.Module):
-    def __init__(self, feature_dim: int, action_dim: int, args: Args) -> None:
+    def __init__(self, feature_dim: int, action_dim: int, args: Args, bypass: int = 0) -> None:
         super().__init__()
-        self.projection, size = projection(feature_dim, args)
+        self.projection, size = projection(feature_dim, args, bypass)
         width = args.hidden_dim
         between = [nn.LayerNorm(width, elementwise_affine=False), nn.ReLU()] if args.critic_layer_norm else [nn.ReLU()]
         first, second, last = TwinLinear(size + action_dim, width), TwinLinear(width, width), TwinLinear(width, 1)
@@ -482,15 +512,21 @@ def follower(slow: nn.Module | None, online: nn.Module) -> Callable[[float], Any
     return partial(torch._foreach_lerp_, own, others) if own else lambda _: None
 
 
+def beside(obs: Tensor, vector: Tensor | None) -> Any:
+    return obs if vector is None else (obs, vector)
+
+
 class Agent(nn.Module):
     def __init__(self, obs_shape: tuple[int, ...], action_dim: int, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.action_dim, self.augment = args, device, action_dim, Augmenter(args)
-        subtracts = args.subtract_background and args.encoder_type == "pixel"
-        self.background = nn.Buffer(torch.zeros(obs_shape, dtype=torch.uint8)) if subtracts else None
-        example = self.augment.centre(torch.zeros(1, args.frame_stack, *obs_shape))
-        self.encoder, feature_dim = make_encoder(example, args)
-        self.actor, self.critic = Actor(feature_dim, action_dim, args), Critic(feature_dim, action_dim, args)
+        pixels = args.encoder_type == "pixel"
+        self.frame_size = args.pre_transform_image_size if pixels else 0
+        frames, vector = split(torch.zeros(1, args.frame_stack, *obs_shape, dtype=torch.uint8), self.frame_size)
+        self.background = nn.Buffer(frames[0, 0].clone()) if pixels and args.subtract_background else None
+        self.encoder, feature_dim = make_encoder(beside(self.augment.centre(frames).float(), vector), args)
+        sizes = (feature_dim, action_dim, args, 0 if vector is None else vector.numel())
+        self.actor, self.critic = Actor(*sizes), Critic(*sizes)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False) if args.target_convs else None
         self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if args.policy_average else None
@@ -523,18 +559,28 @@ class Agent(nn.Module):
         """The absolute difference from the background, without leaving uint8."""
         return obs if self.background is None else obs.maximum(self.background).sub_(obs.minimum(self.background))
 
+    def forward(self, obs: Tensor, vector: Tensor | None = None, explore: bool = False) -> Tensor:
+        """Stacks of frames or states, [B, K, ...], and of any vector beside the frames, to actions, [B, A]."""
+        policy = self.policy if explore or self.average_policy is None else self.average_policy
+        mean, log_std = policy(beside(self.augment.centre(self.foreground(obs)), vector))
+        return sample_action(mean, log_std)[0] if explore else mean.tanh()
+
     @torch.no_grad()
     def act(self, obs: Tensor, explore: bool) -> Tensor:
         """One stack, [K, ...], to one action on the CPU, [A]."""
-        policy = self.policy if explore or self.average_policy is None else self.average_policy
-        mean, log_std = policy(self.augment.centre(self.foreground(obs[None].to(self.device))))
-        action = (sample_action(mean, log_std)[0] if explore else mean.tanh())[0].cpu()
+        action = self(*split(obs[None].to(self.device), self.frame_size), explore)[0].cpu()
         require_finite(action=action)
         return action
 
+    def encoder_inputs(self, batch: Batch) -> tuple[Any, Any]:
+        """The augmented observations and next observations: [B, K, ...] each, or pairs of frames and vectors."""
+        (obs, vector), (next_obs, next_vector) = (split(x, self.frame_size) for x in (batch.obs, batch.next_obs))
+        obs, next_obs = self.augment(self.foreground(obs), self.foreground(next_obs))
+        return beside(obs, vector), beside(next_obs, next_vector)
+
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Also returns the mean Q value, and the image features for the actor to reuse."""
-        obs, next_obs = self.augment(self.foreground(batch.obs), self.foreground(batch.next_obs))
+        obs, next_obs = self.encoder_inputs(batch)
         with torch.no_grad():
             next_features = self.encoder(next_obs)
             next_action, next_log_prob = sample_action(*self.actor(next_features))
@@ -604,6 +650,11 @@ class Learner:
     def start_episode(self) -> None:
         self.episode = Episode(self.episode.env, self.args.frame_stack, (self.args.seed, TRAIN_STREAM, self.episodes))
 
+    def next_episode(self) -> None:
+        self.episodes += 1
+        self.start_episode()
+        self.replay.start_episode(self.episode.frames[-1])
+
     def state_dict(self, run_dir: Path) -> dict[str, Any]:
         return State(self).save(run_dir)
 
@@ -613,9 +664,14 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
         state, self.episodes = upgraded(state, self), state["episodes"]
         self.start_episode()
-        for action in state["episode.actions"]:  # which brings the environment back to where it was
-            self.episode.step(torch.tensor(action))
+        for action in state["episode.actions"]:  # which should bring the environment back to where it was
+            if not self.episode.done:
+                self.episode.step(torch.tensor(action))
+        frame, reward, done = self.episode.frames[-1], self.episode.total_reward, self.episode.done
         State(self).load(state, run_dir)
+        if not self.finished and (done or reward != self.episode.total_reward or not frame.equal(self.replay.newest)):
+            print(NOT_EXACT)
+            self.next_episode()
 
 
 def random_action(episode: "Episode", size: int, args: Args) -> Tensor:
@@ -639,16 +695,14 @@ def train_step(learner: Learner, run: "Run") -> None:
         learner.step += env_steps
         if episode.done:
             run.log({"charts/episodic_return": episode.total_reward, "charts/episodic_length": episode.length})
-            learner.episodes += 1
-            learner.start_episode()
-            replay.start_episode(learner.episode.frames[-1])
+            learner.next_episode()
 
     with run.timing("update"):
         learner.updates_owed += args.updates_per_step if learning else 0
         losses: dict[str, Tensor] = {}
         while learner.updates_owed >= 1:
             if learner.updates == 0 and agent.background is not None and not args.init_from:
-                agent.background.copy_(replay.sample(256).obs[:, -1].median(0).values)
+                agent.background.copy_(split(replay.sample(256).obs, agent.frame_size)[0][:, -1].median(0).values)
             losses |= agent.update(replay.sample(args.batch_size), learner.updates)
             learner.updates += 1
             learner.updates_owed -= 1
@@ -672,6 +726,7 @@ def train(args: Args) -> dict[str, float]:
     with make_env(args) as env, make_env(args) as eval_env:
         learner = make_learner(args, env, device)
         with Run(args, learner).open() as run:
+            record_environment(env, run, learner.episode.frames[-1])
             while not learner.finished:
                 if learner.eval_due:
                     record_evaluation(learner, eval_env, run)
@@ -684,7 +739,7 @@ def train(args: Args) -> dict[str, float]:
 
 def evaluate(agent: Agent, env: gym.Env, video: Path, each_step: Callable[[], None] = lambda: None) -> dict[str, float]:
     """Run the policy's mean action on fixed seeds."""
-    args, returns = agent.args, []
+    args, returns, successes = agent.args, [], []
     frames: list[Any] = []
     with own_random_numbers(args):
         for number in range(args.num_eval_episodes):
@@ -695,6 +750,7 @@ def evaluate(agent: Agent, env: gym.Env, video: Path, each_step: Callable[[], No
                     frames.append(env.render())
                 each_step()
             returns.append(episode.total_reward)
+            successes.append(episode.succeeded)
     if frames:
         step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
         try:
@@ -702,14 +758,21 @@ def evaluate(agent: Agent, env: gym.Env, video: Path, each_step: Callable[[], No
         except OSError:
             each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
             raise
-    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
-    return {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    return summarise(returns, successes)
+
+
+def evaluation_seed(args: Args, number: int) -> int:
+    return episode_seed(args.seed, EVAL_STREAM, number)
 
 
 def record_evaluation(learner: Learner, env: gym.Env, run: "Run") -> None:
     # A signal may interrupt it: the evaluation is then still due after resuming.
     with run.timing("evaluate"):
         learner.score = evaluate(learner.agent, env, run.dir / "videos" / f"{learner.step}.mp4", run.safe_point)
+        if learner.agent.frame_size:
+            with own_random_numbers(learner.args):
+                obs = learner.agent.encoder_inputs(learner.replay.sample(8))[0]
+            run.show("agent/augmented_observations", (obs[0] if isinstance(obs, tuple) else obs)[:, -1])
     learner.eval_due = False
     run.log(learner.score)
     tqdm.write(describe(learner.step, learner.score))
@@ -720,22 +783,51 @@ def record_evaluation(learner: Learner, env: gym.Env, run: "Run") -> None:
 
 # ---- Environment ----
 
-VIDEO_SIZE = 256
-FALLBACK_TIME_LIMIT = 1000
+
+def make_env(args: Args) -> gym.Env:
+    return wrapped(user_env(args), args)
 
 
-def dm_domain(env_id: str) -> str:
-    """Empty for environments outside dm_control."""
-    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+def user_env(args: Args) -> gym.Env:
+    """As a trained policy expects it: with its own observations and actions, and rendering what the agent sees."""
+    return open_env(args, args.pre_transform_image_size * (args.encoder_type == "pixel"), args.cheap_render)
 
 
-def uses_mujoco(env_id: str) -> bool:
-    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+def wrapped(env: gym.Env, args: Args) -> gym.Env:
+    """A trained policy applies the observation and action wrappers that are listed here."""
+    env = UnitActions(ActionRepeat(env, args.action_repeat))
+    return Senses(env, args.obs_keys, args.pre_transform_image_size * (args.encoder_type == "pixel"))
 
 
-def has_images(env: gym.Env) -> bool:
-    space = env.observation_space
-    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+class Episode:
+    """One episode in progress. Its seed and its actions are enough to rebuild it."""
+
+    NOT_SAVED = ("env",)
+
+    def __init__(self, env: gym.Env, frame_stack: int, seed: tuple[int, ...]) -> None:
+        obs, _ = env.reset(seed=episode_seed(*seed))
+        self.env, self.frames = env, deque([torch.tensor(obs)] * frame_stack, maxlen=frame_stack)
+        self.actions: list[list[float]] = []
+        self.total_reward, self.length, self.done = 0.0, 0, False
+        self.succeeded: bool | None = None
+
+    @property
+    def obs(self) -> Tensor:
+        return torch.stack(tuple(self.frames))
+
+    def step(self, action: Tensor) -> tuple[float, bool, int]:
+        """Returns the reward, whether a terminal state was reached, and the environment steps taken."""
+        obs, reward, terminated, truncated, info = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action.tolist())
+        self.total_reward += float(reward)
+        self.length += info["env_steps"]
+        self.done, self.succeeded = terminated or truncated, info.get("succeeded")
+        return float(reward), terminated, info["env_steps"]
+
+
+# ---- Shared text: actions ----
+WHO_TAKES_WHAT = "rad_sac.py takes continuous ones, c51_bsuite.py discrete ones, and dreamer.py either"
 
 
 class ActionRepeat(gym.Wrapper):
@@ -760,7 +852,7 @@ class UnitActions(gym.ActionWrapper):
         super().__init__(env)
         box = env.action_space
         if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
-            raise UserError(f"SAC needs continuous actions, but this environment has {box}: choose another --env-id")
+            raise UserError(f"this script cannot take {box} as actions. {WHO_TAKES_WHAT}")
         has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
         self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
         self.high = np.where(has_high, box.high, self.low + 2)
@@ -771,116 +863,132 @@ class UnitActions(gym.ActionWrapper):
         return scaled.clip(self.low, self.high).astype(self.low.dtype)
 
 
-class Pixels(gym.ObservationWrapper):
-    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
+# ---- End of shared text ----
+# ---- Shared text: observations ----
+RENDER = "render"
 
-    def __init__(self, env: gym.Env, size: int) -> None:
+
+def parts_of(space: gym.Space, path: tuple[Any, ...] = ()) -> dict[str, tuple[tuple[Any, ...], gym.Space]]:
+    """The parts of an observation by name, each with the keys that lead to it."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return {".".join(map(str, path)) or "observation": (path, space)}
+    inner = space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces)
+    return {name: part for key, each in inner for name, part in parts_of(each, (*path, key)).items()}
+
+
+def is_image(space: gym.Space) -> bool:
+    """Bytes, or floats from 0 to 1, in a grid of at least 8 x 8 with one, three or four channels, or none."""
+    if not isinstance(space, gym.spaces.Box) or len(space.shape) not in (2, 3):
+        return False
+    sides = space.shape if len(space.shape) == 2 else space.shape[:2] if space.shape[2] in (1, 3, 4) else ()
+    sides = sides or (space.shape[1:] if space.shape[0] in (1, 3, 4) else (0,))
+    full = 1 if space.dtype.kind == "f" else 255
+    return min(sides) >= 8 and bool((space.low == 0).all() and (space.high == full).all())
+
+
+def as_frame(image: Any, name: str) -> np.ndarray:
+    """Any image as uint8 RGB, [H, W, 3]."""
+    frame = np.atleast_3d(image)
+    frame = frame if frame.shape[-1] in (1, 3, 4) else np.moveaxis(frame, 0, -1)
+    if np.ndim(image) not in (2, 3) or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "uif":
+        raise UserError(f"{name} is not an image, but a {type(image).__name__} of shape {np.shape(image)}: make it one")
+    if frame.dtype != np.uint8:
+        frame = np.rint(frame * 255.0) if frame.dtype.kind == "f" else frame
+        if not 0 <= frame.min() <= frame.max() <= 255:
+            raise UserError(f"{name} runs from {np.min(image)} to {np.max(image)}: give bytes, or floats from 0 to 1")
+    if frame.shape[2] == 4 and frame[..., 3].min() != frame[..., 3].max():
+        raise UserError(f"{name} has a fourth channel that varies: give depth its own key, and stack no frames")
+    return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)), np.uint8)
+
+
+def resized(frame: np.ndarray, size: int) -> np.ndarray:
+    """From [H, W, 3] to [size, size, 3]."""
+    if frame.shape[:2] == (size, size):
+        return frame
+    image = torch.from_numpy(np.array(frame)).permute(2, 0, 1)[None]
+    return F.interpolate(image, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def chosen_sources(space: gym.Space, keys: str, pixels: bool) -> list[str]:
+    """The names of what the agent sees: parts of the observation, and perhaps the rendered frame."""
+    parts = {name: part for name, (_, part) in parts_of(space).items() if part.shape is not None}  # not text
+    images = [name for name in parts if is_image(parts[name])]
+    if keys == "rgb-or-render":  # what runs saw before there was a choice
+        return [*parts] if not pixels or (space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)) else [RENDER]
+    chosen, offered = [], [*parts, RENDER] if pixels else [*parts]
+    for key in keys.replace(",", " ").split():
+        if not (found := [name for name in offered if f"{name}.".startswith(f"{key}.")]):
+            raise UserError(f"nothing called {key!r} can be observed: give --obs-keys some of {', '.join(offered)}")
+        chosen += found
+    for name, part in parts.items() if pixels and not chosen else ():
+        if name not in images and part.dtype not in (bool, np.int8) and sum(n >= 16 for n in part.shape or ()) >= 2:
+            fix = "declare bytes, or floats from 0 to 1, with 1, 3 or 4 channels; or name what to see with --obs-keys"
+            raise UserError(f"{name}, of shape {part.shape}, may or may not be an image: {fix}")
+    chosen = chosen or ([*parts] if images or not pixels else [RENDER])
+    if not chosen or (pixels and not {*images, RENDER} & {*chosen}):
+        raise UserError(f"there is no {'image' if pixels else 'number'} to see: change --obs-keys or --encoder-type")
+    return [*dict.fromkeys(chosen)]
+
+
+class Senses(gym.ObservationWrapper):
+    """Observes one array: from state (a size of 0) a float32 vector, and from pixels a uint8 frame, [3, size, size].
+
+    Several cameras stand side by side in the frame. With numbers beside them, it is the bytes of both: see `split`.
+    """
+
+    def __init__(self, env: gym.Env, keys: str, size: int) -> None:
         super().__init__(env)
-        self.size, self.has_images = size, has_images(env)
-        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
+        self.size, self.parts = size, parts_of(env.observation_space)
+        names = chosen_sources(env.observation_space, keys, pixels=size > 0)
+        numbers = [name for name in names if name in self.parts and not is_image(self.parts[name][1])]
+        self.vectors = names if not size else numbers if len(names) > 1 else []
+        self.images = [name for name in names if name not in self.vectors]
+        length = sum(gym.spaces.flatdim(self.parts[name][1]) for name in self.vectors)
+        pixels = gym.spaces.Box(0, 255, (3 * size * size + 4 * length,) if length else (3, size, size), np.uint8)
+        self.observation_space = pixels if size else gym.spaces.Box(-np.inf, np.inf, (length,))
 
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        image = torch.from_numpy(np.array(observation if self.has_images else self.env.render())).permute(2, 0, 1)
-        return F.interpolate(image[None], self.size, mode="bilinear", antialias=True)[0].numpy()
+    def observation(self, observation: Any) -> np.ndarray:
+        flat: Any = [gym.spaces.flatten(self.parts[name][1], self.read(name, observation)) for name in self.vectors]
+        vector = np.concatenate([*flat, ()], dtype=np.float32)
+        if not self.size:
+            return vector
+        frames = [resized(as_frame(self.read(name, observation), name), self.size) for name in self.images]
+        frame = resized(np.hstack(frames), self.size).transpose(2, 0, 1)
+        return np.concatenate([frame.ravel(), vector.view(np.uint8)]) if self.vectors else frame.copy()
 
-
-class DmControlPixels(Pixels):
-    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
-
-    def __init__(self, env: gym.Env, size: int, camera_id: int, cheap: bool) -> None:
-        super().__init__(env, size)
-        self.camera_id, self.camera = camera_id, None
-        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if cheap else {}
-        visual = env.get_wrapper_attr("physics").model.vis
-        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
-        if cheap:
-            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        from dm_control.mujoco import Camera
-
-        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
-        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
-        return self.observation(obs), info
-
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        assert self.camera is not None
-        return self.camera.render(render_flag_overrides=self.render_flags).transpose(2, 0, 1).copy()
-
-
-def make_env(args: Args) -> gym.Env:
-    pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
-    renders = pixels or args.capture_video
-    options: dict[str, Any] = dict(render_mode="rgb_array") if renders and domain else {}
-    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
-    if uses_mujoco(args.env_id):
+    def read(self, name: str, observation: Any) -> Any:
+        if name not in self.parts:
+            return self.env.render()
+        path, space = self.parts[name]
         try:
-            renderer = choose_renderer(required=renders)
-        except ValueError as error:
-            raise UserError(error) from error
-    if domain:
-        import shimmy  # noqa: F401 (registers the dm_control ids)
-        from dm_control.suite import quadruped
+            value = np.asarray(reduce(getitem, path, observation))
+        except (LookupError, TypeError, ValueError):
+            raise UserError(f"the observation has no array {name}: make it match its observation_space") from None
+        if name in self.vectors and value.size != math.prod(space.shape or ()):
+            raise UserError(f"{name} has the shape {value.shape}, but its space says {space.shape}: make them agree")
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            step = getattr(layer_of(self, Checked), "episode_steps", "?")
+            raise UserError(
+                f"the observation ({name}) is not finite at step {step} of an episode: mend the environment"
+            )
+        return value
 
-        if renderer is None:
-            quadruped.Physics.contexts = None  # or its escape task opens a GL context at every reset
-        if args.env_id not in gym.registry:
-            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
-            choices = tasks or get_close_matches(args.env_id, gym.registry)
-            raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
-        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
-        if domain == "lqr":
-            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
-    try:
-        env = gym.make(args.env_id, disable_env_checker=True, **options)
-        if not domain and (args.capture_video or (pixels and not has_images(env))):
-            env.close()
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
-                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
-            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
-            env.reset(seed=0)
-            env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UserError(f"cannot make {args.env_id}: {error}") from error
-    if not pixels and not env.observation_space.is_np_flattenable:
-        raise UserError(
-            f"{args.env_id} has observations of no fixed size: use --encoder-type pixel, or another --env-id"
-        )
-    if env.spec and env.spec.max_episode_steps is None:
-        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
-    env = UnitActions(ActionRepeat(env, args.action_repeat))
-    if not pixels:
-        return gym.wrappers.TransformObservation(gym.wrappers.FlattenObservation(env), np.float32, None)
-    size = args.pre_transform_image_size
-    return DmControlPixels(env, size, camera_id, args.cheap_render) if domain else Pixels(env, size)
+    def render(self) -> Any:
+        """For videos, so not through the agent's small camera."""
+        return as_frame((layer_of(self, Checked) or self.env).render(), RENDER)
 
 
-class Episode:
-    """One episode in progress. Its seed and its actions are enough to rebuild it."""
-
-    NOT_SAVED = ("env",)
-
-    def __init__(self, env: gym.Env, frame_stack: int, seed: tuple[int, ...]) -> None:
-        obs, _ = env.reset(seed=int(np.random.SeedSequence(seed).generate_state(1)[0]))
-        self.env, self.frames = env, deque([torch.tensor(obs)] * frame_stack, maxlen=frame_stack)
-        self.actions: list[list[float]] = []
-        self.total_reward, self.length, self.done = 0.0, 0, False
-
-    @property
-    def obs(self) -> Tensor:
-        return torch.stack(tuple(self.frames))
-
-    def step(self, action: Tensor) -> tuple[float, bool, int]:
-        """Returns the reward, whether a terminal state was reached, and the environment steps taken."""
-        obs, reward, terminated, truncated, info = self.env.step(action.numpy())
-        self.frames.append(torch.tensor(obs))
-        self.actions.append(action.tolist())
-        self.total_reward += float(reward)
-        self.length += info["env_steps"]
-        self.done = terminated or truncated
-        return float(reward), terminated, info["env_steps"]
+def split(obs: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
+    """What `Senses` packed, [B, K, bytes], as frames, [B, K, 3, size, size], and vectors, [B, K, D]. Else as it is."""
+    if not size or obs.ndim != 3:
+        return obs, None
+    frames, vectors = obs.tensor_split([3 * size * size], dim=2)
+    return frames.unflatten(2, (3, size, size)), vectors.clone(memory_format=torch.contiguous_format).view(
+        torch.float32
+    )
 
 
+# ---- End of shared text ----
 # ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
 
 # ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
@@ -901,6 +1009,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 import typing
 import weakref
 import zipfile
@@ -1337,6 +1446,28 @@ def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
         raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
 
 
+def trained_run(source: str | Path) -> tuple[Path, Args, dict[str, Tensor]]:
+    """For `load_policy`: the run that this folder or file belongs to, its settings for a CPU, and the weights."""
+    state, path = load_saved(Path(source).expanduser())
+    for folder in path.resolve().parents[:2]:
+        if settings := stored_settings(str(folder)):
+            settings.update(device="cpu", compile=False, capture_video=False)
+            return folder, Args(**settings), state["agent"]
+    raise UserError(f"{path} has no args.json beside it: leave it in its run directory")
+
+
+def append_evaluation(args: Args, weights: Path, step: int, score: dict[str, float]) -> None:
+    """Records an --eval-only, with the settings in which it differs from the run."""
+    stored, run_dir = stored_settings(args.run_dir), Path(args.run_dir or "")
+    changed = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
+    line = dict(step=step, weights=os.path.relpath(weights, run_dir), env_id=args.env_id, seed=args.seed) | changed
+    try:
+        with (run_dir / "evaluations.jsonl").open("a") as file:
+            print(json.dumps(line | score), file=file)
+    except OSError as error:  # another person's run can still be evaluated
+        print(f"note: the result is not recorded: {error}")
+
+
 def note_changed_script(run_dir: Path) -> None:
     if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
         print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
@@ -1428,6 +1559,7 @@ class Run:
         for tag, table in (("hyperparameters", vars(args)), ("system", about)):
             rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
             self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.lap, self.announced_hours = (step, time.monotonic() - self.seconds.get("time/evaluate", 0)), 0.5
         self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         if args.track:
             import wandb
@@ -1442,6 +1574,9 @@ class Run:
 
     def log(self, values: dict[str, float]) -> None:
         step, seconds = self.learner.step, time.monotonic() - self.started
+        for tag in values.keys() & {"charts/episodic_return", "eval/episodic_return"}:
+            require_finite(**{tag: values[tag]})
+            self.bar.set_postfix_str(f"return {values[tag]:.4g}", refresh=False)
         values = values | {"charts/SPS": step / seconds} | self.seconds
         self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
         self.log_file.flush()
@@ -1449,6 +1584,20 @@ class Run:
             self.writer.add_scalar(tag, value, step)
         if self.args.track:
             self.wandb.log(values | {"global_step": step})
+
+    def show(self, tag: str, frames: Tensor) -> None:
+        """Pictures for TensorBoard: [N, 3, H, W], from 0 to 255."""
+        self.writer.add_images(tag, frames.clamp(0, 255).byte().cpu(), self.learner.step)
+
+    def estimate_hours(self) -> None:
+        """From the rate of the last half minute of training. It speaks at an hour, and whenever that doubles."""
+        step, now = self.learner.step, time.monotonic() - self.seconds.get("time/evaluate", 0)
+        if step > self.lap[0] and now - self.lap[1] > 30:
+            hours = (self.args.total_timesteps - step) * (now - self.lap[1]) / (step - self.lap[0]) / 3600
+            if hours > 2 * self.announced_hours:
+                tqdm.write(f"note: at this rate, the run needs about {hours:.1f} more hours")
+                self.announced_hours = hours
+            self.lap = step, now
 
     @contextmanager
     def timing(self, phase: str) -> typing.Iterator[None]:
@@ -1462,6 +1611,8 @@ class Run:
     def safe_point(self) -> None:
         """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
         self.bar.update(self.learner.step - self.bar.n)
+        if not PAUSED_GENERATORS:  # outside an evaluation
+            self.estimate_hours()
         stop_signal = self.stop_signal
         if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
             require_finite(**self.learner.agent.state_dict())
@@ -1476,6 +1627,329 @@ class Run:
         if stop_signal:
             tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
+
+
+# ---- End of shared text ----
+# ---- Shared text: opening an environment ----
+VIDEO_SIZE = 256
+FALLBACK_TIME_LIMIT = 1000
+REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
+OLD_API = "the environment has the old Gym API: port it, or wrap it in shimmy's GymV21CompatibilityV0"
+NOT_EXACT = "note: the environment did not repeat its episode from its seed, so this resume is not exact: starting anew"
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for ids outside dm_control's."""
+    namespace, _, name = env_id.rpartition(":")[2].partition("/")
+    return name.split("-")[0] if namespace == "dm_control" else ""
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def episode_seed(*seed: int) -> int:
+    """From the run's seed, the stream (0 for training, 1 for evaluation) and the episode's number."""
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])
+
+
+class Checked(gym.Wrapper):
+    """Gives episodes a limit, rewards as finite floats, and `succeeded` in the info if success is reported."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.adds_limit = not (env.spec and env.spec.max_episode_steps) and not hasattr(env.unwrapped, "ale")
+        super().__init__(gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT) if self.adds_limit else env)
+        self.episode_steps, self.success = 0, dict[str, bool]()
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self.episode_steps, self.success = 0, {}
+        match self.call(self.env.reset, **options):
+            case tuple((obs, dict() as info)):
+                return obs, info
+        raise UserError(f"reset does not return an observation and a dict, so {OLD_API}")
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.episode_steps += 1
+        if len(result := self.call(self.env.step, action)) != 5:
+            raise UserError(OLD_API)
+        obs, reward, terminated, truncated, info = result
+        if reward is None or np.size(reward) != 1 or not math.isfinite(reward := float(np.asarray(reward).item())):
+            raise UserError(
+                f"the reward is {reward} at step {self.episode_steps} of an episode: give one finite number"
+            )
+        for key in info.keys() & {"success", "is_success"}:
+            self.success = dict(succeeded=bool(np.any(info[key])) or self.success.get("succeeded", False))
+        return obs, reward, bool(terminated), bool(truncated), info | self.success
+
+    def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
+        try:
+            return method(*values, **options)
+        except OSError as error:  # which would pass for a fault of the run directory, and lose its traceback
+            raise RuntimeError("the environment failed") from error
+        except (TypeError, ValueError) as error:  # Gymnasium's own wrappers meet the old API first
+            if raised_by_libraries(error) and re.search("expected 5, got 4|argument '(seed|options)'", str(error)):
+                raise UserError(f"{error}, so {OLD_API}") from None
+            raise
+
+
+class SmallCamera(gym.Wrapper):
+    """Renders dm_control with one camera, since `physics.render` takes longer to build its own than to draw."""
+
+    def __init__(self, env: gym.Env, size: int, camera_id: int | str, cheap: bool) -> None:
+        super().__init__(env)
+        self.size, self.camera_id, self.camera = size, camera_id, None
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if cheap else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
+        if cheap:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        result = self.env.reset(**options)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
+        return result
+
+    def render(self) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags).copy()
+
+
+def raised_by_libraries(error: BaseException | None) -> bool:
+    """Whether none of a user's own code lies on the way to this error."""
+    libraries = {__name__, "common", "importlib", "gymnasium", "shimmy", "dm_control", "ale_py", "minigrid", "minatar"}
+    frames = traceback.walk_tb(error.__traceback__) if error else ()
+    is_ours = all(frame.f_globals.get("__name__", "").split(".")[0] in libraries for frame, _ in frames)
+    return is_ours and (error is None or raised_by_libraries(error.__cause__))
+
+
+def open_env(args: Args, camera_size: int, cheap: bool) -> gym.Env:
+    """The environment as it was written, checked and with a time limit. A `camera_size` of 0 means from state."""
+    try:
+        env = registered_env(args)
+        sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
+        sees_render = bool(sources - parts_of(env.observation_space).keys())
+        if (renders := sees_render or args.capture_video) and env.render_mode != "rgb_array":
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env = registered_env(args, render_mode="rgb_array")
+        env = Checked(env)
+        env = with_camera(env, dm_domain(args.env_id), camera_size * sees_render, cheap) if renders else env
+        env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
+        if renders:
+            as_frame(env.render(), RENDER)
+        env.step(idle_action(env.action_space))
+    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        if isinstance(error, gym.error.Error) or raised_by_libraries(error):
+            raise UserError(f"cannot make {args.env_id}: {error}") from error
+        raise
+    return env
+
+
+def idle_action(space: gym.Space) -> Any:
+    if isinstance(space, gym.spaces.Box):
+        return np.zeros_like(space.low).clip(space.low, space.high)
+    return copy.copy(space.start) if hasattr(space, "start") else space.sample()
+
+
+def registered_env(args: Args, **options: Any) -> gym.Env:
+    """`gym.make`, once the id's package is imported. MuJoCo takes its renderer on import, so that is chosen first."""
+    try:
+        options = json.loads(args.env_kwargs) | options
+    except (ValueError, TypeError):
+        raise UserError(f"""--env-kwargs takes JSON, as in '{{"size": 5}}', and not {args.env_kwargs}""") from None
+    (module, _, name), domain = args.env_id.rpartition(":"), dm_domain(args.env_id)
+    is_gymnasiums = name in gym.registry and str(gym.spec(name).entry_point).startswith("gymnasium.envs.")
+    renderer = choose_renderer(required=False) if uses_mujoco(name) or not is_gymnasiums else None
+    if module and "" not in sys.path:
+        sys.path.append("")  # the current folder, which Python searches only under `python -m`
+    if module := module or next((package for word, package in REGISTRARS.items() if word in name), ""):
+        if not importlib.util.find_spec(module.split(".")[0]):
+            raise UserError(f"{args.env_id} needs the module {module}: install it, or run from its folder")
+        importlib.import_module(module)
+    if domain:
+        if name not in gym.registry:
+            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
+            raise UserError(f"unknown task {name}: try {', '.join(tasks or get_close_matches(name, gym.registry))}")
+        if renderer is None:  # or its escape task opens a GL context at every reset
+            importlib.import_module("dm_control.suite.quadruped").Physics.contexts = None
+        options = (dict(random=args.seed) if domain == "lqr" else {}) | options  # it draws its model when it is built
+        for key in [key for key in options if not key.endswith(("_kwargs", "render_mode", "visualize_reward"))]:
+            options.setdefault("render_kwargs" if key == "camera_id" else "task_kwargs", {})[key] = options.pop(key)
+    return gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
+
+
+def with_camera(env: gym.Env, domain: str, size: int, cheap: bool) -> gym.Env:
+    """dm_control gets its usual camera, and a quick one for the agent, unless a user has changed what it renders."""
+    *wrappers, base = layers(env)
+    if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
+        choose_renderer(required=True)
+    is_plain = all(type(each).render in (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render) for each in wrappers)
+    if not (is_plain and type(base).render.__module__ == "shimmy.dm_control_compatibility"):
+        return env
+    if base.render_kwargs.keys() - {"camera_id"}:
+        return env
+    usual = 2 if domain == "quadruped" else min(0, base.physics.model.ncam - 1)  # its first looks on from far away
+    base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
+    return SmallCamera(env, size, base.render_kwargs["camera_id"], cheap) if size else env
+
+
+def layers(env: Any) -> list[Any]:
+    """Its wrappers from the outside in, and then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def layer_of(env: gym.Env, kind: type) -> Any:
+    return next((layer for layer in layers(env) if isinstance(layer, kind)), None)
+
+
+def announce_senses(env: gym.Env) -> None:
+    senses, checked = layer_of(env, Senses), layer_of(env, Checked)
+    for name in senses.images + senses.vectors:
+        space = " ".join(str(senses.parts[name][1]).split())[:80] if name in senses.parts else "the rendered frame"
+        print(
+            f"sees {name}: {space}, as " + (f"{senses.size} pixels, 0 to 255" if name in senses.images else "numbers")
+        )
+        if not senses.size and is_image(senses.parts[name][1]):
+            print(f"note: {name} looks like an image: to see it as one, use --encoder-type pixel")
+    if unseen := [name for name in senses.parts if name not in senses.images + senses.vectors]:
+        print(f"does not see {', '.join(unseen)}")
+    if checked.adds_limit:
+        print(f"episodes are cut at {FALLBACK_TIME_LIMIT:,} steps, as the id has no limit: see --max-episode-steps")
+
+
+def summarise(returns: list[float], successes: list[bool | None]) -> dict[str, float]:
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    return score | ({"eval/success_rate": successes.count(True) / len(successes)} if {*successes} - {None} else {})
+
+
+# ---- End of shared text ----
+# ---- Shared text: trained policies ----
+
+
+def described(space: Any) -> Any:
+    """A space as JSON: its class and its constructor's arguments. None for a kind that no agent observes."""
+    match space:
+        case gym.spaces.Dict():
+            return ["Dict", [[key, described(part)] for key, part in space.spaces.items()]]
+        case gym.spaces.Tuple():
+            return ["Tuple", [described(part) for part in space.spaces]]
+        case gym.spaces.Box():
+            low, high = (
+                side.tolist() if len(np.unique(side)) != 1 else side.flat[0].item() for side in (space.low, space.high)
+            )
+            return ["Box", low, high, list(space.shape), space.dtype.name]
+        case gym.spaces.Discrete():
+            return ["Discrete", int(space.n), int(space.start)]
+        case gym.spaces.MultiDiscrete():
+            return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
+        case gym.spaces.MultiBinary():
+            return ["MultiBinary", list(space.shape)]
+    return None
+
+
+def rebuilt(description: Any) -> gym.Space:
+    match description:
+        case ["Dict", parts]:
+            return gym.spaces.Dict([(key, rebuilt(part)) for key, part in parts])
+        case ["Tuple", parts]:
+            return gym.spaces.Tuple(map(rebuilt, parts))
+        case ["Box", low, high, shape, dtype]:
+            return gym.spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
+        case ["Discrete" | "MultiDiscrete" as kind, count, start]:
+            return getattr(gym.spaces, kind)(count, start=start)
+        case ["MultiBinary", shape]:
+            return gym.spaces.MultiBinary(shape)
+    return gym.spaces.Text(1)
+
+
+def spaces_of(env: gym.Env, run_dir: Path) -> bytes:
+    """The content of spaces.json. Those of the run, if it has recorded any, must be the same."""
+    own = layer_of(env, Checked)
+    spaces = dict(observation=described(own.observation_space), action=described(own.action_space))
+    recorded = json.loads(path.read_bytes()) if (path := run_dir / "spaces.json").exists() else spaces
+    for name in (name for name in spaces if spaces[name] != recorded[name]):
+        raise UserError(f"the environment has another {name} space than {path}: match it, or start a new run")
+    return json.dumps(spaces).encode()
+
+
+def record_environment(env: gym.Env, run: Run, obs: Tensor) -> None:
+    """What a trained policy needs to know of it, and a picture of the agent's first observation."""
+    if not run.learner.finished:
+        write_atomically(run.dir / "spaces.json", spaces_of(env, run.dir))
+        if (size := layer_of(env, Senses).size) and not (run.dir / "observation.png").exists():
+            write_picture(run.dir / "observation.png", split(obs[None, None], size)[0][0, 0].permute(1, 2, 0).numpy())
+
+
+class StandIn(gym.Env):
+    """Has the spaces of a run's environment, and renders the frame that a policy was handed."""
+
+    def __init__(self, spaces: dict[str, Any]) -> None:
+        self.observation_space, self.action_space = rebuilt(spaces["observation"]), rebuilt(spaces["action"])
+        self.frame: Any = None
+
+    def render(self) -> Any:
+        if np.ndim(self.frame) < 2:
+            raise UserError("this run saw rendered frames: call policy(env.render()), or policy(obs, env.render())")
+        return self.frame
+
+
+def trained_env(run_dir: Path, args: Args) -> gym.Env:
+    """The run's wrappers, around a stand-in. Only a run from before spaces.json needs its environment."""
+    if (path := run_dir / "spaces.json").exists():
+        spaces = path.read_bytes()
+    else:
+        with user_env(args) as env:
+            spaces = spaces_of(env, run_dir)
+    return wrapped(StandIn(json.loads(spaces)), args)
+
+
+class Policy:
+    """Plays a user's own environment: call `reset` when an episode starts, and the policy once for each step.
+
+    `network` is the torch module that decides, and `inputs` its latest arguments: all that exporting needs.
+    """
+
+    def __init__(self, network: nn.Module, env: gym.Env, args: Args, stack: int) -> None:
+        self.network: Any = network.eval().requires_grad_(False)
+        self.layers, self.args, self.stack = layers(env), args, stack
+        self.frame_size = layer_of(env, Senses).size
+        self.reset()
+        self.decide(torch.tensor(np.zeros(env.observation_space.shape or (), env.observation_space.dtype)))
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """The seed matters only to a policy that draws random numbers."""
+        self.steps, self.frames = 0, list[Tensor]()
+        self.action: Any = None
+
+    def __call__(self, observation: Any, frame: Any = None) -> Any:
+        if self.steps % self.args.action_repeat == 0:
+            self.layers[-1].frame = observation if frame is None else frame
+            for layer in reversed(self.layers):
+                observation = (
+                    layer.observation(observation) if isinstance(layer, gym.ObservationWrapper) else observation
+                )
+            self.action = self.decide(torch.tensor(observation))
+            for layer in self.layers:
+                self.action = layer.action(self.action) if isinstance(layer, gym.ActionWrapper) else self.action
+        self.steps += 1
+        return copy.copy(self.action)
+
+    def decide(self, obs: Tensor) -> np.ndarray:
+        self.frames = [*self.frames[1:], obs] if self.frames else [obs] * self.stack
+        with torch.no_grad():
+            return self.infer(
+                *(part for part in split(torch.stack(self.frames)[None], self.frame_size) if part is not None)
+            )
+
+    def infer(self, *inputs: Tensor) -> np.ndarray:
+        """From a stack of observations, [1, K, ...], and any vectors beside the frames, to one action."""
+        self.inputs = inputs
+        return np.asarray(self.network(*inputs))[0]
 
 
 # ---- End of shared text ----
@@ -1556,7 +2030,7 @@ USUAL_TASKS = dict(
     point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
 )
 WEIGHT_SETTINGS = PIXEL_ONLY - {"detach_encoder"} | {  # what --init-from brings
-    "env_id", "encoder_type", "action_repeat", "frame_stack", "data_augs", "standardise", "hidden_dim",
+    "env_id", "encoder_type", "obs_keys", "action_repeat", "frame_stack", "data_augs", "standardise", "hidden_dim",
     "critic_layer_norm", "actor_log_std_min", "actor_log_std_max", "gamma", "average_rewards",
 }
 # fmt: on
@@ -1608,6 +2082,8 @@ def make_args(**flags: Any) -> Args:
         flags["encoder_type"] = "state"
 
     inherited = {name: source[name] for name in WEIGHT_SETTINGS & source.keys()}
+    if source and flags.get("env_id", source["env_id"]) == source["env_id"]:
+        inherited |= {name: source[name] for name in ("env_kwargs", "max_episode_steps")}
     defaults = stored or preset_defaults(inherited | flags) | inherited
     for layer in (defaults, flags):
         for name in layer.keys() & IN_AGENT_STEPS:
@@ -1672,7 +2148,10 @@ def checked(args: Args) -> Args:
 
 
 def describe(step: int, score: dict[str, float]) -> str:
-    return f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
+    success = f", success {score['eval/success_rate']:.0%}" if "eval/success_rate" in score else ""
+    return (
+        f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}{success}"
+    )
 
 
 def make_agent(args: Args, env: gym.Env, device: torch.device) -> Agent:
@@ -1686,6 +2165,7 @@ def make_agent(args: Args, env: gym.Env, device: torch.device) -> Agent:
     )
     if args.encoder_type == "pixel":
         print(f"frames of {args.pre_transform_image_size} pixels, seen at {args.image_size}")
+    announce_senses(env)
     if uses_mujoco(args.env_id) and (args.encoder_type == "pixel" or args.capture_video):
         print(f"renderer: {choose_renderer(required=False)}")
     return agent
@@ -1709,14 +2189,26 @@ def make_learner(args: Args, env: gym.Env, device: torch.device) -> Learner:
 
 def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir = set_up_torch(args), Path(args.run_dir or "")
-    check_settings(args, free={"seed", "num_eval_episodes"})
+    check_settings(args, free={"seed", "num_eval_episodes", "env_id", "env_kwargs", "max_episode_steps"})
     note_changed_script(run_dir)
     with make_env(args) as env:
+        spaces_of(env, run_dir)
         agent, (state, path) = make_agent(args, env, device), load_saved(run_dir, args.snapshot)
         load_every_weight(agent, state["agent"])
         score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    append_evaluation(args, path, state["step"], score)
     print(f"{describe(state['step'], score)}, from {path}")
     return score
+
+
+def load_policy(source: str | Path) -> Policy:
+    """The policy of a run directory, or of a file of weights in one. docs/your-environment.md shows its use."""
+    run_dir, args, weights = trained_run(source)
+    env: Any = trained_env(run_dir, args)
+    with own_random_numbers(args):
+        agent = Agent(env.observation_space.shape, env.action_space.shape[0], args, torch.device("cpu"))
+    load_every_weight(agent, weights)
+    return Policy(agent, env, args, args.frame_stack)
 
 
 def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
@@ -1729,6 +2221,22 @@ def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
         entries = [entry for saved in groups for entry in upgraded_adam(saved, optimizer)["state"].values()]
         state[f"agent.optimizers.{name}"] = optimizer.state_dict() | dict(state=dict(enumerate(entries)))
     return state
+
+
+def has_images(env: gym.Env) -> bool:
+    return any(is_image(space) for _, space in parts_of(env.observation_space).values())
+
+
+class Pixels(Senses):
+    """For programs that use this name: the observation if it is an RGB image, and else the rendering."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env, "rgb-or-render", size)
+
+
+class DmControlPixels(Pixels):
+    def __init__(self, env: gym.Env, size: int, camera_id: int, cheap: bool) -> None:
+        super().__init__(SmallCamera(env, size, camera_id, cheap), size)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -114,6 +114,11 @@ class Ring:
         """Once the ring wraps, its oldest rows only serve as the frame stacks of later ones."""
         return self.oldest + self.stack if self.oldest else 0
 
+    @property
+    def newest(self) -> Tensor:
+        """The latest observation, on the CPU."""
+        return self.columns["obs"][(self.num_rows - 1) % self.capacity].cpu()
+
     def start_episode(self, obs: Tensor) -> None:
         self.age = 0
         self._write(obs=obs, action=0.0, reward=0.0, terminated=False)

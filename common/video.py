@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 PROBE = """
 import mujoco
@@ -49,12 +50,15 @@ def choose_renderer(required: bool) -> str | None:
         if renderer := probe(backend):
             os.environ["MUJOCO_GL"] = backend
             return f"{backend}, {renderer}"
-    if required and wanted:
-        raise ValueError(f"MUJOCO_GL={wanted} cannot render here: unset it, or {INSTALL_HINT}")
     if required:
-        raise ValueError(f"no OpenGL back end works here: {INSTALL_HINT}")
+        raise ValueError(f"MuJoCo cannot render here: unset MUJOCO_GL if you have set it, or {INSTALL_HINT}")
     os.environ["MUJOCO_GL"] = "off"  # otherwise dm_control fails on import
     return None
+
+
+def write_picture(path: Path, frame: np.ndarray) -> None:
+    """Write a uint8 frame of shape [H, W, 3]."""
+    Image.fromarray(frame).save(path)
 
 
 def write_video(path: Path, frames: Sequence[np.ndarray], fps: float) -> None:

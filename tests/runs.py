@@ -128,7 +128,9 @@ def assert_same_run(run_dir, other):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != "lock"}
+    """Of the files that only training may change."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path: path.read_bytes() for path in files if path.name not in ("lock", "evaluations.jsonl")}
 
 
 def fake_commands(monkeypatch, **bodies):

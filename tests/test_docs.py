@@ -113,6 +113,8 @@ def test_the_commands_run(page, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path.cwd()), str(ROOT)]))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name, code in re.findall(r"Save \w+ as `(\w+\.py)`:\s+```python\n((?s:.*?))```", page.read_text()):
+        Path(name).write_text(code)
     for command in commands(page):
         print(f"$ {command}")
         run(command)

@@ -1,0 +1,339 @@
+"""A user's own environment goes in, and a policy comes out: what docs/your-environment.md promises."""
+
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from runs import ROOT, assert_same_run, checkpoint, contents, finish, metrics, stopped_at
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from user_envs import FORMS, SIDE
+
+import rad_sac
+
+SHORT = "--total-timesteps 120 --learning-starts 60 --log-every 30 --eval-every 120 --num-eval-episodes 4"
+
+
+class Script:
+    """Trains a script briefly on the puck."""
+
+    def __init__(self, name, flags, pixels, actions="box"):
+        self.name, self.pixels, self.actions = name, pixels.split(), actions
+        self.flags = ["--preset", "debug", "--device", "cpu", "--env-id", "user_envs:Puck-v0", *flags.split()]
+
+    @property
+    def module(self):
+        return import_module(self.name)
+
+    def train(self, run_dir, *flags, pixels=False, **options):
+        options = json.dumps(dict(actions=self.actions) | options)
+        own = [*self.flags, *(self.pixels if pixels else ()), "--env-kwargs", options, "--run-dir", run_dir]
+        self.module.main([*own, *map(str, flags)])
+
+
+SCRIPTS = {
+    script.name: script
+    for script in (
+        Script("rad_sac", f"{SHORT} --encoder-type state", "--encoder-type pixel"),
+        Script("dreamer", f"{SHORT} --encoder-type state", "--encoder-type pixel"),
+        Script("c51_bsuite", SHORT, "--encoder-type pixel", "discrete"),
+    )
+}
+one_script = pytest.mark.parametrize("script", ["rad_sac"], indirect=True)  # for what lies in shared text
+
+
+@pytest.fixture(params=SCRIPTS)
+def script(request):
+    return SCRIPTS[request.param]
+
+
+def senses(keys="", size=SIDE, **options):
+    return rad_sac.Senses(gym.make("Puck-v0", render_mode="rgb_array", disable_env_checker=True, **options), keys, size)
+
+
+# ---- What the agent sees ----
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("sees", ["camera", "state"])
+@pytest.mark.parametrize("size", [SIDE, 10])
+def test_every_form_of_a_scene_gives_the_same_frame(form, sees, size):
+    frame = senses(size=size, sees=sees, form=form).reset(seed=0)[0]
+    assert (frame.dtype, frame.shape) == (np.uint8, (3, size, size))
+    assert np.array_equal(frame, senses(size=size).reset(seed=0)[0])
+    assert size != SIDE or set(frame.flat) == {40, 150, 250}
+
+
+def test_a_scene_gives_the_same_run_from_a_camera_or_from_render(script, capsys):
+    script.train("a", pixels=True, sees="camera", form="one channel first")
+    assert "sees observation: Box(0, 255, (1, 24, 24), uint8)" in capsys.readouterr().out
+    script.train("b", pixels=True, form="floats")
+    assert_same_run("a", "b")
+    assert np.ptp(np.array(Image.open("a/observation.png"))) > 100
+    assert EventAccumulator("a").Reload().Tags()["images"]
+
+
+def test_a_nested_dict_is_seen_whole_or_by_its_keys():
+    env = senses(sees="robot")
+    frames, vectors = rad_sac.split(torch.tensor(env.reset(seed=0)[0])[None, None], SIDE)
+    puck = env.unwrapped.puck.tolist()
+    assert sorted(vectors.flatten().tolist()) == sorted([*puck, 1, 0])  # the joints, and the gear as one-hot
+    assert [half.max() > 200 for half in frames.chunk(2, dim=-1)] == [True, True]  # both cameras
+    assert senses("arm.joints", 0, sees="robot").reset(seed=0)[0].tolist() == puck
+    assert senses("arm,render", sees="robot").images == ["render"]
+    assert senses("wrist", sees="robot").observation_space.shape == (3, SIDE, SIDE)
+
+
+def test_both_a_camera_and_joints_reach_the_policy(script):
+    script.train("run", pixels=True, sees="robot")
+    policy, env = script.module.load_policy("run"), gym.make("Puck-v0", sees="robot", actions=script.actions)
+    obs = env.reset(seed=0)[0]
+    seen = []
+    for change in ({}, dict(head=255 - obs["head"]), dict(arm=obs["arm"] | dict(joints=-obs["arm"]["joints"]))):
+        policy.reset(seed=0)
+        policy(obs | change)
+        outputs = policy.network(*policy.inputs)
+        seen.append(torch.cat([x.flatten() for x in (outputs if isinstance(outputs, tuple) else [outputs])]))
+    assert not seen[0].equal(seen[1])
+    assert not seen[0].equal(seen[2])
+
+
+def test_a_board_keeps_its_values(script):
+    script.train("run", sees="board")
+    assert {value for path in Path("run/replay").rglob("*.npz") for value in np.load(path)["obs"].flat} == {-1, 0, 1}
+
+
+@pytest.mark.parametrize("quirk", ["array reward", "lives"])
+def test_harmless_quirks_give_the_same_run(script, quirk):
+    script.train("a")
+    script.train("b", quirk=quirk)
+    assert_same_run("a", "b")
+
+
+@pytest.mark.parametrize("actions", ["box", "discrete", "axes", "buttons"])
+def test_actions_are_taken_or_another_script_is_named(script, actions):
+    if script.name == "dreamer" or (actions == "box") == (script.actions == "box"):
+        script.train("run", actions=actions)
+        assert checkpoint("run")["step"] == 120
+    else:
+        with pytest.raises(SystemExit, match=r"dreamer\.py"):
+            script.train("run", actions=actions)
+
+
+@pytest.mark.parametrize(("flags", "length"), [([], 1000), (["--max-episode-steps", 2000], 1200)])
+def test_an_added_time_limit_is_announced_and_can_be_raised(script, flags, length, capsys):
+    long = "--env-id user_envs:EndlessPuck-v0 --total-timesteps 1200 --learning-starts 1e4 --eval-every 1e4"
+    script.train("run", *long.split(), "--log-every", 1200, "--num-eval-episodes", 1, *flags)
+    assert ("--max-episode-steps" in capsys.readouterr().out) == (not flags)
+    assert [line["charts/episodic_length"] for line in metrics("run") if "charts/episodic_length" in line] == [length]
+
+
+# ---- Faults ----
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "cause"),
+    [
+        ("", dict(quirk="old step"), "old Gym API"),
+        ("", dict(quirk="old reset"), "old Gym API"),
+        ("", dict(quirk="two rewards"), "one finite number"),
+        ("", dict(sizes=5), "sizes"),
+        ("--env-kwargs size=5", {}, "JSON"),
+        ("--env-id nowhere:Puck-v0", {}, "module nowhere"),
+        ("--obs-keys leg", dict(sees="robot"), "'leg'.*arm.joints"),
+        ("--encoder-type pixel --obs-keys arm", dict(sees="robot"), "no image"),
+        ("--encoder-type pixel", dict(sees="camera", form="stacked"), "fourth channel"),
+        ("--encoder-type pixel", dict(sees="camera", form="unscaled"), "may or may not be an image"),
+        ("--encoder-type pixel", dict(sees="camera", form="five channels"), "may or may not be an image"),
+        ("--encoder-type pixel", dict(form="unscaled"), "render runs from 40.0 to 250.0"),
+    ],
+)
+def test_a_fault_is_named_before_a_run_begins(script, flags, options, cause):
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
+        script.train("run", *flags.split(), **options)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("quirk", "cause"),
+    [("nan", r"observation.* not finite at step 2 "), ("nan reward", "reward is nan at step 2 "), ("grows", "shape")],
+)
+def test_a_late_fault_stops_the_run_before_it_reaches_the_replay(script, quirk, cause):
+    with pytest.raises(SystemExit, match=cause):
+        script.train("run", "--checkpoint-seconds", 0, quirk=quirk)
+    assert checkpoint("run")["step"] == 49
+    assert all(np.isfinite(array).all() for path in Path("run").rglob("*.npz") for array in np.load(path).values())
+
+
+@one_script
+def test_a_nan_in_an_evaluation_is_not_logged(script):
+    with pytest.raises(SystemExit, match="reward is nan"):
+        script.train("run", "--total-timesteps", 10, "--num-eval-episodes", 9, quirk="nan reward")
+    assert "NaN" not in Path("run/metrics.jsonl").read_text()
+
+
+@pytest.mark.parametrize(("quirk", "error"), [("own bug", ValueError), ("missing file", RuntimeError)])
+def test_an_exception_in_the_users_code_keeps_its_traceback(script, quirk, error):
+    with pytest.raises(error) as raised:
+        script.train("run", quirk=quirk)
+    assert "user_envs.py" in str(raised.getrepr(chain=True))
+
+
+@pytest.mark.parametrize("quirk", ["", "unseeded"])
+def test_a_resume_that_is_not_exact_says_so_and_starts_a_new_episode(script, quirk, capsys):
+    with stopped_at(script.module, 65):
+        script.train("run", quirk=quirk)
+    with stopped_at(script.module, 66):
+        script.train("run", quirk=quirk)
+    assert ("not exact" in capsys.readouterr().out) == bool(quirk)
+    ages = np.concatenate([np.load(path)["age"] for path in sorted(Path("run/replay").rglob("*.npz"))])
+    assert ages[-1] == (1 if quirk else 6)
+
+
+# ---- Ids and simulators ----
+
+
+@one_script
+def test_a_module_in_the_current_folder_may_hold_a_dm_control_task(script):
+    Path("mine.py").write_text("import dm_control.suite\nfrom user_envs import *")
+    flags = "--preset debug --env-id mine:OwnCartpole-v0 --total-timesteps 8 --capture-video --run-dir run"
+    status, output = finish(ROOT / "rad_sac.py", *flags.split(), MUJOCO_GL=None, PYOPENGL_PLATFORM=None, DISPLAY=None)
+    assert status == 0, output
+
+
+def first_frame(**flags):
+    with rad_sac.make_env(rad_sac.make_args(preset="debug", **flags)) as env:
+        return env.reset(seed=0)[0]
+
+
+def test_dm_control_is_treated_by_what_it_is_and_a_changed_render_is_seen():
+    usual = first_frame()
+    assert np.array_equal(first_frame(env_id="user_envs:OwnCartpole-v0"), usual)
+    assert np.array_equal(first_frame(env_id="shimmy:dm_control/cartpole-swingup-v0"), usual)
+    tinted = first_frame(env_id="user_envs:OwnCartpole-v0", env_kwargs='{"tinted": true}')
+    assert tinted.any((1, 2)).tolist() == [True, False, False]
+
+
+def test_arguments_reach_a_dm_control_task_and_its_camera():
+    other = first_frame(env_kwargs='{"camera_id": 1}')
+    assert not np.array_equal(other, first_frame())
+    assert np.array_equal(other, first_frame(env_kwargs='{"render_kwargs": {"camera_id": 1}}'))
+    env = rad_sac.make_env(rad_sac.make_args(encoder_type="state", env_kwargs='{"time_limit": 0.08}'))
+    env.reset()
+    assert env.step(np.zeros(1))[3]
+    assert first_frame(obs_keys="render,velocity").shape == (3 * 26 * 26 + 4 * 2,)
+
+
+# ---- A trained policy ----
+
+
+def play(script, policy, env, frames=False):
+    """The returns, successes and actions on the evaluation's seeds."""
+    returns, successes, actions = [], [], []
+    for number in range(policy.args.num_eval_episodes):
+        seed, total, success, done = script.module.evaluation_seed(policy.args, number), 0, False, False
+        obs = env.reset(seed=seed)[0]
+        policy.reset(seed=seed)
+        while not done:
+            actions.append(policy(env.render() if frames else obs))
+            obs, reward, terminated, truncated, info = env.step(actions[-1])
+            total, success, done = total + reward, success or info.get("is_success"), terminated or truncated
+        returns.append(total)
+        successes.append(bool(success))
+    return returns, successes, np.array(actions)
+
+
+@pytest.mark.parametrize("sees", ["state", "render", "robot"])
+def test_a_loaded_policy_scores_what_eval_only_does_and_exports(script, sees, monkeypatch):
+    options = dict(sees=sees.replace("render", "state"), form="floats", actions=script.actions)
+    script.train(
+        "run",
+        "--frame-stack",
+        2,
+        *["--action-repeat", 5] * (script.actions == "box"),
+        pixels=sees != "state",
+        **options,
+    )
+    script.module.main(["--run-dir", "run", "--eval-only", "--snapshot", "best.pt"])
+    env = gym.make("Puck-v0", render_mode="rgb_array", disable_env_checker=True, **options)
+    monkeypatch.delattr(gym, "make")
+    generator, policy = torch.get_rng_state(), script.module.load_policy("run/best.pt")
+    weights = {name: weight.clone() for name, weight in policy.network.state_dict().items()}
+    returns, successes, actions = play(script, policy, env, frames=sees == "render")
+    score = json.loads(Path("run/evaluations.jsonl").read_text())
+    assert (np.mean(returns), np.mean(successes)) == pytest.approx(
+        (score["eval/episodic_return"], score["eval/success_rate"])
+    )
+    assert 0 < np.mean(successes) < 1
+    assert torch.get_rng_state().equal(generator)
+
+    program = torch.export.export(policy.network, policy.inputs)
+    torch.testing.assert_close(policy.network.state_dict(), weights, rtol=0, atol=0)
+    torch.testing.assert_close(program.module()(*policy.inputs), policy.network(*policy.inputs))
+    if sees != "render":  # whose network is the robot's, less the joints
+        torch.onnx.export(program, f="policy.onnx", verbose=False)
+        session = onnxruntime.InferenceSession("policy.onnx")
+        names = [each.name for each in session.get_inputs()]
+
+        def through_onnx(*inputs):
+            outputs = session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
+            return tuple(map(torch.tensor, outputs)) if len(outputs) > 1 else torch.tensor(outputs[0])
+
+        policy.network = through_onnx
+        np.testing.assert_allclose(play(script, policy, env)[2], actions, atol=1e-4)
+
+
+@pytest.mark.parametrize("script", ["rad_sac", "dreamer"], indirect=True)
+def test_a_dm_control_policy_plays_the_scripts_own_rendering_even_without_spaces_json(script):
+    short = ["--env-kwargs", '{"time_limit": 0.4}', "--total-timesteps", "80", "--learning-starts", "40"]
+    script.module.main(["--preset", "debug", "--encoder-type", "pixel", "--run-dir", "run", *short])
+    Path("run/spaces.json").unlink()
+    policy = script.module.load_policy("run")
+    with script.module.user_env(policy.args) as env:
+        returns = play(script, policy, env, frames=True)[0]
+        assert np.mean(returns) == pytest.approx(metrics("run")[-1]["eval/episodic_return"])
+        policy.reset()
+        with pytest.raises(script.module.UserError, match=r"env\.render\(\)"):
+            policy(env.reset()[0])
+
+
+def test_eval_only_takes_other_looks_but_not_other_spaces(script):
+    script.train("run", pixels=True, sees="camera")
+    before, options = contents("run"), dict(sees="camera", actions=script.actions)
+    for shade in (40, 200):
+        script.module.main(["--run-dir", "run", "--eval-only", "--env-kwargs", json.dumps(options | dict(shade=shade))])
+    same, other = map(json.loads, Path("run/evaluations.jsonl").read_text().splitlines())
+    assert same["eval/episodic_return"] == metrics("run")[-1]["eval/episodic_return"]
+    assert "200" in other["env_kwargs"]
+    assert script.actions != "box" or other["eval/episodic_return"] != same["eval/episodic_return"]
+    assert contents("run") == before
+    with pytest.raises(SystemExit, match="another observation space"):
+        script.module.main(
+            ["--run-dir", "run", "--eval-only", "--env-kwargs", json.dumps(options | dict(sees="robot"))]
+        )
+
+
+@one_script
+def test_weights_away_from_their_run_are_refused(script):
+    script.train("a/run", "--total-timesteps", 1)
+    with pytest.raises(rad_sac.UserError, match="run directory"):
+        rad_sac.load_policy(shutil.copy("a/run/best.pt", "a"))
+
+
+# ---- While it runs ----
+
+
+@one_script
+@pytest.mark.parametrize(("seconds", "notes"), [(0.1, 0), (100, 1)])
+def test_a_run_of_hours_says_so_once(script, seconds, notes, monkeypatch, capsys):
+    clock, train_step = [0.0], rad_sac.train_step
+    monkeypatch.setattr(rad_sac.time, "monotonic", lambda: clock[-1])
+    monkeypatch.setattr(rad_sac, "train_step", lambda *each: (train_step(*each), clock.append(clock[-1] + seconds)))
+    script.train("run", "--checkpoint-seconds", 1e6)
+    assert capsys.readouterr().out.count("more hours") == notes

@@ -1,0 +1,107 @@
+"""One task, written in the many ways that users write environments: steer a puck to a flag.
+
+`user_envs:Puck-v0` takes the way as keyword arguments, through --env-kwargs.
+"""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+
+SIDE = 24
+# From uint8 RGB, [H, W, 3]. The scene is grey, so that every form holds the same picture.
+FORMS = {
+    "plain": lambda rgb: rgb,
+    "floats": lambda rgb: rgb.astype(np.float32) / 255,
+    "integers": lambda rgb: rgb.astype(np.int64),
+    "channels first": lambda rgb: rgb.transpose(2, 0, 1),
+    "no channels": lambda rgb: rgb[..., 0] / 255,
+    "one channel first": lambda rgb: rgb[None, ..., 0],
+    "rgba": lambda rgb: np.dstack([rgb, np.full_like(rgb[..., 0], 255)]),
+}
+ODD_FORMS = {
+    "stacked": lambda rgb: np.stack([rgb[..., 0]] * 4),
+    "unscaled": lambda rgb: rgb.astype(np.float32),
+    "five channels": lambda rgb: np.dstack([rgb, rgb])[..., :5],
+}
+ACTIONS = {
+    "box": (Box(-2, 2, (2,)), lambda action: action / 2),
+    "discrete": (Discrete(4, start=1), lambda action: np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])[action - 1]),
+    "axes": (MultiDiscrete([3, 3], start=[-1, -1]), lambda action: action),
+    "buttons": (MultiBinary(2), lambda action: 2 * action - 1),
+}
+
+
+class Puck(gym.Env):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, sees="state", form="plain", actions="box", quirk="", shade=40, render_mode=None):
+        self.sees, self.form, self.quirk, self.shade = sees, (FORMS | ODD_FORMS)[form], quirk, shade
+        self.render_mode, (self.action_space, self.move), self.steps = render_mode, ACTIONS[actions], 0
+        example, joints = self.form(np.zeros((SIDE, SIDE, 3), np.uint8)), Box(-1, 1, (2,))
+        camera = Box(0, 1 if example.dtype.kind == "f" and form != "unscaled" else 255, example.shape, example.dtype)
+        self.observation_space = {
+            "state": Box(-1, 1, (4,)),
+            "camera": camera,
+            "board": Box(-1, 1, (8, 8, 1), np.int8),
+            "robot": Dict(arm=Dict(joints=joints, gear=Discrete(2, start=5)), head=camera, wrist=camera),
+        }[sees]
+        if quirk == "own bug":
+            raise ValueError("a slip in the constructor")
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=None if self.quirk == "unseeded" else seed)
+        self.puck, self.flag = self.np_random.uniform(-0.7, 0.7, (2, 2)).astype(np.float32)
+        self.age = 0
+        return self.observe() if self.quirk == "old reset" else (self.observe(), {})
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert self.age < 1200
+        self.puck = (self.puck + 0.2 * self.move(action)).clip(-0.7, 0.7).astype(np.float32)
+        self.steps, self.age, distance = self.steps + 1, self.age + 1, float(np.linalg.norm(self.puck - self.flag))
+        is_late, info = self.steps > 50, dict(is_success=self.age == 2 and self.flag[0] > 0)
+        if self.quirk == "missing file" and is_late:
+            raise FileNotFoundError("level-2.txt")
+        if self.quirk == "old step":
+            return self.observe(), -distance, False, info
+        rewards = {"array reward": np.array([-distance]), "nan reward": np.nan if is_late else 0, "two rewards": [1, 2]}
+        lives = dict(lives=9 - self.age // 3) if self.quirk == "lives" else {}
+        return self.observe(), rewards.get(self.quirk, -distance), self.age == 1200, False, info | lives
+
+    def observe(self):
+        state, board = np.concatenate([self.puck, self.flag]), np.zeros((8, 8, 1), np.int8)
+        if self.steps > 50:
+            state = {"nan": state * np.nan, "grows": np.tile(state, 2)}.get(self.quirk, state)
+        board[tuple((4 + 4 * self.flag).astype(int))], board[tuple((4 + 4 * self.puck).astype(int))] = -1, 1
+        if self.sees == "robot":
+            return dict(arm=dict(joints=state[:2], gear=5), head=self.draw(self.flag), wrist=self.draw(self.puck))
+        return self.draw(self.puck, self.flag) if self.sees == "camera" else dict(state=state, board=board)[self.sees]
+
+    def draw(self, *places):
+        rgb = np.full((SIDE, SIDE, 3), self.shade, np.uint8)
+        for place, brightness in zip(places, (250, 150), strict=False):
+            row, column = np.rint(SIDE / 2 * (1 + place)).astype(int)
+            rgb[row - 2 : row + 2, column - 2 : column + 2] = brightness
+        return self.form(rgb)
+
+    def render(self):
+        """Beside a camera it is a view for people, which shows nothing."""
+        return self.draw() if self.sees == "camera" else self.draw(self.puck, self.flag)
+
+
+class Tinted(gym.Wrapper):
+    def render(self):
+        return self.env.render() * np.uint8([1, 0, 0])
+
+
+def own_cartpole(tinted=False, **options):
+    from dm_control import suite
+    from shimmy import DmControlCompatibilityV0
+
+    env = DmControlCompatibilityV0(suite.load("cartpole", "swingup"), **options)
+    return Tinted(env) if tinted else env
+
+
+gym.register("Puck-v0", Puck, max_episode_steps=12)
+gym.register("EndlessPuck-v0", Puck)
+gym.register("OwnCartpole-v0", own_cartpole, max_episode_steps=24)
