@@ -24,7 +24,11 @@ from torch import Tensor
 
 FORMAT = 1
 DREAMER_V3_NAME = re.compile(r"\d{8}T\d{6}\w*-(?P<own>\w+)-(?P<successor>\w+)-\d+")
-NOT_A_SENSOR = re.compile(r"action|reward|discount|physics|image|stepid|about|is_.*|log.*|clip_.*|.*/.*")
+END_FLAG = re.compile(r"dones?|terminals?|terminated|terminations?|truncated|truncations?|timeouts?")
+NOT_A_SENSOR = re.compile(
+    rf"action|reward|discount|physics|image|stepid|about|is_.*|log.*|clip_.*|.*/.*|{END_FLAG.pattern}"
+)
+NEXT_OBSERVATION = re.compile(r"(next|new)_?(obs|state|image).*|(obs|state|image).*_(next|prime|tp1)", re.IGNORECASE)
 SLICE_ROWS = 256  # frames read at once, which bounds the extra memory that a long file takes
 ABOUT_TYPES = dict(env_id=str, action_repeat=int, image_size=int, render_size=int, cheap_render=bool, sensors=str)
 
@@ -76,11 +80,22 @@ class EpisodeFile:
                 with archive.open(name) as member:
                     self.headers[name.removesuffix(".npy")] = Header.read(member)
         self.rows = self.header("action").shape[0]
-        name_parts = DREAMER_V3_NAME.fullmatch(path.stem)
-        self.is_chunk = bool(name_parts) or "stepid" in self.headers  # of DreamerV3's stream, rather than an episode
+        # Of DreamerV3's stream, rather than an episode. Its steps carry ids, and only then does the name mean anything.
+        self.is_chunk = any(key in self.headers and self.headers[key].dtype == np.uint8 for key in ("stepid", "id"))
+        name_parts = DREAMER_V3_NAME.fullmatch(path.stem) if self.is_chunk else None
         self.own_id, self.successor_id = name_parts.groups() if name_parts else (str(path), "")
         if self.rows < (1 if self.is_chunk else 2):
             raise ValueError(f"{path} is too short to hold a step ({self.rows} rows): remove it")
+
+    def require_observation_rows(self) -> None:
+        """In a table of transitions, a row's action follows its observation, and `done` may be a time limit."""
+        marks_ends = self.headers.keys() & {"is_terminal", "discount"}
+        for key in self.headers:
+            if NEXT_OBSERVATION.fullmatch(key) or (END_FLAG.fullmatch(key) and not marks_ends):
+                raise ValueError(
+                    f"{self.path} has {key}, so it seems to list transitions: store each observation once, with the "
+                    "action and the reward that led to it, and mark episodes with is_first and is_terminal"
+                )
 
     @contextmanager
     def archive(self) -> Iterator[ZipFile]:
@@ -161,11 +176,21 @@ class EpisodeFile:
         return {name: about[name] for name, kind in ABOUT_TYPES.items() if ours and type(about.get(name)) is kind}
 
 
+def is_replay_chunk(path: Path) -> bool:
+    """A run directory may hold episodes, and beside them its replay, whose newest chunk may be half written."""
+    try:
+        with ZipFile(path) as archive:
+            names = set(archive.namelist())
+    except (BadZipFile, OSError):
+        return "replay" in path.parts[-3:-1]
+    return names == {"rows.npy"} or names >= {"obs.npy", "age.npy", "terminated.npy"}
+
+
 def find_archives(folder: Path) -> list[Path]:
     """Every .npz file below the folder, in natural order."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder: give one that holds .npz episodes")
-    # Hidden files are left by archivers and notebooks, and rows-* are the chunks of a run's replay.
+    # Hidden files are left by archivers and notebooks.
     paths, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (place := os.path.realpath(parent)) in seen:  # a second link to it
@@ -173,8 +198,8 @@ def find_archives(folder: Path) -> list[Path]:
             continue
         seen.add(place)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        names = [name for name in names if name.lower().endswith(".npz") and not name.startswith((".", "rows-"))]
-        paths += [Path(parent, name) for name in names]
+        names = [name for name in names if name.lower().endswith(".npz") and not name.startswith(".")]
+        paths += [path for name in names if not is_replay_chunk(path := Path(parent, name))]
     if not paths:
         raise ValueError(f"{folder} holds no .npz episodes: give a folder that does")
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
@@ -206,6 +231,8 @@ class Dataset:
             self.rows -= (dropped := self.files.pop(0)).rows
             if not self.files:
                 raise ValueError(f"{dropped.path} alone has {dropped.rows} rows: raise the limit of {self.limit}")
+        for file in self.files:
+            file.require_observation_rows()
         self.first = self.files[0]
         self.checksum = zlib.crc32(str([file.checksum for file in self.files]).encode())
 

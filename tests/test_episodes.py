@@ -9,6 +9,7 @@ from layouts import LAYOUTS, save, trajectory
 from runs import ROOT
 
 from common.episodes import Dataset, Rows, write_episode
+from common.replay import Replay
 
 GENRL_SAMPLE = ROOT.parent / "shared" / "reference" / "genrl_stickman_episode"
 
@@ -52,9 +53,31 @@ def arrays(rows=6, **changes):
     return {key: value for key, value in found.items() if value is not None}
 
 
+@pytest.mark.parametrize("name", ["20260102T09000{}-cheetah-run-59.npz", "rows-{}.npz"])
+def test_a_files_content_says_what_it_is_and_not_its_name(name):
+    for number in range(3):
+        save(Path("data", name.format(number)), **arrays(action=np.arange(6)[:, None] / 10))
+    replay = Replay(9, (3,), torch.float32, 2)
+    replay.start_episode(torch.zeros(3))
+    replay.save(Path("data/kept"))
+    assert read("data", pixels=False).action.flatten().tolist() == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.5] * 3)
+
+
+@pytest.mark.parametrize("key", ["next_obs", "next_observations", "state_next", "done", "terminals"])
+def test_a_table_of_transitions_is_refused(key):
+    save(Path("data/a.npz"), **arrays(observation=None, obs=np.ones((6, 3)), **{key: np.ones(6)}))
+    with pytest.raises(ValueError, match=f"a.npz has {key}, so it seems to list transitions"):
+        read("data", pixels=False)
+
+
+def test_a_flag_for_the_end_is_no_sensor():
+    save(Path("data/a.npz"), **arrays(observation=None, obs=np.ones((6, 3)), done=np.ones(6), is_terminal=np.zeros(6)))
+    assert read("data", pixels=False).obs.shape == (6, 3)
+
+
 def test_extra_keys_and_stray_files_are_ignored_and_no_pickle_is_loaded():
     save(Path("data/a.npz"), **arrays(about=np.array([1]), note=np.array([{"a": 1}]), odd=np.full(2, np.nan)))
-    for stray in ("._a.npz", "b.partial", "notes.txt", "rows-0-1.npz", ".ipynb_checkpoints/a.npz"):
+    for stray in ("._a.npz", "b.partial", "notes.txt", "replay/rows-0-1.npz", ".ipynb_checkpoints/a.npz"):
         Path("data", stray).parent.mkdir(exist_ok=True)
         Path("data", stray).write_text("not an episode")
     assert read("data", pixels=False).reward.tolist() == [0, 1, 1, 1, 1, 1]
