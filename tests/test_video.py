@@ -1,7 +1,9 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
+from imageio_ffmpeg import read_frames
 from moviepy import VideoFileClip
 
 from common import video
@@ -32,7 +34,7 @@ def test_the_users_back_end_is_chosen_or_else_the_first_that_works(machine, work
 @pytest.mark.parametrize(("working", "wanted"), [([], None), (["egl"], "osmesa")])
 def test_no_renderer_names_the_package_unless_none_is_needed(machine, working, wanted):
     machine(working, wanted)
-    with pytest.raises(ValueError, match="apt install libegl1"):
+    with pytest.raises(ValueError, match=r"install .*(EGL|OpenGL)"):
         video.choose_renderer(required=True)
     assert video.choose_renderer(required=False) is None
     assert os.environ["MUJOCO_GL"] == "off"
@@ -49,3 +51,13 @@ def test_a_video_with_odd_sides_decodes_to_its_frames(tmp_path):
     with VideoFileClip(path) as clip:
         assert [frame.mean() for frame in clip.iter_frames()] == pytest.approx(shades, abs=3)
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("count", "fps"), [(125, 12.5), (50, 100 / 3), (1, 7)])
+def test_a_video_has_every_frame_once(count, fps):
+    stripes = np.eye(count, 128, dtype=np.uint8) * 255  # frame n is white in column n
+    video.write_video(path := Path("a.mp4"), [np.tile(row[:, None], (16, 1, 3)) for row in stripes], fps)
+    _, *frames = read_frames(path)  # as they were encoded: moviepy's reader goes by times too
+    assert [np.frombuffer(frame, np.uint8).reshape(16, 128, 3).sum((0, 2)).argmax() for frame in frames] == [
+        *range(count)
+    ]
