@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -43,14 +44,20 @@ class Sequences(NamedTuple):
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    # Containers and Slurm jobs are killed at their cgroup's limit, which psutil does not see.
-    with suppress(OSError, IndexError):
-        group = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):
-                free = min(free, int(("/sys/fs/cgroup" / folder / "memory.max").read_text()))
-    return free
+    return min(psutil.virtual_memory().available, *cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))
+
+
+def cgroup_limits(membership: Path, root: Path) -> list[int]:
+    """Containers and Slurm jobs are killed at their cgroup's limit, or a parent's, which psutil does not see."""
+    limits = [sys.maxsize]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            top, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")  # v1, v2
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):
+                    limits.append(int((top / folder.relative_to("/") / name).read_text()))
+    return limits
 
 
 def put(column: Tensor, slot: int, value: Cell) -> None:

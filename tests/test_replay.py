@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common import replay as replay_module
-from common.replay import Replay, SequenceReplay
+from common.replay import Replay, SequenceReplay, cgroup_limits
 
 GAMMA = 0.5
 examples = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -194,3 +194,18 @@ def test_new_windows_are_served_first_and_once_and_remember_their_context():
         assert model.replay.sample(20).rows[0].min() < 80
         model.replay.remember(batch.rows, torch.ones(4, 20, 1))
         model.replay.load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/slurm/job", "slurm/memory.max"),
+        ("5:cpu:/other\n4:memory:/slurm/job", "memory/slurm/memory.limit_in_bytes"),
+    ],
+    ids=["v2", "v1"],
+)
+def test_the_memory_limit_of_a_parent_cgroup_is_seen(tmp_path, membership, file):
+    (tmp_path / "membership").write_text(membership + "\n")
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("5000\n")
+    assert min(cgroup_limits(tmp_path / "membership", tmp_path)) == 5000
