@@ -1039,7 +1039,7 @@ class UserError(Exception):
 def short_errors() -> typing.Iterator[None]:
     try:
         yield
-    except UserError as error:
+    except (UserError, PermissionError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
@@ -1547,8 +1547,10 @@ class Run:
     def open_logs(self, stack: ExitStack) -> None:
         args, step = self.args, self.learner.step
         write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
-        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
-        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        if (log := self.dir / "metrics.jsonl").exists():  # keep the whole lines from before the checkpoint
+            kept = log.read_bytes().replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf")[: self.log_bytes]
+            write_atomically(log, kept[: kept.rfind(b"\n") + 1])
+        self.log_file = stack.enter_context(log.open("ab"))
         self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
         about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
         about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
@@ -1567,9 +1569,11 @@ class Run:
             if not (id_file := self.dir / "wandb_id").exists():
                 write_atomically(id_file, secrets.token_hex(8).encode())
             where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
-            self.wandb = stack.enter_context(
-                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            self.wandb = wandb.init(
+                id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where
             )
+            # Its own exit would print a traceback for a stop that was asked for, and call the run failed.
+            stack.push(lambda kind, *_: self.wandb.finish(exit_code=int(kind not in (None, SystemExit))))
             self.wandb.define_metric("*", step_metric="global_step")
 
     def log(self, values: dict[str, float]) -> None:

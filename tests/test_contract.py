@@ -8,6 +8,7 @@ import signal
 import sys
 import tomllib
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from runs import (
     contents,
     finish,
     metrics,
+    stopped_at,
     wait_for_lines,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -202,6 +204,17 @@ def test_the_previous_checkpoint_replaces_a_damaged_one(script, monkeypatch, dam
 
 
 @one_script
+@pytest.mark.parametrize(("edit", "lost"), [(lambda log: log[:-9], 1), (lambda log: log.replace(b"\n", b"\r\n"), 0)])
+def test_a_log_that_was_cut_short_or_saved_on_windows_goes_on_in_whole_lines(script, edit, lost):
+    with stopped_at(script.module, 900):
+        script.run("--run-dir", "run")
+    log, count, expected = Path("run/metrics.jsonl"), len(metrics("run")), metrics(script.unbroken)
+    log.write_bytes(edit(log.read_bytes()))
+    script.run("--run-dir", "run")
+    assert metrics("run") == expected[: count - lost] + expected[count:]
+
+
+@one_script
 def test_a_signal_that_also_stops_ffmpeg_still_saves(script, monkeypatch):
     def interrupted(*_, **__):
         signal.raise_signal(signal.SIGINT)
@@ -351,3 +364,13 @@ def test_tracking_may_start_on_resume_and_keeps_its_id(script, finished):
     assert len(logs) == 2
     assert len({log.name for log in logs}) == 1
     assert b"eval/episodic_return" in logs[0].read_bytes()
+
+
+@one_script
+@pytest.mark.parametrize(("ending", "status"), [(SystemExit(143), 0), (Killed(), 1)])
+def test_a_stop_that_was_asked_for_is_no_failure_to_the_tracker(script, monkeypatch, ending, status):
+    monkeypatch.setattr("wandb.init", init := MagicMock(**{"return_value.finish.return_value": None}))
+    fail_at_call(monkeypatch, script.module, "train_step", 1, ending)
+    with pytest.raises(type(ending)):
+        script.run("--track")
+    init.return_value.finish.assert_called_once_with(exit_code=status)
