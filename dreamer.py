@@ -1099,6 +1099,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 import typing
 import weakref
 import zipfile
@@ -1128,7 +1129,7 @@ class UserError(Exception):
 def short_errors() -> typing.Iterator[None]:
     try:
         yield
-    except UserError as error:
+    except (UserError, PermissionError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
@@ -1535,6 +1536,28 @@ def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
         raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
 
 
+def trained_run(source: str | Path) -> tuple[Path, Args, dict[str, Tensor]]:
+    """For `load_policy`: the run that this folder or file belongs to, its settings for a CPU, and the weights."""
+    state, path = load_saved(Path(source).expanduser())
+    for folder in path.resolve().parents[:2]:
+        if settings := stored_settings(str(folder)):
+            settings.update(device="cpu", compile=False, capture_video=False)
+            return folder, Args(**settings), state["agent"]
+    raise UserError(f"{path} has no args.json beside it: leave it in its run directory")
+
+
+def append_evaluation(args: Args, weights: Path, step: int, score: dict[str, float]) -> None:
+    """Records an --eval-only, with the settings in which it differs from the run."""
+    stored, run_dir = stored_settings(args.run_dir), Path(args.run_dir or "")
+    changed = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
+    line = dict(step=step, weights=os.path.relpath(weights, run_dir), env_id=args.env_id, seed=args.seed) | changed
+    try:
+        with (run_dir / "evaluations.jsonl").open("a") as file:
+            print(json.dumps(line | score), file=file)
+    except OSError as error:  # another person's run can still be evaluated
+        print(f"note: the result is not recorded: {error}")
+
+
 def note_changed_script(run_dir: Path) -> None:
     if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
         print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
@@ -1614,8 +1637,10 @@ class Run:
     def open_logs(self, stack: ExitStack) -> None:
         args, step = self.args, self.learner.step
         write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
-        self.log_file = stack.enter_context((self.dir / "metrics.jsonl").open("ab"))
-        self.log_file.truncate(min(self.log_bytes, self.log_file.tell()))  # drop what came after the checkpoint
+        if (log := self.dir / "metrics.jsonl").exists():  # keep the whole lines from before the checkpoint
+            kept = log.read_bytes().replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf")[: self.log_bytes]
+            write_atomically(log, kept[: kept.rfind(b"\n") + 1])
+        self.log_file = stack.enter_context(log.open("ab"))
         self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
         about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
         about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
@@ -1626,6 +1651,7 @@ class Run:
         for tag, table in (("hyperparameters", vars(args)), ("system", about)):
             rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
             self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
+        self.lap, self.announced_hours = (step, time.monotonic() - self.seconds.get("time/evaluate", 0)), 0.5
         self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         if args.track:
             import wandb
@@ -1633,13 +1659,18 @@ class Run:
             if not (id_file := self.dir / "wandb_id").exists():
                 write_atomically(id_file, secrets.token_hex(8).encode())
             where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
-            self.wandb = stack.enter_context(
-                wandb.init(id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where)
+            self.wandb = wandb.init(
+                id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where
             )
+            # Its own exit would print a traceback for a stop that was asked for, and call the run failed.
+            stack.push(lambda kind, *_: self.wandb.finish(exit_code=int(kind not in (None, SystemExit))))
             self.wandb.define_metric("*", step_metric="global_step")
 
     def log(self, values: dict[str, float]) -> None:
         step, seconds = self.learner.step, time.monotonic() - self.started
+        for tag in values.keys() & {"charts/episodic_return", "eval/episodic_return"}:
+            require_finite(**{tag: values[tag]})
+            self.bar.set_postfix_str(f"return {values[tag]:.4g}", refresh=False)
         values = values | {"charts/SPS": step / seconds} | self.seconds
         self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
         self.log_file.flush()
@@ -1647,6 +1678,20 @@ class Run:
             self.writer.add_scalar(tag, value, step)
         if self.args.track:
             self.wandb.log(values | {"global_step": step})
+
+    def show(self, tag: str, frames: Tensor) -> None:
+        """Pictures for TensorBoard: [N, 3, H, W], from 0 to 255."""
+        self.writer.add_images(tag, frames.clamp(0, 255).byte().cpu(), self.learner.step)
+
+    def estimate_hours(self) -> None:
+        """From the rate of the last half minute of training. It speaks at an hour, and whenever that doubles."""
+        step, now = self.learner.step, time.monotonic() - self.seconds.get("time/evaluate", 0)
+        if step > self.lap[0] and now - self.lap[1] > 30:
+            hours = (self.args.total_timesteps - step) * (now - self.lap[1]) / (step - self.lap[0]) / 3600
+            if hours > 2 * self.announced_hours:
+                tqdm.write(f"note: at this rate, the run needs about {hours:.1f} more hours")
+                self.announced_hours = hours
+            self.lap = step, now
 
     @contextmanager
     def timing(self, phase: str) -> typing.Iterator[None]:
@@ -1660,6 +1705,8 @@ class Run:
     def safe_point(self) -> None:
         """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
         self.bar.update(self.learner.step - self.bar.n)
+        if not PAUSED_GENERATORS:  # outside an evaluation
+            self.estimate_hours()
         stop_signal = self.stop_signal
         if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
             require_finite(**self.learner.agent.state_dict())

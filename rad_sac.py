@@ -783,6 +783,9 @@ def record_evaluation(learner: Learner, env: gym.Env, run: "Run") -> None:
 
 # ---- Environment ----
 
+VIDEO_SIZE = 256
+FALLBACK_TIME_LIMIT = 1000
+
 
 def make_env(args: Args) -> gym.Env:
     return wrapped(user_env(args), args)
@@ -886,7 +889,7 @@ def is_image(space: gym.Space) -> bool:
     return min(sides) >= 8 and bool((space.low == 0).all() and (space.high == full).all())
 
 
-def as_frame(image: Any, name: str) -> np.ndarray:
+def rgb_frame(image: Any, name: str) -> np.ndarray:
     """Any image as uint8 RGB, [H, W, 3]."""
     frame = np.atleast_3d(image)
     frame = frame if frame.shape[-1] in (1, 3, 4) else np.moveaxis(frame, 0, -1)
@@ -901,7 +904,7 @@ def as_frame(image: Any, name: str) -> np.ndarray:
     return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)), np.uint8)
 
 
-def resized(frame: np.ndarray, size: int) -> np.ndarray:
+def rescaled(frame: np.ndarray, size: int) -> np.ndarray:
     """From [H, W, 3] to [size, size, 3]."""
     if frame.shape[:2] == (size, size):
         return frame
@@ -952,8 +955,8 @@ class Senses(gym.ObservationWrapper):
         vector = np.concatenate([*flat, ()], dtype=np.float32)
         if not self.size:
             return vector
-        frames = [resized(as_frame(self.read(name, observation), name), self.size) for name in self.images]
-        frame = resized(np.hstack(frames), self.size).transpose(2, 0, 1)
+        frames = [rescaled(rgb_frame(self.read(name, observation), name), self.size) for name in self.images]
+        frame = rescaled(np.hstack(frames), self.size).transpose(2, 0, 1)
         return np.concatenate([frame.ravel(), vector.view(np.uint8)]) if self.vectors else frame.copy()
 
     def read(self, name: str, observation: Any) -> Any:
@@ -975,7 +978,7 @@ class Senses(gym.ObservationWrapper):
 
     def render(self) -> Any:
         """For videos, so not through the agent's small camera."""
-        return as_frame((layer_of(self, Checked) or self.env).render(), RENDER)
+        return rgb_frame((layer_of(self, Checked) or self.env).render(), RENDER)
 
 
 def split(obs: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
@@ -1635,8 +1638,6 @@ class Run:
 
 # ---- End of shared text ----
 # ---- Shared text: opening an environment ----
-VIDEO_SIZE = 256
-FALLBACK_TIME_LIMIT = 1000
 REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
 OLD_API = "the environment has the old Gym API: port it, or wrap it in shimmy's GymV21CompatibilityV0"
 NOT_EXACT = "note: the environment did not repeat its episode from its seed, so this resume is not exact: starting anew"
@@ -1743,7 +1744,7 @@ def open_env(args: Args, camera_size: int, cheap: bool) -> gym.Env:
         env = with_camera(env, dm_domain(args.env_id), camera_size * sees_render, cheap) if renders else env
         env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
         if renders:
-            as_frame(env.render(), RENDER)
+            rgb_frame(env.render(), RENDER)
         env.step(idle_action(env.action_space))
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
         if isinstance(error, gym.error.Error) or raised_by_libraries(error):
