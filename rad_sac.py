@@ -1012,7 +1012,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 import typing
 import weakref
 import zipfile
@@ -1638,6 +1637,8 @@ class Run:
 
 # ---- End of shared text ----
 # ---- Shared text: opening an environment ----
+import traceback
+
 REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
 OLD_API = "the environment has the old Gym API: port it, or wrap it in shimmy's GymV21CompatibilityV0"
 NOT_EXACT = "note: the environment did not repeat its episode from its seed, so this resume is not exact: starting anew"
