@@ -9,7 +9,7 @@ Top to bottom:
   that is an attribute of it is saved.
 - Training: `collect`, `train_step`, `train` and `evaluate`.
 - Environment: the wrappers and `make_env`.
-- Below the ruled line, the command line, the run directory and the reading of stored episodes.
+- Below the ruled line, the command line, the run directory, the reading of stored episodes and `load_policy`.
 
 docs/dreamer.md has the scores, where the default preset departs from the paper, and how to train offline.
 To learn from a text or video prompt instead of a reward, see genrl.py.
@@ -21,8 +21,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import partial
+from functools import partial, reduce
 from itertools import chain, pairwise
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -35,7 +36,7 @@ from torch import Tensor, nn
 
 from common.episodes import Dataset, EpisodeFile, Rows, write_episode
 from common.replay import SequenceReplay, Sequences
-from common.video import choose_renderer, write_video
+from common.video import choose_renderer, write_picture, write_video
 
 # ---- Settings ----
 
@@ -72,9 +73,14 @@ class Args:
 
     # Task
     env_id: str = "dm_control/cartpole-swingup-v0"
-    """any Gymnasium environment with continuous or discrete actions; with --data-dir, 'none' evaluates nothing"""
-    encoder_type: Literal["pixel", "state"] = "state"  # what the agent observes
-    sensors: str = ""  # the entries of a dict observation that make the state, in order, joined by commas; or else all
+    """any Gymnasium id, or my_module:MyEnv-v0; with --data-dir, 'none' evaluates nothing"""
+    env_kwargs: str = "{}"  # its constructor's arguments, as JSON. For dm_control, the task's and "camera_id"
+    max_episode_steps: Count = 0  # the time limit; 0 takes the environment's own, or else 1,000
+    encoder_type: Literal["pixel", "state"] = "state"  # what the agent observes; pixel if the observation has an image
+    obs_keys: str = field(default="", metadata=dict(before="rgb-or-render"))
+    """what to observe, joined by commas: keys of a Dict (a.b if nested), and `render` for the rendered frame. The
+    default is all of the observation, or from pixels the rendering if the observation has no image"""
+    sensors: str = ""  # the keys that make the state, in order, joined by commas; from pixels, seen beside the frames
     action_repeat: Size = 8  # environment steps per agent step; the default depends on the task
     image_size: Annotated[int, "[1, 8192]"] = 32  # the side of the frames that the agent sees
     render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
@@ -224,11 +230,11 @@ class Categorical(nn.Module):
         classes = len(self.values)
         return (1 - UNIFORM_MIX) * logits.float().unflatten(-1, (classes, -1)).softmax(-2) + UNIFORM_MIX / classes
 
-    def sample(self, probs: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """One-hot, with the gradient of the probabilities."""
+    def sample(self, probs: Tensor, generator: torch.Generator | None = None, noise: Tensor | None = None) -> Tensor:
+        """One-hot, with the gradient of the probabilities. The noise is uniform, [..., latents]."""
         fixed = probs.detach()
-        draw = torch.rand(fixed[..., :1, :].shape, generator=generator, device=probs.device)
-        chosen = (fixed[..., :-1, :].cumsum(-2) < draw).sum(-2, keepdim=True) == self.values
+        noise = torch.rand(fixed[..., 0, :].shape, generator=generator, device=probs.device) if noise is None else noise
+        chosen = (fixed[..., :-1, :].cumsum(-2) < noise[..., None, :]).sum(-2, keepdim=True) == self.values
         return (chosen + (probs - fixed)).flatten(-2)
 
     def kl(self, p: Tensor, q: Tensor) -> Tensor:
@@ -246,9 +252,12 @@ class Gaussian(nn.Module):
         mean, raw = outputs.float().chunk(2, -1)
         return torch.stack([mean, 0.1 + 2 * (raw / 2).sigmoid()], -2)
 
-    def sample(self, distribution: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    def sample(
+        self, distribution: Tensor, generator: torch.Generator | None = None, noise: Tensor | None = None
+    ) -> Tensor:
         mean, std = distribution.unbind(-2)
-        return mean + std * torch.randn(mean.shape, generator=generator, device=mean.device)
+        noise = torch.randn(mean.shape, generator=generator, device=mean.device) if noise is None else noise
+        return mean + std * noise
 
     def kl(self, p: Tensor, q: Tensor) -> Tensor:
         (p_mean, p_std), (q_mean, q_std) = p.unbind(-2), q.unbind(-2)
@@ -288,9 +297,18 @@ class RSSM(nn.Module):
         return self.latent(self.prior_net(h))
 
     def observe(
-        self, state: Tensor, embeds: Tensor, actions: Tensor, is_first: Tensor, generator: torch.Generator | None = None
+        self,
+        state: Tensor,
+        embeds: Tensor,
+        actions: Tensor,
+        is_first: Tensor,
+        generator: torch.Generator | None = None,
+        noise: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """From a state, [B, S], through sequences, [T, B, ...], to their states and their posteriors."""
+        """From a state, [B, S], through sequences, [T, B, ...], to their states and their posteriors.
+
+        An exported policy cannot draw, so it brings the noise for its one step, [B, latents].
+        """
         h, z = state.split(self.sizes, -1)
         keep = 1 - is_first[..., None].float()
         h_weight, embed_weight = self.posterior_in.weight.tensor_split(self.sizes[:1], 1)
@@ -299,7 +317,7 @@ class RSSM(nn.Module):
         for kept, action_features, seen in zip(keep, self.embed_action(actions * keep), evidence, strict=True):
             h = self.advance(h * kept, z * kept, action_features)
             posterior = self.latent(self.posterior_out(self.posterior_net(torch.addmm(seen, h, h_weight))))
-            z = self.latent.sample(posterior, generator)
+            z = self.latent.sample(posterior, generator, noise)
             steps.append((h, z, posterior))
         hs, zs, posteriors = (torch.stack(column) for column in zip(*steps, strict=True))
         return torch.cat([hs, zs], -1), posteriors
@@ -346,14 +364,43 @@ class ConvDecoder(nn.Module):
         return self.stages(from_h + self.from_z(z).unflatten(1, self.grid)).float().sigmoid() - 0.5
 
 
+class EncoderWithVector(nn.Module):
+    """A vector beside the frames has its own MLP, as in the paper: a few joints would be lost among the pixels."""
+
+    def __init__(self, frame_net: nn.Module, scaler: "Scaler", width: int) -> None:
+        super().__init__()
+        self.frame_net, self.vector_net, self.shape = frame_net, mlp(scaler.vector_dim, width, 3), scaler.scaled_shape
+
+    def forward(self, scaled: Tensor) -> Tensor:
+        frames, vector = scaled.tensor_split([math.prod(self.shape)], 1)
+        return torch.cat([self.frame_net(frames.unflatten(1, self.shape)), self.vector_net(vector)], 1)
+
+
+class DecoderWithVector(nn.Module):
+    def __init__(self, frame_net: nn.Module, vector_net: nn.Module) -> None:
+        super().__init__()
+        self.frame_net, self.vector_net = frame_net, vector_net
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.cat([self.frame_net(states).flatten(1), self.vector_net(states)], 1)
+
+
 class Scaler(nn.Module):
-    """Turns observations, [N, K, ...], into what the encoder reads and the decoder predicts, and back."""
+    """Turns observations, [N, K, ...], into what the encoder reads and the decoder predicts, and back.
+
+    That is [N, *scaled_shape], or with vectors beside the frames one flat row of both.
+    """
+
+    NOT_SAVED = ("frame_size", "vector_dim", "scaled_shape")
 
     def __init__(self, shape: tuple[int, ...], args: Args) -> None:
         super().__init__()
         self.pixels, self.stack = args.encoder_type == "pixel", frame_stack(args)
-        self.convolves = self.pixels and args.image_net == "conv"
-        self.centre = nn.Buffer(torch.full(shape, 0.5)) if self.pixels else None
+        self.convolves, self.frame_size = self.pixels and args.image_net == "conv", args.image_size * self.pixels
+        obs, vectors = split(torch.zeros(1, self.stack, *shape, dtype=torch.uint8), self.frame_size)
+        self.vector_dim = 0 if vectors is None else vectors.numel()
+        self.scaled_shape = (*obs.shape[3:], 3 * self.stack) if self.convolves else (obs.numel(),)
+        self.centre = nn.Buffer(torch.full(obs.shape[2:], 0.5)) if self.pixels else None
         self.fitted = nn.Buffer(torch.tensor(self.convolves or not self.pixels))
 
     def fit(self, frames: Tensor) -> None:
@@ -362,11 +409,12 @@ class Scaler(nn.Module):
             self.centre.copy_(frames.float().mean(0) / 255)
             self.fitted.fill_(True)
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def forward(self, obs: Tensor, vectors: Tensor | None = None) -> Tensor:
         if self.centre is None:
             return symlog(obs).flatten(1)
         centred = obs / 255 - self.centre
-        return centred.flatten(1, 2).permute(0, 2, 3, 1) if self.convolves else centred.flatten(1)
+        frames = centred.flatten(1, 2).permute(0, 2, 3, 1) if self.convolves else centred.flatten(1)
+        return frames if vectors is None else torch.cat([frames.flatten(1), symlog(vectors).flatten(1)], 1)
 
     def picture(self, x: Tensor) -> Tensor:
         """The newest frame, or a bar for each number of a state: [N, H, W, 3] in uint8."""
@@ -377,6 +425,7 @@ class Scaler(nn.Module):
                 -1, 3, -1, -1
             )
         else:
+            x = x[:, : -self.vector_dim].unflatten(1, self.scaled_shape) if self.vector_dim else x
             stacks = (x.permute(0, 3, 1, 2) if self.convolves else x).reshape(len(x), self.stack, *self.centre.shape)
             frames = F.interpolate(stacks[:, -1] + self.centre, VIDEO_SIZE)
         return (255 * frames).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
@@ -539,16 +588,20 @@ class Agent(nn.Module):
     def __init__(self, shapes: Shapes, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.shapes, width = args, device, shapes, args.hidden_dim
-        self.scaler, obs_dim = Scaler(shapes.obs, args), frame_stack(args) * math.prod(shapes.obs)
+        self.scaler = scaler = Scaler(shapes.obs, args)
         channels = [3 * args.frame_stack] + [args.conv_depth * factor for factor in (2, 3, 4, 4)]
-        convolves = self.scaler.convolves
-        self.encoder = (
+        convolves, obs_dim = scaler.convolves, math.prod(scaler.scaled_shape)
+        self.encoder: nn.Module = (
             conv_stages(channels, upsample=False).append(nn.Flatten()) if convolves else mlp(obs_dim, width, 3)
         )
-        self.rssm = RSSM((args.image_size // 16) ** 2 * channels[-1] if convolves else width, shapes.action_dim, args)
+        embed_dim = (args.image_size // 16) ** 2 * channels[-1] if convolves else width
+        self.rssm = RSSM(embed_dim + (width if scaler.vector_dim else 0), shapes.action_dim, args)
         self.state_dim = size = sum(self.rssm.sizes)
-        flat_decoder = partial(mlp, size, width, 3, obs_dim, scale=0.0 if self.scaler.pixels else 1.0)
-        self.decoder = ConvDecoder(self.rssm.sizes, channels, args) if convolves else flat_decoder()
+        flat_decoder = partial(mlp, size, width, 3, obs_dim, scale=0.0 if scaler.pixels else 1.0)
+        self.decoder: nn.Module = ConvDecoder(self.rssm.sizes, channels, args) if convolves else flat_decoder()
+        if scaler.vector_dim:
+            self.encoder = EncoderWithVector(self.encoder, scaler, width)
+            self.decoder = DecoderWithVector(self.decoder, mlp(size, width, 3, scaler.vector_dim))
         self.reward_head, self.continue_head = TwoHot(size, 1, args), mlp(size, width, 1, 1)
         self.actor = (CategoricalActor if shapes.discrete else GaussianActor)(size, shapes.action_dim, args)
         self.critic, self.frozen = TwoHot(size, 3, args), modules_of(args.freeze)
@@ -575,9 +628,12 @@ class Agent(nn.Module):
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
 
-    def embed(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+    def embed(self, obs: Tensor, augment: bool = False) -> tuple[Tensor, Tensor]:
         """From [T, B, K, ...] to the embeddings, [T, B, E], and the decoder's targets, [T * B, ...]."""
-        targets = self.scaler(obs.flatten(0, 1))
+        seen, vectors = split(obs.flatten(0, 1), self.scaler.frame_size)
+        if augment and self.args.random_shift and self.scaler.pixels:
+            seen = random_shift(seen.unflatten(0, obs.shape[:2]), self.args.random_shift).flatten(0, 1)
+        targets = self.scaler(seen, vectors)
         return self.encoder(targets).unflatten(0, obs.shape[:2]), targets
 
     @torch.no_grad()
@@ -597,8 +653,7 @@ class Agent(nn.Module):
     def world_model_losses(self, batch: Sequences) -> tuple[dict[str, Tensor], Tensor]:
         """Also returns the posterior states, [T, B, S]."""
         args, latent = self.args, self.rssm.latent
-        shifts = args.random_shift and self.scaler.pixels
-        embeds, targets = self.embed(random_shift(batch.obs, args.random_shift) if shifts else batch.obs)
+        embeds, targets = self.embed(batch.obs, augment=True)
         start = batch.context if args.replay_context else batch.reward.new_zeros(batch.reward.shape[1], self.state_dim)
         states, posterior = self.rssm.observe(start, embeds, batch.action, batch.is_first)
         prior = self.rssm.prior(states[..., : args.deter_dim])
@@ -673,6 +728,13 @@ class Agent(nn.Module):
         return {f"losses/{name}": term.clone() for name, term in terms.items()}
 
     @torch.no_grad()
+    def reconstruct(self, batch: Sequences) -> list[Tensor]:
+        """Pictures of each sequence's last frame, [B, H, W, 3]: as the encoder sees it, and as the decoder draws it."""
+        (embeds, targets), count = self.embed(batch.obs, augment=True), batch.obs.shape[1]
+        states = self.rssm.observe(embeds.new_zeros(count, self.state_dim), embeds, batch.action, batch.is_first)[0]
+        return [self.scaler.picture(x) for x in (targets[-count:], self.decoder(states[-1]))]
+
+    @torch.no_grad()
     def open_loop(self, obs: Tensor, actions: Tensor) -> list[np.ndarray]:
         """The truth beside the model's view, which sees the first fifth of [T, K, ...], and then only [T, A]."""
         seen, generator = max(1, len(obs) // 5), torch.Generator(self.device).manual_seed(0)
@@ -720,6 +782,10 @@ class Learner:
         self.episode = Episode(env, (self.args.seed, TRAIN_STREAM, self.episodes))
         return self.episode
 
+    def next_episode(self, env: gym.Env) -> None:
+        self.episodes += 1
+        self.replay.start_episode(self.start_episode(env).frames[0])
+
     def state_dict(self, run_dir: Path) -> dict[str, Any]:
         return State(self).save(run_dir)
 
@@ -732,12 +798,18 @@ class Learner:
             if not self.finished:
                 raise UserError(f"the episodes in {self.args.data_dir} have changed: restore them, or use --init-from")
             state = state | dict(replay=self.replay.state_dict())  # a finished run samples no more
-        if self.episode:
-            self.episodes = state["episodes"]
-            episode = self.start_episode(self.episode.env)
-            for action in state["episode.actions"][1:]:  # which brings the environment back to where it was
+        if not self.episode:
+            return State(self).load(state, run_dir)
+        self.episodes = state["episodes"]
+        episode = self.start_episode(self.episode.env)
+        for action in state["episode.actions"][1:]:  # which should bring the environment back to where it was
+            if not episode.done:
                 episode.step(action)
+        frame, rewards, done = episode.frames[-1], [*episode.rewards], episode.done
         State(self).load(state, run_dir)
+        if not self.finished and (done or rewards != episode.rewards or not frame.equal(self.replay.newest)):
+            print(NOT_EXACT)
+            self.next_episode(episode.env)
 
 
 def updates_per_step(args: Args) -> float:
@@ -757,8 +829,7 @@ def collect(learner: Learner, episode: "Episode", run: "Run") -> None:
         run.log({"charts/episodic_return": sum(episode.rewards), "charts/episodic_length": episode.length})
         if args.save_episodes in ("train", "all"):
             episode.save(run.dir / "episodes" / "train" / f"{learner.episodes:06d}.npz", args)
-        learner.episodes += 1
-        replay.start_episode(learner.start_episode(episode.env).frames[0])
+        learner.next_episode(episode.env)
 
 
 def train_step(learner: Learner, run: "Run") -> None:
@@ -776,7 +847,7 @@ def train_step(learner: Learner, run: "Run") -> None:
         losses: dict[str, Tensor] = {}
         while learner.updates_owed >= 1:
             if learner.updates == 0 and not agent.scaler.fitted:
-                agent.scaler.fit(replay.sample(64).obs[:, :, -1].flatten(0, 1))
+                agent.scaler.fit(split(replay.sample(64).obs.flatten(0, 1), agent.scaler.frame_size)[0][:, -1])
             losses = agent.update(replay, learner.optimizer)
             learner.updates += 1
             learner.updates_owed -= 1
@@ -802,6 +873,8 @@ def train(args: Args) -> dict[str, float]:
         # Offline, the environment only tells its spaces.
         learner = make_learner(args, eval_env if args.data_dir else stack.enter_context(make_env(args)), device)
         with Run(args, learner).open() as run:
+            if eval_env:
+                record_environment(eval_env, run, learner.replay.newest)
             while not learner.finished:
                 if learner.eval_due:
                     record_evaluation(learner, eval_env, run)
@@ -829,8 +902,11 @@ def evaluate(
         returns = [sum(episode.rewards) for episode in episodes]
         if args.capture_video:
             film(agent, episodes[np.argmax(returns)], episodes[np.argmin(returns)], run_dir / "videos", name, each_step)
-    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
-    return {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    return summarise(returns, [episode.succeeded for episode in episodes])
+
+
+def evaluation_seed(args: Args, number: int) -> int:
+    return episode_seed(args.seed, EVAL_STREAM, number)
 
 
 def film(
@@ -852,6 +928,16 @@ def film(
     save_video(folder / f"{name}-open-loop.mp4", frames, 10, each_step)
 
 
+def show_reconstructions(agent: Agent, replay: SequenceReplay, run: "Run") -> None:
+    """It picks its own windows, because `replay.sample` would use up the new ones."""
+    if agent.scaler.pixels and (last := replay.num_rows - replay.length) >= replay.first_usable:
+        with own_random_numbers(agent.args):
+            starts = torch.randint(replay.first_usable, last + 1, (8,), device=agent.device)
+            seen, drawn = agent.reconstruct(replay.windows(starts))
+        run.show("agent/augmented_observations", seen.permute(0, 3, 1, 2))
+        run.show("agent/reconstructions", drawn.permute(0, 3, 1, 2))
+
+
 def record_evaluation(learner: Learner, env: gym.Env | None, run: "Run") -> None:
     # A signal may interrupt it: the evaluation is then still due after resuming.
     with run.timing("evaluate"):
@@ -862,6 +948,7 @@ def record_evaluation(learner: Learner, env: gym.Env | None, run: "Run") -> None
             with own_random_numbers(learner.args):
                 frames = learner.agent.open_loop(window.obs[:, 0], window.action[:, 0])
             save_video(run.dir / "videos" / f"{learner.step}-open-loop.mp4", frames, 10, run.safe_point)
+        show_reconstructions(learner.agent, learner.replay, run)
     learner.eval_due = False
     run.log(learner.score)
     tqdm.write(describe(learner.step, learner.score))
@@ -876,21 +963,118 @@ def record_evaluation(learner: Learner, env: gym.Env | None, run: "Run") -> None
 VIDEO_SIZE = 256
 FALLBACK_TIME_LIMIT = 1000
 NO_ENV = "none"
-EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render", "sensors")
+MAX_COMBINATIONS = 4096
+KEYS_OF_OLD_RUNS = "rgb-or-render"  # the --obs-keys of runs and episodes that were stored without one
+ENV_OPTIONS = ("env_kwargs", "max_episode_steps")  # they hold only for the id that they came with
+EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render", "sensors", "obs_keys")
 
 
-def dm_domain(env_id: str) -> str:
-    """Empty for environments outside dm_control."""
-    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+def make_env(args: Args) -> gym.Env:
+    return wrapped(user_env(args), args)
 
 
-def uses_mujoco(env_id: str) -> bool:
-    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+def user_env(args: Args) -> gym.Env:
+    """As a trained policy expects it: with its own observations and actions, and rendering what the agent sees."""
+    env = open_env(args, args.render_size * (args.encoder_type == "pixel"), args.cheap_render)
+    keep_sensor_order(layer_of(env, Checked))  # whose spaces a run records
+    return env
 
 
-def has_images(env: gym.Env) -> bool:
-    space = env.observation_space
-    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+def wrapped(env: gym.Env, args: Args) -> gym.Env:
+    """A trained policy applies the observation and action wrappers that are listed here."""
+    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
+    env = OneHotActions(env, actions) if isinstance(actions, Choices) else UnitActions(env)
+    return Senses(env, observed_keys(env.observation_space, args), args.image_size * (args.encoder_type == "pixel"))
+
+
+def keep_sensor_order(env: gym.Env) -> None:
+    """dm_control's sensors keep their own order, as in ExORL's data. Gymnasium sorts them."""
+    if isinstance(space := env.observation_space, gym.spaces.Dict) and hasattr(env.unwrapped, "observation_spec"):
+        keys = dict.fromkeys([*env.unwrapped.observation_spec(), *space.spaces])
+        env.observation_space = gym.spaces.Dict([(key, space[key]) for key in keys if key in space.spaces])
+
+
+def observed_keys(space: gym.Space, args: Args) -> str:
+    """--obs-keys, followed by --sensors. From pixels, old runs ignored the latter."""
+    pixels, sensors, parts = args.encoder_type == "pixel", listed(args.sensors), parts_of(space)
+    if not sensors or (pixels and args.obs_keys == KEYS_OF_OLD_RUNS):
+        return args.obs_keys
+    for sensor in sensors:
+        if not any(f"{name}.".startswith(f"{sensor}.") for name in parts):
+            raise UserError(f"the environment has no sensor {sensor!r}: give --sensors some of {', '.join(parts)}")
+    keys = [] if args.obs_keys == KEYS_OF_OLD_RUNS else listed(args.obs_keys)
+    if pixels and not keys:
+        keys = [name for name, (_, part) in parts.items() if is_image(part)] or [RENDER]
+    return ",".join(keys + sensors)
+
+
+Choices = gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
+
+
+class OneHotActions(gym.ActionWrapper):
+    """Has one choice for each combination of the environment's own."""
+
+    def __init__(self, env: gym.Env, choices: Choices) -> None:
+        super().__init__(env)
+        self.choices, self.start = choices, getattr(choices, "start", 0)
+        if isinstance(choices, gym.spaces.MultiBinary):
+            self.counts = [2] * math.prod(choices.shape)
+        else:
+            self.counts = np.ravel(choices.n if isinstance(choices, gym.spaces.Discrete) else choices.nvec).tolist()
+        if (total := math.prod(self.counts)) > MAX_COMBINATIONS and len(self.counts) > 1:
+            raise UserError(
+                f"{choices} has {total:,} combinations, and each would be one choice: "
+                f"offer at most {MAX_COMBINATIONS:,}, or take a Box of floats and round it"
+            )
+        self.action_space = gym.spaces.MultiBinary(total)
+
+    def action(self, action: np.ndarray) -> Any:
+        chosen = self.start + np.reshape(np.unravel_index(action.argmax(), self.counts), self.choices.shape or ())
+        return chosen.astype(self.choices.dtype) if chosen.ndim else int(chosen)
+
+
+def shapes_of(env: gym.Env) -> Shapes:
+    observations, actions = env.observation_space, env.action_space
+    assert observations.shape and actions.shape
+    return Shapes(observations.shape, actions.shape[0], isinstance(actions, gym.spaces.MultiBinary))
+
+
+class Episode:
+    """One episode in progress. Its seed and its actions are enough to rebuild all but the agent's latent state."""
+
+    NOT_SAVED = ("env", "frames")
+
+    def __init__(self, env: gym.Env, seed: tuple[int, ...]) -> None:
+        self.seed = episode_seed(*seed)
+        self.env, self.frames = env, [torch.tensor(env.reset(seed=self.seed)[0])]
+        self.actions, self.rewards = [torch.zeros(shapes_of(env).action_dim)], [0.0]  # that led to each frame
+        self.latent: Tensor | None = None
+        self.length, self.terminated, self.done = 0, False, False
+        self.succeeded: bool | None = None
+
+    def step(self, action: Tensor) -> int:
+        """Returns the environment steps taken."""
+        obs, reward, self.terminated, truncated, info = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action)
+        self.rewards.append(float(reward))
+        self.length += info["env_steps"]
+        self.done, self.succeeded = self.terminated or truncated, info.get("succeeded")
+        return info["env_steps"]
+
+    def stack(self, size: int, row: int = -1) -> Tensor:
+        """The frames up to a row, [K, ...]."""
+        return torch.stack([self.frames[max(0, row % len(self.frames) - back)] for back in reversed(range(size))])
+
+    def save(self, path: Path, args: Args) -> None:
+        row = torch.arange(len(self.frames))
+        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
+        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
+        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS + ENV_OPTIONS})
+
+
+# ---- Shared text: actions ----
+WHO_TAKES_WHAT = "rad_sac.py takes continuous ones, c51_bsuite.py discrete ones, and dreamer.py either"
 
 
 class ActionRepeat(gym.Wrapper):
@@ -915,7 +1099,7 @@ class UnitActions(gym.ActionWrapper):
         super().__init__(env)
         box = env.action_space
         if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
-            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
+            raise UserError(f"this script cannot take {box} as actions. {WHO_TAKES_WHAT}")
         has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
         self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
         self.high = np.where(has_high, box.high, self.low + 2)
@@ -926,159 +1110,132 @@ class UnitActions(gym.ActionWrapper):
         return scaled.clip(self.low, self.high).astype(self.low.dtype)
 
 
-class OneHotActions(gym.ActionWrapper):
-    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
+# ---- End of shared text ----
+# ---- Shared text: observations ----
+RENDER = "render"
+
+
+def parts_of(space: gym.Space, path: tuple[Any, ...] = ()) -> dict[str, tuple[tuple[Any, ...], gym.Space]]:
+    """The parts of an observation by name, each with the keys that lead to it."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return {".".join(map(str, path)) or "observation": (path, space)}
+    inner = space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces)
+    return {name: part for key, each in inner for name, part in parts_of(each, (*path, key)).items()}
+
+
+def is_image(space: gym.Space) -> bool:
+    """Bytes, or floats from 0 to 1, in a grid of at least 8 x 8 with one, three or four channels, or none."""
+    if not isinstance(space, gym.spaces.Box) or len(space.shape) not in (2, 3):
+        return False
+    sides = space.shape if len(space.shape) == 2 else space.shape[:2] if space.shape[2] in (1, 3, 4) else ()
+    sides = sides or (space.shape[1:] if space.shape[0] in (1, 3, 4) else (0,))
+    full = 1 if space.dtype.kind == "f" else 255
+    return min(sides) >= 8 and bool((space.low == 0).all() and (space.high == full).all())
+
+
+def rgb_frame(image: Any, name: str) -> np.ndarray:
+    """Any image as uint8 RGB, [H, W, 3]."""
+    frame = np.atleast_3d(image)
+    frame = frame if frame.shape[-1] in (1, 3, 4) else np.moveaxis(frame, 0, -1)
+    if np.ndim(image) not in (2, 3) or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "uif":
+        raise UserError(f"{name} is not an image, but a {type(image).__name__} of shape {np.shape(image)}: make it one")
+    if frame.dtype != np.uint8:
+        frame = np.rint(frame * 255.0) if frame.dtype.kind == "f" else frame
+        if not 0 <= frame.min() <= frame.max() <= 255:
+            raise UserError(f"{name} runs from {np.min(image)} to {np.max(image)}: give bytes, or floats from 0 to 1")
+    if frame.shape[2] == 4 and frame[..., 3].min() != frame[..., 3].max():
+        raise UserError(f"{name} has a fourth channel that varies: give depth its own key, and stack no frames")
+    return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)), np.uint8)
+
+
+def rescaled(frame: np.ndarray, size: int) -> np.ndarray:
+    """From [H, W, 3] to [size, size, 3]."""
+    if frame.shape[:2] == (size, size):
+        return frame
+    image = torch.from_numpy(np.array(frame)).permute(2, 0, 1)[None]
+    return F.interpolate(image, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def chosen_sources(space: gym.Space, keys: str, pixels: bool) -> list[str]:
+    """The names of what the agent sees: parts of the observation, and perhaps the rendered frame."""
+    parts = {name: part for name, (_, part) in parts_of(space).items() if part.shape is not None}  # not text
+    images = [name for name in parts if is_image(parts[name])]
+    if keys == "rgb-or-render":  # what runs saw before there was a choice
+        return [*parts] if not pixels or (space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)) else [RENDER]
+    chosen, offered = [], [*parts, RENDER] if pixels else [*parts]
+    for key in keys.replace(",", " ").split():
+        if not (found := [name for name in offered if f"{name}.".startswith(f"{key}.")]):
+            raise UserError(f"nothing called {key!r} can be observed: give --obs-keys some of {', '.join(offered)}")
+        chosen += found
+    for name, part in parts.items() if pixels and not chosen else ():
+        if name not in images and part.dtype not in (bool, np.int8) and sum(n >= 16 for n in part.shape or ()) >= 2:
+            fix = "declare bytes, or floats from 0 to 1, with 1, 3 or 4 channels; or name what to see with --obs-keys"
+            raise UserError(f"{name}, of shape {part.shape}, may or may not be an image: {fix}")
+    chosen = chosen or ([*parts] if images or not pixels else [RENDER])
+    if not chosen or (pixels and not {*images, RENDER} & {*chosen}):
+        raise UserError(f"there is no {'image' if pixels else 'number'} to see: change --obs-keys or --encoder-type")
+    return [*dict.fromkeys(chosen)]
+
+
+class Senses(gym.ObservationWrapper):
+    """Observes one array: from state (a size of 0) a float32 vector, and from pixels a uint8 frame, [3, size, size].
+
+    Several cameras stand side by side in the frame. With numbers beside them, it is the bytes of both: see `split`.
+    """
+
+    def __init__(self, env: gym.Env, keys: str, size: int) -> None:
         super().__init__(env)
-        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
-
-    def action(self, action: np.ndarray) -> int:
-        return self.start + int(action.argmax())
-
-
-class States(gym.ObservationWrapper):
-    """Observes one vector. dm_control's sensors keep their own order, as in ExORL's data; Gymnasium sorts them."""
-
-    def __init__(self, env: gym.Env, sensors: list[str]) -> None:
-        super().__init__(env)
-        self.space = env.observation_space
-        spaces = self.space.spaces if isinstance(self.space, gym.spaces.Dict) else {}
-        if unknown := set(sensors) - spaces.keys():
-            raise UserError(f"the environment has no sensor {min(unknown)!r}: give --sensors some of {list(spaces)}")
-        self.sensors = sensors or list(getattr(env.unwrapped, "observation_spec", spaces.keys)() if spaces else [])
-        if self.sensors:
-            self.space = gym.spaces.Dict([(key, spaces[key]) for key in self.sensors])
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),), np.float32)
+        self.size, self.parts = size, parts_of(env.observation_space)
+        names = chosen_sources(env.observation_space, keys, pixels=size > 0)
+        numbers = [name for name in names if name in self.parts and not is_image(self.parts[name][1])]
+        self.vectors = names if not size else numbers if len(names) > 1 else []
+        self.images = [name for name in names if name not in self.vectors]
+        length = sum(gym.spaces.flatdim(self.parts[name][1]) for name in self.vectors)
+        pixels = gym.spaces.Box(0, 255, (3 * size * size + 4 * length,) if length else (3, size, size), np.uint8)
+        self.observation_space = pixels if size else gym.spaces.Box(-np.inf, np.inf, (length,))
 
     def observation(self, observation: Any) -> np.ndarray:
-        return np.asarray(gym.spaces.flatten(self.space, observation), np.float32)
+        flat: Any = [gym.spaces.flatten(self.parts[name][1], self.read(name, observation)) for name in self.vectors]
+        vector = np.concatenate([*flat, ()], dtype=np.float32)
+        if not self.size:
+            return vector
+        frames = [rescaled(rgb_frame(self.read(name, observation), name), self.size) for name in self.images]
+        frame = rescaled(np.hstack(frames), self.size).transpose(2, 0, 1)
+        return np.concatenate([frame.ravel(), vector.view(np.uint8)]) if self.vectors else frame.copy()
 
-
-class Pixels(gym.ObservationWrapper):
-    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
-
-    def __init__(self, env: gym.Env, size: int) -> None:
-        super().__init__(env)
-        self.size, self.has_images = size, has_images(env)
-        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
-
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        image = torch.from_numpy(np.array(self.frame(observation))).permute(2, 0, 1)
-        return F.interpolate(image[None], self.size, mode="bilinear", antialias=True)[0].numpy()
-
-    def frame(self, observation: np.ndarray) -> Any:
-        return observation if self.has_images else self.env.render()
-
-
-class DmControlPixels(Pixels):
-    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
-
-    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
-        super().__init__(env, args.image_size)
-        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
-        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
-        visual = env.get_wrapper_attr("physics").model.vis
-        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
-        if args.cheap_render:
-            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        from dm_control.mujoco import Camera
-
-        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
-        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
-        return self.observation(obs), info
-
-    def frame(self, observation: np.ndarray) -> Any:
-        assert self.camera is not None
-        return self.camera.render(render_flag_overrides=self.render_flags)
-
-
-def make_env(args: Args) -> gym.Env:
-    pixels, domain = args.encoder_type == "pixel", dm_domain(args.env_id)
-    renders = pixels or args.capture_video
-    options: dict[str, Any] = dict(render_mode="rgb_array") if renders and domain else {}
-    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
-    if uses_mujoco(args.env_id):
+    def read(self, name: str, observation: Any) -> Any:
+        if name not in self.parts:
+            return self.env.render()
+        path, space = self.parts[name]
         try:
-            renderer = choose_renderer(required=renders)
-        except ValueError as error:
-            raise UserError(error) from error
-    if domain:
-        import shimmy  # noqa: F401 (registers the dm_control ids)
-        from dm_control.suite import quadruped
+            value = np.asarray(reduce(getitem, path, observation))
+        except (LookupError, TypeError, ValueError):
+            raise UserError(f"the observation has no array {name}: make it match its observation_space") from None
+        if name in self.vectors and value.size != math.prod(space.shape or ()):
+            raise UserError(f"{name} has the shape {value.shape}, but its space says {space.shape}: make them agree")
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            step = getattr(layer_of(self, Checked), "episode_steps", "?")
+            raise UserError(
+                f"the observation ({name}) is not finite at step {step} of an episode: mend the environment"
+            )
+        return value
 
-        if renderer is None:
-            quadruped.Physics.contexts = None  # or its escape task opens a GL context at every reset
-        if args.env_id not in gym.registry:
-            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
-            choices = tasks or get_close_matches(args.env_id, gym.registry)
-            raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
-        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
-        if domain == "lqr":
-            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
-    try:
-        env = gym.make(args.env_id, disable_env_checker=True, **options)
-        if not domain and (args.capture_video or (pixels and not has_images(env))):
-            env.close()
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
-                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
-            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
-            env.reset(seed=0)
-            env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UserError(f"cannot make {args.env_id}: {error}") from error
-    if not pixels and not env.observation_space.is_np_flattenable:
-        raise UserError(
-            f"{args.env_id} has observations of no fixed size: use --encoder-type pixel, or another --env-id"
-        )
-    if env.spec and env.spec.max_episode_steps is None:
-        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
-    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
-    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
-    if not pixels:
-        return States(env, listed(args.sensors))
-    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
+    def render(self) -> Any:
+        """For videos, so not through the agent's small camera."""
+        return rgb_frame((layer_of(self, Checked) or self.env).render(), RENDER)
 
 
-def shapes_of(env: gym.Env) -> Shapes:
-    observations, actions = env.observation_space, env.action_space
-    assert observations.shape and actions.shape
-    return Shapes(observations.shape, actions.shape[0], isinstance(actions, gym.spaces.MultiBinary))
+def split(obs: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
+    """What `Senses` packed, [B, K, bytes], as frames, [B, K, 3, size, size], and vectors, [B, K, D]. Else as it is."""
+    if not size or obs.ndim != 3:
+        return obs, None
+    frames, vectors = obs.tensor_split([3 * size * size], dim=2)
+    return frames.unflatten(2, (3, size, size)), vectors.clone(memory_format=torch.contiguous_format).view(
+        torch.float32
+    )
 
 
-class Episode:
-    """One episode in progress. Its seed and its actions are enough to rebuild all but the agent's latent state."""
-
-    NOT_SAVED = ("env", "frames")
-
-    def __init__(self, env: gym.Env, seed: tuple[int, ...]) -> None:
-        self.seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self.env, self.frames = env, [torch.tensor(env.reset(seed=self.seed)[0])]
-        self.actions, self.rewards = [torch.zeros(shapes_of(env).action_dim)], [0.0]  # that led to each frame
-        self.latent: Tensor | None = None
-        self.length, self.terminated, self.done = 0, False, False
-
-    def step(self, action: Tensor) -> int:
-        """Returns the environment steps taken."""
-        obs, reward, self.terminated, truncated, info = self.env.step(action.numpy())
-        self.frames.append(torch.tensor(obs))
-        self.actions.append(action)
-        self.rewards.append(float(reward))
-        self.length += info["env_steps"]
-        self.done = self.terminated or truncated
-        return info["env_steps"]
-
-    def stack(self, size: int, row: int = -1) -> Tensor:
-        """The frames up to a row, [K, ...]."""
-        return torch.stack([self.frames[max(0, row % len(self.frames) - back)] for back in reversed(range(size))])
-
-    def save(self, path: Path, args: Args) -> None:
-        row = torch.arange(len(self.frames))
-        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
-        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
-        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
-
-
+# ---- End of shared text ----
 # ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
 
 # ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
@@ -1099,7 +1256,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 import typing
 import weakref
 import zipfile
@@ -1724,6 +1880,329 @@ class Run:
 
 
 # ---- End of shared text ----
+# ---- Shared text: opening an environment ----
+import traceback
+
+REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
+OLD_API = "the environment has the old Gym API: port it, or wrap it in shimmy's GymV21CompatibilityV0"
+NOT_EXACT = "note: the environment did not repeat its episode from its seed, so this resume is not exact: starting anew"
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for ids outside dm_control's."""
+    namespace, _, name = env_id.rpartition(":")[2].partition("/")
+    return name.split("-")[0] if namespace == "dm_control" else ""
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def episode_seed(*seed: int) -> int:
+    """From the run's seed, the stream (0 for training, 1 for evaluation) and the episode's number."""
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])
+
+
+class Checked(gym.Wrapper):
+    """Gives episodes a limit, rewards as finite floats, and `succeeded` in the info if success is reported."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.adds_limit = not (env.spec and env.spec.max_episode_steps) and not hasattr(env.unwrapped, "ale")
+        super().__init__(gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT) if self.adds_limit else env)
+        self.episode_steps, self.success = 0, dict[str, bool]()
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self.episode_steps, self.success = 0, {}
+        match self.call(self.env.reset, **options):
+            case tuple((obs, dict() as info)):
+                return obs, info
+        raise UserError(f"reset does not return an observation and a dict, so {OLD_API}")
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.episode_steps += 1
+        if len(result := self.call(self.env.step, action)) != 5:
+            raise UserError(OLD_API)
+        obs, reward, terminated, truncated, info = result
+        if reward is None or np.size(reward) != 1 or not math.isfinite(reward := float(np.asarray(reward).item())):
+            raise UserError(
+                f"the reward is {reward} at step {self.episode_steps} of an episode: give one finite number"
+            )
+        for key in info.keys() & {"success", "is_success"}:
+            self.success = dict(succeeded=bool(np.any(info[key])) or self.success.get("succeeded", False))
+        return obs, reward, bool(terminated), bool(truncated), info | self.success
+
+    def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
+        try:
+            return method(*values, **options)
+        except OSError as error:  # which would pass for a fault of the run directory, and lose its traceback
+            raise RuntimeError("the environment failed") from error
+        except (TypeError, ValueError) as error:  # Gymnasium's own wrappers meet the old API first
+            if raised_by_libraries(error) and re.search("expected 5, got 4|argument '(seed|options)'", str(error)):
+                raise UserError(f"{error}, so {OLD_API}") from None
+            raise
+
+
+class SmallCamera(gym.Wrapper):
+    """Renders dm_control with one camera, since `physics.render` takes longer to build its own than to draw."""
+
+    def __init__(self, env: gym.Env, size: int, camera_id: int | str, cheap: bool) -> None:
+        super().__init__(env)
+        self.size, self.camera_id, self.camera = size, camera_id, None
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if cheap else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
+        if cheap:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        result = self.env.reset(**options)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
+        return result
+
+    def render(self) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags).copy()
+
+
+def raised_by_libraries(error: BaseException | None) -> bool:
+    """Whether none of a user's own code lies on the way to this error."""
+    libraries = {__name__, "common", "importlib", "gymnasium", "shimmy", "dm_control", "ale_py", "minigrid", "minatar"}
+    frames = traceback.walk_tb(error.__traceback__) if error else ()
+    is_ours = all(frame.f_globals.get("__name__", "").split(".")[0] in libraries for frame, _ in frames)
+    return is_ours and (error is None or raised_by_libraries(error.__cause__))
+
+
+def open_env(args: Args, camera_size: int, cheap: bool) -> gym.Env:
+    """The environment as it was written, checked and with a time limit. A `camera_size` of 0 means from state."""
+    try:
+        env = registered_env(args)
+        sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
+        sees_render = bool(sources - parts_of(env.observation_space).keys())
+        if (renders := sees_render or args.capture_video) and env.render_mode != "rgb_array":
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env = registered_env(args, render_mode="rgb_array")
+        env = Checked(env)
+        env = with_camera(env, dm_domain(args.env_id), camera_size * sees_render, cheap) if renders else env
+        env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
+        if renders:
+            rgb_frame(env.render(), RENDER)
+        env.step(idle_action(env.action_space))
+    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        if isinstance(error, gym.error.Error) or raised_by_libraries(error):
+            raise UserError(f"cannot make {args.env_id}: {error}") from error
+        raise
+    return env
+
+
+def idle_action(space: gym.Space) -> Any:
+    if isinstance(space, gym.spaces.Box):
+        return np.zeros_like(space.low).clip(space.low, space.high)
+    return copy.copy(space.start) if hasattr(space, "start") else space.sample()
+
+
+def registered_env(args: Args, **options: Any) -> gym.Env:
+    """`gym.make`, once the id's package is imported. MuJoCo takes its renderer on import, so that is chosen first."""
+    try:
+        options = json.loads(args.env_kwargs) | options
+    except (ValueError, TypeError):
+        raise UserError(f"""--env-kwargs takes JSON, as in '{{"size": 5}}', and not {args.env_kwargs}""") from None
+    (module, _, name), domain = args.env_id.rpartition(":"), dm_domain(args.env_id)
+    is_gymnasiums = name in gym.registry and str(gym.spec(name).entry_point).startswith("gymnasium.envs.")
+    renderer = choose_renderer(required=False) if uses_mujoco(name) or not is_gymnasiums else None
+    if module and "" not in sys.path:
+        sys.path.append("")  # the current folder, which Python searches only under `python -m`
+    if module := module or next((package for word, package in REGISTRARS.items() if word in name), ""):
+        if not importlib.util.find_spec(module.split(".")[0]):
+            raise UserError(f"{args.env_id} needs the module {module}: install it, or run from its folder")
+        importlib.import_module(module)
+    if domain:
+        if name not in gym.registry:
+            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
+            raise UserError(f"unknown task {name}: try {', '.join(tasks or get_close_matches(name, gym.registry))}")
+        if renderer is None:  # or its escape task opens a GL context at every reset
+            importlib.import_module("dm_control.suite.quadruped").Physics.contexts = None
+        options = (dict(random=args.seed) if domain == "lqr" else {}) | options  # it draws its model when it is built
+        for key in [key for key in options if not key.endswith(("_kwargs", "render_mode", "visualize_reward"))]:
+            options.setdefault("render_kwargs" if key == "camera_id" else "task_kwargs", {})[key] = options.pop(key)
+    return gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
+
+
+def with_camera(env: gym.Env, domain: str, size: int, cheap: bool) -> gym.Env:
+    """dm_control gets its usual camera, and a quick one for the agent, unless a user has changed what it renders."""
+    *wrappers, base = layers(env)
+    if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
+        choose_renderer(required=True)
+    is_plain = all(type(each).render in (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render) for each in wrappers)
+    if not (is_plain and type(base).render.__module__ == "shimmy.dm_control_compatibility"):
+        return env
+    if base.render_kwargs.keys() - {"camera_id"}:
+        return env
+    usual = 2 if domain == "quadruped" else min(0, base.physics.model.ncam - 1)  # its first looks on from far away
+    base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
+    return SmallCamera(env, size, base.render_kwargs["camera_id"], cheap) if size else env
+
+
+def layers(env: Any) -> list[Any]:
+    """Its wrappers from the outside in, and then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def layer_of(env: gym.Env, kind: type) -> Any:
+    return next((layer for layer in layers(env) if isinstance(layer, kind)), None)
+
+
+def announce_senses(env: gym.Env) -> None:
+    senses, checked = layer_of(env, Senses), layer_of(env, Checked)
+    for name in senses.images + senses.vectors:
+        space = " ".join(str(senses.parts[name][1]).split())[:80] if name in senses.parts else "the rendered frame"
+        print(
+            f"sees {name}: {space}, as " + (f"{senses.size} pixels, 0 to 255" if name in senses.images else "numbers")
+        )
+        if not senses.size and is_image(senses.parts[name][1]):
+            print(f"note: {name} looks like an image: to see it as one, use --encoder-type pixel")
+    if unseen := [name for name in senses.parts if name not in senses.images + senses.vectors]:
+        print(f"does not see {', '.join(unseen)}")
+    if checked.adds_limit:
+        print(f"episodes are cut at {FALLBACK_TIME_LIMIT:,} steps, as the id has no limit: see --max-episode-steps")
+
+
+def summarise(returns: list[float], successes: list[bool | None]) -> dict[str, float]:
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    return score | ({"eval/success_rate": successes.count(True) / len(successes)} if {*successes} - {None} else {})
+
+
+# ---- End of shared text ----
+# ---- Shared text: trained policies ----
+
+
+def described(space: Any) -> Any:
+    """A space as JSON: its class and its constructor's arguments. None for a kind that no agent observes."""
+    match space:
+        case gym.spaces.Dict():
+            return ["Dict", [[key, described(part)] for key, part in space.spaces.items()]]
+        case gym.spaces.Tuple():
+            return ["Tuple", [described(part) for part in space.spaces]]
+        case gym.spaces.Box():
+            low, high = (
+                side.tolist() if len(np.unique(side)) != 1 else side.flat[0].item() for side in (space.low, space.high)
+            )
+            return ["Box", low, high, list(space.shape), space.dtype.name]
+        case gym.spaces.Discrete():
+            return ["Discrete", int(space.n), int(space.start)]
+        case gym.spaces.MultiDiscrete():
+            return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
+        case gym.spaces.MultiBinary():
+            return ["MultiBinary", list(space.shape)]
+    return None
+
+
+def rebuilt(description: Any) -> gym.Space:
+    match description:
+        case ["Dict", parts]:
+            return gym.spaces.Dict([(key, rebuilt(part)) for key, part in parts])
+        case ["Tuple", parts]:
+            return gym.spaces.Tuple(map(rebuilt, parts))
+        case ["Box", low, high, shape, dtype]:
+            return gym.spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
+        case ["Discrete" | "MultiDiscrete" as kind, count, start]:
+            return getattr(gym.spaces, kind)(count, start=start)
+        case ["MultiBinary", shape]:
+            return gym.spaces.MultiBinary(shape)
+    return gym.spaces.Text(1)
+
+
+def spaces_of(env: gym.Env, run_dir: Path) -> bytes:
+    """The content of spaces.json. Those of the run, if it has recorded any, must be the same."""
+    own = layer_of(env, Checked)
+    spaces = dict(observation=described(own.observation_space), action=described(own.action_space))
+    recorded = json.loads(path.read_bytes()) if (path := run_dir / "spaces.json").exists() else spaces
+    for name in (name for name in spaces if spaces[name] != recorded[name]):
+        raise UserError(f"the environment has another {name} space than {path}: match it, or start a new run")
+    return json.dumps(spaces).encode()
+
+
+def record_environment(env: gym.Env, run: Run, obs: Tensor) -> None:
+    """What a trained policy needs to know of it, and a picture of the agent's first observation."""
+    if not run.learner.finished:
+        write_atomically(run.dir / "spaces.json", spaces_of(env, run.dir))
+        if (size := layer_of(env, Senses).size) and not (run.dir / "observation.png").exists():
+            write_picture(run.dir / "observation.png", split(obs[None, None], size)[0][0, 0].permute(1, 2, 0).numpy())
+
+
+class StandIn(gym.Env):
+    """Has the spaces of a run's environment, and renders the frame that a policy was handed."""
+
+    def __init__(self, spaces: dict[str, Any]) -> None:
+        self.observation_space, self.action_space = rebuilt(spaces["observation"]), rebuilt(spaces["action"])
+        self.frame: Any = None
+
+    def render(self) -> Any:
+        if np.ndim(self.frame) < 2:
+            raise UserError("this run saw rendered frames: call policy(env.render()), or policy(obs, env.render())")
+        return self.frame
+
+
+def trained_env(run_dir: Path, args: Args) -> gym.Env:
+    """The run's wrappers, around a stand-in. Only a run from before spaces.json needs its environment."""
+    if (path := run_dir / "spaces.json").exists():
+        spaces = path.read_bytes()
+    else:
+        with user_env(args) as env:
+            spaces = spaces_of(env, run_dir)
+    return wrapped(StandIn(json.loads(spaces)), args)
+
+
+class Policy:
+    """Plays a user's own environment: call `reset` when an episode starts, and the policy once for each step.
+
+    `network` is the torch module that decides, and `inputs` its latest arguments: all that exporting needs.
+    """
+
+    def __init__(self, network: nn.Module, env: gym.Env, args: Args, stack: int) -> None:
+        self.network: Any = network.eval().requires_grad_(False)
+        self.layers, self.args, self.stack = layers(env), args, stack
+        self.frame_size = layer_of(env, Senses).size
+        self.reset()
+        self.decide(torch.tensor(np.zeros(env.observation_space.shape or (), env.observation_space.dtype)))
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """The seed matters only to a policy that draws random numbers."""
+        self.steps, self.frames = 0, list[Tensor]()
+        self.action: Any = None
+
+    def __call__(self, observation: Any, frame: Any = None) -> Any:
+        if self.steps % self.args.action_repeat == 0:
+            self.layers[-1].frame = observation if frame is None else frame
+            for layer in reversed(self.layers):
+                observation = (
+                    layer.observation(observation) if isinstance(layer, gym.ObservationWrapper) else observation
+                )
+            self.action = self.decide(torch.tensor(observation))
+            for layer in self.layers:
+                self.action = layer.action(self.action) if isinstance(layer, gym.ActionWrapper) else self.action
+        self.steps += 1
+        return copy.copy(self.action)
+
+    def decide(self, obs: Tensor) -> np.ndarray:
+        self.frames = [*self.frames[1:], obs] if self.frames else [obs] * self.stack
+        with torch.no_grad():
+            return self.infer(
+                *(part for part in split(torch.stack(self.frames)[None], self.frame_size) if part is not None)
+            )
+
+    def infer(self, *inputs: Tensor) -> np.ndarray:
+        """From a stack of observations, [1, K, ...], and any vectors beside the frames, to one action."""
+        self.inputs = inputs
+        return np.asarray(self.network(*inputs))[0]
+
+
+# ---- End of shared text ----
 # ---- Shared text: starting from another run ----
 
 
@@ -1764,6 +2243,7 @@ def has_checkpoint(run_dir: str | None) -> bool:
 # fmt: off
 PIXEL_ONLY = {"image_size", "render_size", "cheap_render", "frame_stack", "random_shift", "image_net", "conv_depth"}
 WEIGHT_SETTINGS = {*SIZES["1M"], *EPISODE_SETTINGS, "latent_type", "encoder_type", "frame_stack", "gamma"}
+WEIGHT_SETTINGS |= {*ENV_OPTIONS}
 USUAL_TASKS = dict(
     acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
     hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",
@@ -1794,12 +2274,27 @@ def make_args(**flags: Any) -> Args:
         stored["action_repeat"] = 1  # the stored one was a guess for dm_control
     pixel_flags = flags.keys() & PIXEL_ONLY
     flags = SIZES.get(flags.pop("size", ""), {}) | flags
-    args = Args(**(stored or preset_defaults(flags, source)) | flags)
+    args = checked(Args(**(stored or preset_defaults(flags, source)) | flags))
+    if not stored and args.obs_keys == KEYS_OF_OLD_RUNS and "sensors" in flags:
+        args.obs_keys = ""  # a new run must not inherit the ignoring of them
+    if not (stored or source or args.data_dir or "encoder_type" in flags) and sees_images(args):
+        args.encoder_type = "pixel"
     if args.encoder_type == "state" and pixel_flags:
         print(f"note: {', '.join(map(flag, sorted(pixel_flags)))}: no effect without --encoder-type pixel")
     if args.learning_starts >= args.total_timesteps:
         print("note: the budget ends before --learning-starts, so nothing will be learned")
     return checked(args)
+
+
+def sees_images(args: Args) -> bool:
+    """Whether an image is among what the agent would observe. This opens the environment, unless it is dm_control's."""
+    keys = listed(args.obs_keys)
+    if RENDER in keys or dm_domain(args.env_id):
+        return RENDER in keys
+    with open_env(dataclasses.replace(args, obs_keys="", capture_video=False), camera_size=0, cheap=False) as env:
+        parts = parts_of(env.observation_space)
+        names = chosen_sources(env.observation_space, args.obs_keys, pixels=not keys)  # refuses a doubtful image
+    return any(is_image(parts[name][1]) for name in names if name in parts)
 
 
 def name_the_task(flags: dict[str, Any], earlier_id: str) -> None:
@@ -1821,10 +2316,12 @@ def preset_defaults(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, 
     repeat = ACTION_REPEATS.get(dm_domain(env_id), 4)
     defaults = vars(Args(action_repeat=repeat)) | PRESETS[preset] | ({} if dm_domain(env_id) else dict(action_repeat=1))
     inherited = {name: stored[name] for name in WEIGHT_SETTINGS & stored.keys() if stored[name] != NO_ENV}
+    if flags.get("env_id", stored.get("env_id")) != stored.get("env_id"):
+        inherited = {name: value for name, value in inherited.items() if name not in ENV_OPTIONS}
     if flags.get("data_dir"):
         with data_errors():
             data = Dataset(Path(flags["data_dir"]), max(0, flags.get("data_limit", 0)))
-            defaults |= guess_settings(data, inherited | flags) | inherited | known_settings(data)
+            defaults |= guess_settings(data, inherited | flags) | inherited | known_settings(data, flags.get("env_id"))
         defaults |= {name: inherited[name] for name in inherited.keys() & {"image_size"}}
     else:
         defaults |= inherited
@@ -1852,10 +2349,20 @@ def guess_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def known_settings(data: Dataset) -> dict[str, Any]:
+def known_settings(data: Dataset, typed_id: str | None = None) -> dict[str, Any]:
     """Those stored in our own files. Gymnasium imports a module that an id names, which a file must not cause."""
-    settings, env_id = dict(data.about), data.about.get("env_id", "")
-    if env_id and (":" in env_id or not (dm_domain(env_id) or env_id in gym.registry)):
+    old = dict(obs_keys=KEYS_OF_OLD_RUNS, env_kwargs="{}", max_episode_steps=0)
+
+    def optional(file: EpisodeFile) -> dict[str, Any]:
+        about = json.loads(file.array("about").item()) if file.about else {}
+        return {name: about[name] for name in old if type(about.get(name)) is type(old[name])}
+
+    settings, env_id = old | data.about if data.about else {}, data.about.get("env_id", "")
+    if files := [file for file in data.files if optional(file)]:
+        settings |= data.common("the settings", optional, files)
+    if typed_id and typed_id.rpartition(":")[2] != env_id.rpartition(":")[2]:
+        settings = {name: value for name, value in settings.items() if name not in ENV_OPTIONS}
+    if env_id and (":" in env_id or not (env_id in gym.registry or any(word in env_id for word in REGISTRARS))):
         print(f"note: the data is from {settings.pop('env_id')}, which is used only if --env-id names it")
     return settings
 
@@ -1977,7 +2484,10 @@ def save_video(path: Path, frames: list[Any], fps: float, each_step: Callable[[]
 def describe(step: int, score: dict[str, float]) -> str:
     if not score:
         return f"step {step}: not evaluated, for want of an --env-id"
-    return f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
+    success = f", success {score['eval/success_rate']:.0%}" if "eval/success_rate" in score else ""
+    return (
+        f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}{success}"
+    )
 
 
 def make_agent(args: Args, shapes: Shapes, device: torch.device) -> Agent:
@@ -2043,16 +2553,21 @@ def changes_its_model(env: gym.Env) -> bool:
 def load_data(args: Args, env: gym.Env | None, device: torch.device) -> tuple[Agent, SequenceReplay, int]:
     """An agent that fits the stored episodes, a replay that holds them, and their checksum."""
     pixels, data = args.encoder_type == "pixel", Dataset(Path(args.data_dir or ""), args.data_limit)
-    keys = data.obs_keys(pixels, env.sensors if isinstance(env, States) else listed(args.sensors))
-    obs_shape, (action_dim, discrete) = data.obs_shape(keys, pixels), data.action_space()
-    shapes = Shapes((3, args.image_size, args.image_size) if pixels else obs_shape, action_dim, discrete)
+    sensors = [] if pixels and args.obs_keys == KEYS_OF_OLD_RUNS else listed(args.sensors)
+    if env and (senses := layer_of(env, Senses)):
+        sensors = senses.vectors if isinstance(senses.env.observation_space, gym.spaces.Dict) else []
+    keys, beside = data.obs_keys(pixels, sensors), sensors if pixels else []
+    if missing := [key for key in beside if key not in data.first.headers]:
+        raise UserError(f"{data.first.path} has no {missing[0]} beside its frames: change --sensors or --obs-keys")
+    obs_shape, (action_dim, discrete), side = data.obs_shape(keys, pixels), data.action_space(), args.image_size
+    pixel_shape = (3 * side * side + 4 * data.obs_shape(beside, pixels=False)[0],) if beside else (3, side, side)
+    shapes = Shapes(pixel_shape if pixels else obs_shape, action_dim, discrete)
     if env and data.numbered_actions:  # the data need not use the last ones
         shapes = shapes._replace(action_dim=max(action_dim, shapes_of(env).action_dim))
     if env and shapes != shapes_of(env):
         raise UserError(
             f"{data.folder} has {shapes}, but {args.env_id} has {shapes_of(env)}: fix --env-id, or give none"
         )
-    print(f"data: {len(data.files):,} files, observing {', '.join(keys)}")
     if "physics" in data.first.headers and not args.relabel_rewards:
         print("note: using the stored rewards; --relabel-rewards computes those of a task, as ExORL does")
     if env and args.relabel_rewards and changes_its_model(env):
@@ -2065,8 +2580,12 @@ def load_data(args: Args, env: gym.Env | None, device: torch.device) -> tuple[Ag
     replay = make_replay(args, agent, data.rows, f"Change --data-limit or the episodes in {data.folder}.")
     replay.folder = None  # a resumed run reads the episodes again
     relabel = partial(task_rewards, env, args.action_repeat) if env and args.relabel_rewards else None
-    for rows in data.read(keys, args.image_size if pixels else None, shapes.action_dim, relabel):
-        replay.extend(*rows)
+    vectors, steps = (part for file in data.files for part in file.states(beside)), 0
+    for rows in data.read(keys, side if pixels else None, shapes.action_dim, relabel):
+        obs = torch.cat([rows.obs.flatten(1), next(vectors).view(torch.uint8)], 1) if beside else rows.obs  # as Senses
+        replay.extend(obs, *rows[1:])
+        steps += int((~rows.is_first).sum())
+    print(f"data: {len(data.files):,} files, {steps:,} agent steps, observing {', '.join(keys + beside)}")
     return agent, replay, data.checksum
 
 
@@ -2079,6 +2598,10 @@ def make_learner(args: Args, env: gym.Env | None, device: torch.device) -> Learn
     else:
         with data_errors():
             agent, replay, checksum = load_data(args, env, device)
+    if env:
+        announce_senses(env)
+    if agent.scaler.vector_dim and args.save_episodes != "none":
+        raise UserError("an episode file holds frames or a state, not both: drop --save-episodes, or use --obs-keys")
     if args.init_from and not has_checkpoint(args.run_dir):
         copy_weights(agent, Path(args.init_from), modules_of(args.reset))
     learner = Learner(args, agent, agent.make_optimizer(), replay, episode, checksum)
@@ -2092,14 +2615,72 @@ def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir = set_up_torch(args), Path(args.run_dir or "")
     if args.env_id == NO_ENV:
         raise UserError(f"{run_dir} was trained without an environment: name one with --env-id")
-    check_settings(args, free={"seed", "num_eval_episodes", "env_id", "action_repeat"})
+    check_settings(args, free={"seed", "num_eval_episodes", "env_id", "action_repeat", *ENV_OPTIONS})
     note_changed_script(run_dir)
     with make_env(args) as env:
+        spaces_of(env, run_dir)
         agent, (state, path) = make_agent(args, shapes_of(env), device), load_saved(run_dir, args.snapshot)
+        announce_senses(env)
         load_weights(agent, state["agent"], path, reset=set())
         score = evaluate(agent, env, run_dir, f"eval-{state['step']}")
+    append_evaluation(args, path, state["step"], score)
     print(f"{describe(state['step'], score)}, from {path}")
     return score
+
+
+class PolicyNetwork(nn.Module):
+    """One step of `Agent.act` in an evaluation, with its memory and its noise as inputs, so that it can be exported."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.scaler, self.encoder, self.rssm, self.actor = agent.scaler, agent.encoder, agent.rssm, agent.actor
+        self.autocast = agent.autocast
+
+    def forward(
+        self, obs: Tensor, state: Tensor, action: Tensor, noise: Tensor, vectors: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the next action and state, which both start as zeros, and the posterior that the noise drew from."""
+        with self.autocast():
+            embed, is_first = self.encoder(self.scaler(obs, vectors)), action.new_zeros(1, len(obs))
+            states, posteriors = self.rssm.observe(state, embed[None], action[None], is_first, noise=noise)
+            return self.actor.act(states[0], explore=False), states[0], posteriors[0]
+
+
+class RecurrentPolicy(Policy):
+    def __init__(self, agent: Agent, env: gym.Env) -> None:
+        self.sizes, self.generator = (agent.state_dim, agent.shapes.action_dim), torch.Generator()
+        super().__init__(PolicyNetwork(agent), env, agent.args, frame_stack(agent.args))
+
+    def reset(self, seed: int | None = None) -> None:
+        """The seed is that of the latent states' noise. Without one, the stream goes on."""
+        super().reset()
+        self.memory = [torch.zeros(1, size) for size in self.sizes]
+        if seed is not None:
+            self.generator.manual_seed(int(seed))
+
+    def infer(self, *inputs: Tensor) -> np.ndarray:
+        draw = torch.rand if self.args.latent_type == "categorical" else torch.randn
+        self.inputs = (inputs[0], *self.memory, draw(1, self.args.latents, generator=self.generator), *inputs[1:])
+        action, state, _ = self.network(*self.inputs)
+        self.memory = [state, action]
+        return action[0].numpy()
+
+
+def load_policy(source: str | Path, env_id: str | None = None) -> Policy:
+    """The policy of a run directory, or of a file of weights in one. docs/your-environment.md shows its use.
+
+    `env_id` is for a run that was trained without an environment: it is built once, to read its spaces.
+    """
+    run_dir, args, weights = trained_run(source)
+    if (args.env_id == NO_ENV) != bool(env_id):
+        raise UserError(f"{run_dir} has --env-id {args.env_id}: give load_policy an env_id if, and only if, it is none")
+    if env_id:
+        args = make_args(run_dir=str(run_dir), eval_only=True, env_id=env_id, device="cpu")
+    with own_random_numbers(args):
+        env = trained_env(run_dir, args)
+        agent = Agent(shapes_of(env), args, torch.device("cpu"))
+    load_weights(agent, weights, run_dir, reset=set())
+    return RecurrentPolicy(agent, env)
 
 
 def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
@@ -2112,6 +2693,35 @@ def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
         renamed |= {"episode.actions": list(state["actions"]), "episode.latent": state["latent"]}
         renamed |= {"replay files": state["replay"]}
     return state | renamed
+
+
+def has_images(env: gym.Env) -> bool:
+    return any(is_image(space) for _, space in parts_of(env.observation_space).values())
+
+
+class States(Senses):
+    """For programs that use this name, or the two below."""
+
+    def __init__(self, env: gym.Env, sensors: list[str]) -> None:
+        keep_sensor_order(env := gym.Wrapper(env))
+        super().__init__(env, ",".join(sensors), 0)
+        self.sensors = self.vectors if isinstance(env.observation_space, gym.spaces.Dict) else []
+
+
+class Pixels(Senses):
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env, KEYS_OF_OLD_RUNS, size)
+
+    def read(self, name: str, observation: Any) -> Any:
+        return self.frame(observation)
+
+    def frame(self, observation: np.ndarray) -> Any:
+        return super().read(self.images[0], observation)
+
+
+class DmControlPixels(Pixels):
+    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
+        super().__init__(SmallCamera(env, args.render_size, camera_id, args.cheap_render), args.image_size)
 
 
 def main(argv: list[str] | None = None) -> None:
