@@ -9,7 +9,7 @@ Top to bottom:
 - Training: `train` and `train_step` are the paper's Algorithm 1.
 - Evaluation: `play_trials` is its Algorithm 2.
 - Environment: `FAMILIES` names the families of tasks, which are in solorl_tasks/. docs/tasks.md shows how to add one.
-- Below the ruled line, the command line and the run directory.
+- Below the ruled line, the command line, the run directory and `load_policy`.
 
 docs/pearl.md has the scores, and where the presets depart from the paper.
 """
@@ -336,6 +336,10 @@ class Agent(nn.Module):
         mean, log_std = self.policy(inputs).chunk(2, dim=-1)
         return mean, log_std.clamp(-20, 2)
 
+    def forward(self, obs: Tensor, z: Tensor) -> Tensor:
+        """The deterministic action, for a trained policy: [N, O] and [N, Z] to [N, A]."""
+        return self.distribution(with_z(obs, z))[0].tanh()
+
     @torch.inference_mode()
     def act(self, obs: np.ndarray, z: Tensor, rng: np.random.Generator | None) -> np.ndarray:
         """[N, O] to [N, A]. With no generator, the actions are deterministic."""
@@ -640,19 +644,23 @@ def play(
     """One episode on each task, all at once. A list of frames gets those of the first."""
     obs, live, returns = env.reset(tasks, rng).copy(), np.ones(len(tasks), bool), np.zeros(len(tasks))
     rows, valid = list[np.ndarray](), list[np.ndarray]()
+    check = partial(require_finite_outputs, env, tasks)
+    check(live, 0, observation=obs)
     while live.any() and len(rows) < agent.args.horizon:
         action = agent.act(obs, z, rng if explore else None)
+        require_finite(action=action[live].sum())  # or the family would be blamed for what follows
         next_obs, reward, terminal = env.step(action, live)
-        row = np.column_stack([obs, action, reward, next_obs, env.dense_reward(reward), terminal])
+        reward = one_per_task(env, reward, len(tasks))
+        dense_reward = env.dense_reward(reward)
+        check(live, len(rows) + 1, observation=next_obs, reward=reward, dense_reward=dense_reward, terminal=terminal)
+        row = np.column_stack([obs, action, reward, next_obs, dense_reward, terminal])
         rows.append(np.where(live[:, None], row, 0).astype(np.float32))
         valid.append(live)
         if frames is not None and live[0]:
             frames.append(env.draw())
         obs, returns, live = next_obs.copy(), returns + np.where(live, reward, 0), live & np.logical_not(terminal)
         each_step()
-    episodes = Episodes(torch.from_numpy(np.stack(rows, 1)), torch.from_numpy(np.stack(valid, 1)), returns)
-    require_finite(episode=episodes.rows)
-    return episodes
+    return Episodes(torch.from_numpy(np.stack(rows, 1)), torch.from_numpy(np.stack(valid, 1)), returns)
 
 
 # ---- Evaluation ----
@@ -781,7 +789,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 import typing
 import weakref
 import zipfile
@@ -1504,8 +1511,8 @@ def try_family(env: Family, task: np.ndarray, args: Args) -> int:
     if np.ndim(obs) != 2 or len(obs) != 1:
         raise UserError(f"{name}.reset must return observations of [N, O], but for N = 1 they are {np.shape(obs)}")
     shapes = [np.shape(part) for part in env.step(np.zeros((1, env.action_size), np.float32), np.ones(1, bool))]
-    if shapes != [obs.shape, (1,), (1,)]:
-        wanted = f"observations of [N, {obs.shape[1]}], rewards of [N] and terminals of [N]"
+    if shapes not in ([obs.shape, (1,), (1,)], [obs.shape, (1, 1), (1,)]):
+        wanted = f"observations of [N, {obs.shape[1]}], rewards of [N] or [N, 1], and terminals of [N]"
         raise UserError(f"{name}.step must return {wanted}, but for N = 1 they are {shapes}")
     if args.capture_video:
         try:
@@ -1513,6 +1520,22 @@ def try_family(env: Family, task: np.ndarray, args: Args) -> int:
         except NotImplementedError:
             raise UserError(f"{name} draws no frames: drop --capture-video, or give it a `draw`") from None
     return obs.shape[1]
+
+
+def one_per_task(env: Family, reward: np.ndarray, count: int) -> np.ndarray:
+    """[N] or [N, 1] to [N]. A sum of the two is [N, N], which `try_family`'s one task does not show."""
+    if np.size(reward) != count:
+        raise UserError(f"{type(env).__name__}.step must return one reward a task, not {np.shape(reward)} for {count}")
+    return np.reshape(reward, count)
+
+
+def require_finite_outputs(env: Family, tasks: np.ndarray, live: np.ndarray, step: int, **outputs: np.ndarray) -> None:
+    """Each output is [N, ...], and is judged as the float32 that would be stored."""
+    for name, values in outputs.items():
+        finite = np.isfinite(np.asarray(values, np.float32)).reshape(len(tasks), -1).all(1)
+        if (broken := live & ~finite).any():
+            when = f"at step {step} of an episode on the task {tasks[broken][0]}"
+            raise UserError(f"the {name} from {type(env).__name__} is not finite {when}: mend the family")
 
 
 def require_memory(rows: int, floats: float, flags: str, device: torch.device) -> None:
@@ -1527,6 +1550,7 @@ def announce(learner: Learner) -> None:
     tests = f"{len(learner.test_tasks)} held out" if learner.env.held_out else "no held-out set: tests use the same"
     print(f"pearl on {args.env_id}, preset {args.preset}, seed {args.seed}, device {agent.device}")
     print(f"{parameters:,} parameters; {count} training tasks, {tests}")
+    print(f"the agent sees observations of {agent.widths[0]} numbers, and takes actions of {agent.widths[1]}")
     print(f"replay: room for about {rows:,} transitions by the end, {4 * rows * sum(agent.widths) / 1e9:.2f} GB")
     if not args.data_dir and count * args.initial_steps >= args.total_timesteps:
         print("note: the budget ends with the --initial-steps, so nothing will be learned")
@@ -1564,13 +1588,16 @@ def before_and_after(agent: Agent, goals: np.ndarray, played: list[Episodes]) ->
 
 def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir = set_up_torch(args), Path(args.run_dir or "")
-    check_settings(args, free={"seed", "num_eval_trials", "trial_steps", "prior_episodes", "data_dir"})
+    check_settings(args, free={"seed", "env_id", "num_eval_trials", "trial_steps", "prior_episodes", "data_dir"})
     note_changed_script(run_dir)
     with closing(make_env(args)) as env:
         learner, (state, path) = Learner(args, device, env), load_saved(run_dir, args.snapshot)
+        if (sizes := sizes_in(state["agent"], args)) != (own := sizes_in(learner.agent.state_dict(), args)):
+            raise UserError(f"the run's observations and actions have the sizes {sizes}, not {own}: change --env-id")
         load_every_weight(learner.agent, state["agent"])
         learner.step = state["step"]
         score = evaluate(learner, run_dir, f"eval-{learner.step}")
+    append_evaluation(args, path, learner.step, score)
     print(f"{describe(learner, score)}, from {path}")
     return score
 
@@ -1598,6 +1625,84 @@ def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:
     for number, saved in enumerate(state["optimizers"]):
         state[f"agent.optimizers.{number}"] = upgraded_adam(saved, learner.agent.optimizers[number])
     return state
+
+
+# ---- A trained policy ----
+
+
+class Policy:
+    """Plays one episode at a time, and infers the task from the earlier episodes of its trial.
+
+    `network` is the torch module that decides, and `inputs` its latest arguments: an observation and z.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self.network, self.encoder, self.args = agent.eval().requires_grad_(False), agent.encoder, agent.args
+        self.inputs = torch.zeros(1, agent.widths[0]), torch.zeros(1, self.args.latent_size)
+        self.new_trial()
+
+    def new_trial(self, seed: int | np.random.Generator | None = None) -> None:
+        """Forgets the context, as a new task requires. The seed fixes the draws of z."""
+        self.rng, self.episodes = np.random.default_rng(seed), 0
+        self.context = torch.zeros(1, 0, sum(self.network.widths[:4]))  # observation, action, reward, next observation
+        self.z: Tensor | None = None
+        self.unfinished: tuple[Tensor, Tensor] | None = None  # the observation and the action that await a reward
+
+    def reset(self) -> None:
+        """Starts an episode of the same trial, with a new z."""
+        if self.unfinished:
+            raise UserError("the context lacks the last step: call policy.end_episode(obs, reward) after each episode")
+        if self.episodes < self.args.prior_episodes:
+            self.z = self.network.prior_z(1, self.rng)
+        else:
+            self.z = self.network.posterior_z(self.context, self.rng)
+
+    def __call__(self, obs: Any, reward: Any = None) -> np.ndarray:
+        """The reward is the one that came with this observation, so an episode's first call ignores it."""
+        if self.z is None:
+            raise UserError("no episode has started: call policy.reset() before each")
+        self.remember(obs, reward)
+        self.inputs = as_row("observation", obs, self.network.widths[0]), self.z
+        action = self.network(*self.inputs)
+        self.unfinished = self.inputs[0], action
+        return action.numpy().reshape(*np.shape(obs)[:-1], -1).copy()
+
+    def end_episode(self, obs: Any, reward: Any) -> None:
+        """Takes what the episode's last step returned."""
+        self.episodes += self.remember(obs, reward)
+        self.z = None
+
+    def remember(self, obs: Any, reward: Any) -> bool:
+        """Completes the last action's transition, and says whether there was one."""
+        if not self.unfinished:
+            return False
+        outcome = as_row("reward", reward, 1), as_row("observation", obs, self.network.widths[0])
+        row = torch.cat([*self.unfinished, *outcome], dim=1)
+        self.context, self.unfinished = torch.cat([self.context, row[None]], dim=1), None
+        return True
+
+
+def as_row(name: str, values: Any, size: int) -> Tensor:
+    """A copy, [1, size]."""
+    row = np.array(values, np.float32).reshape(1, -1)  # None becomes NaN
+    if row.size != size or not np.isfinite(row).all():
+        raise UserError(f"the policy needs a finite {name} of size {size}, not {values}: call policy(obs, reward)")
+    return torch.from_numpy(row)
+
+
+def sizes_in(weights: dict[str, Tensor], args: Args) -> tuple[int, int]:
+    """Those of an observation and of an action."""
+    with_latent, with_action = (weights[f"{name}.0.weight"].shape[1] for name in ("value", "critics.0"))
+    return with_latent - args.latent_size, with_action - with_latent
+
+
+def load_policy(source: str | Path) -> Policy:
+    """The averaged weights of a run directory, or of a file of weights in one. docs/pearl.md shows its use."""
+    _, args, weights = trained_run(source)
+    with torch.random.fork_rng(devices=[]):
+        agent = Agent(*sizes_in(weights, args), args, torch.device("cpu"))
+    load_every_weight(agent, weights)
+    return Policy(agent.averaged())
 
 
 def main(argv: list[str] | None = None) -> None:

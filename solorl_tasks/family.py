@@ -24,7 +24,7 @@ class Family:
         raise NotImplementedError
 
     def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Actions, [N, A], to observations, [N, O], rewards, [N], and terminals, [N].
+        """Actions, [N, A], to observations, [N, O], rewards, [N] or [N, 1], and terminals, [N].
 
         `live`, [N], is false for the episodes that have ended. What is returned for those is ignored.
         """

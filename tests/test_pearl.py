@@ -374,7 +374,7 @@ def test_the_family_in_the_docs_trains_from_a_file_of_its_own_or_in_a_copy(monke
         ("draw_tasks", np.ravel, r"Fuse.draw_tasks.*\[count, P\]"),
         ("draw_tasks", np.ones_like, "draw distinct tasks"),
         ("reset", np.ravel, r"Fuse.reset.*\[N, O\]"),
-        ("step", lambda parts: (parts[0], parts[1][:, None], parts[2]), r"Fuse.step.*rewards of \[N\]"),
+        ("step", lambda parts: (parts[0], np.tile(parts[1], (1, 2)), parts[2]), r"Fuse.step.*rewards of \[N\]"),
         ("step", lambda parts: (*parts[:2], False), r"Fuse.step.*terminals of \[N\]"),
         ("step", lambda parts: (*parts, False, {}), "Fuse.step"),
     ],
@@ -385,6 +385,91 @@ def test_a_mistake_in_a_family_is_named_before_training(monkeypatch, method, mis
     with pytest.raises(pearl.UserError, match=cause):
         train("--env-id fuse")
     assert not list(Path().iterdir())
+
+
+def test_rewards_in_a_column_give_the_same_run(monkeypatch):
+    def in_a_column(env, action, live, step=Fuse.step):
+        obs, reward, terminal = step(env, action, live)
+        return obs, reward[:, None], terminal
+
+    train("--env-id fuse --run-dir flat")
+    monkeypatch.setattr(Fuse, "step", in_a_column)
+    train("--env-id fuse --run-dir column")
+    assert_same_run("flat", "column")
+    monkeypatch.setattr(Fuse, "step", lambda env, action, live: (env.count, env.lengths + action, ~live))
+    with pytest.raises(pearl.UserError, match=r"one reward a task, not \(10, 10\)"):
+        train("--env-id fuse")
+
+
+@pytest.mark.parametrize(("part", "name", "value"), [(0, "observation", np.inf), (1, "reward", np.nan)])
+@pytest.mark.parametrize("task", [5, 14], ids=["training", "evaluation"])
+def test_a_value_that_is_not_finite_stops_the_run_at_its_step(monkeypatch, part, name, value, task):
+    def spoiled(env, action, live, step=Fuse.step):
+        assert not (task in env.lengths and env.count.max() == 2), "it went on"
+        parts = [array.copy() for array in step(env, action, live)]
+        parts[part][(env.lengths == task) & (env.count[:, 0] == 2)] = value
+        return parts
+
+    monkeypatch.setattr(Fuse, "step", spoiled)
+    with pytest.raises(pearl.UserError, match=rf"the {name} from Fuse is not finite at step 2 .* task \[{task}\.\]"):
+        train("--env-id fuse --run-dir run")
+    assert not any("eval/episodic_return" in line for line in metrics("run"))
+
+
+def test_eval_only_takes_another_family_of_the_same_sizes_and_records_its_score():
+    score = train("--run-dir run")["eval/episodic_return"]
+    for env_id in ("point-robot", "sparse-point-robot"):
+        pearl.main(["--run-dir", "run", "--eval-only", "--env-id", env_id])
+    with pytest.raises(SystemExit, match=r"sizes \(2, 2\), not \(1, 1\)"):
+        pearl.main(["--run-dir", "run", "--eval-only", "--env-id", "fuse"])
+    same, other = map(json.loads, Path("run/evaluations.jsonl").read_text().splitlines())
+    assert same["eval/episodic_return"] == score < 0 <= other["eval/episodic_return"]
+    assert other["env_id"] == "sparse-point-robot"
+
+
+@pytest.mark.parametrize("flags", ["", "--recurrent --next-obs-in-context --prior-episodes 2"])
+def test_a_loaded_policy_scores_what_eval_only_scores(flags, monkeypatch):
+    train(f"--run-dir run --learning-rate 0.03 {flags}")
+    score, generator = pearl.evaluate_saved(pearl.make_args(run_dir="run", eval_only=True)), torch.get_rng_state()
+    monkeypatch.setattr(pearl, "FAMILIES", {})
+    policies, env = [pearl.load_policy("run") for _ in range(4)], pearl.PointRobot()
+    args = policies[0].args
+    tasks, rng = np.tile(pearl.split_tasks(env, args)[1], (2, 1)), np.random.default_rng([args.seed, pearl.EVAL_STREAM])
+    for policy in policies:  # an earlier trial, which must leave no trace
+        policy.reset()
+        policy([9, 9])
+        policy.end_episode([9, 9], 9)
+        policy.new_trial(rng)
+    for episode in (1, 2, 3):
+        for policy in policies:
+            policy.reset()
+        obs, rewards, returns = env.reset(tasks, rng), [None] * 4, 0
+        for _ in range(args.horizon):
+            actions = [policy(*seen) for policy, *seen in zip(policies, obs, rewards, strict=True)]
+            obs, rewards, _ = env.step(np.stack(actions), np.ones(4, bool))
+            returns += rewards.mean()
+        for policy, *seen in zip(policies, obs, rewards, strict=True):
+            policy.end_episode(*seen)
+        assert returns == pytest.approx(score[f"eval/return_episode_{episode:02d}"], abs=1e-5)
+    assert torch.get_rng_state().equal(generator)
+
+
+def test_the_documented_policy_exports_and_names_a_wrong_call():
+    train("--run-dir runs/point")
+    page = (ROOT / "docs/pearl.md").read_text()
+    exec(page.split("## A trained policy")[1].split("```python")[1].split("```")[0], names := {})
+    policy, first_rows = names["policy"], names["policy"].context[:, :7]
+    torch.testing.assert_close(names["encoder"].module()(policy.context, torch.tensor([7])), policy.encoder(first_rows))
+    with pytest.raises(pearl.UserError, match=r"policy\.reset"):
+        policy([0, 0])
+    policy.reset()
+    action = policy([0.3, 0.7])
+    np.testing.assert_allclose(names["actor"].module()(*policy.inputs)[0], action, atol=1e-7)
+    for arguments, cause in (([[0, 0]], "reward"), ([[0, 0, 0], 1], "size 2"), ([[0, np.nan], 1], "finite obs")):
+        with pytest.raises(pearl.UserError, match=cause):
+            policy(*arguments)
+    with pytest.raises(pearl.UserError, match="end_episode"):
+        policy.reset()
 
 
 @pytest.mark.parametrize(
