@@ -10,7 +10,7 @@ Top to bottom:
 - Agent: `model_loss`, `critic_loss` and `actor_loss`. A network, optimiser or counter among its attributes is saved.
 - Training: `train_step` is one iteration of the paper's algorithm, and `train` repeats it. Then its phases.
 - Evaluation, and the environment: `WORLDS` names the tasks of solorl_tasks/goal_*.py.
-- Below the ruled line, the command line and the run directory.
+- Below the ruled line, the command line, the run directory and `load_policy`.
 
 docs/skewfit.md has the scores, and where the default preset departs from the paper.
 """
@@ -32,7 +32,7 @@ import tyro
 from torch import Tensor, nn
 
 from common.replay import Ring
-from common.video import write_video
+from common.video import write_picture, write_video
 from solorl_tasks.goal_mazes import Maze, OccludedMaze
 from solorl_tasks.goal_reacher import Reacher
 from solorl_tasks.goal_world import VIDEO_SIZE, World, WorldError
@@ -671,6 +671,11 @@ class Agent(nn.Module):
         require_finite(action=action)
         return action.numpy(force=True)
 
+    def forward(self, obs: Tensor, goal_obs: Tensor, *memory: Tensor) -> tuple[Tensor, ...]:
+        """For a trained policy: [N, ...] twice, and any LSTM's state, to deterministic actions and its next state."""
+        latent, next_memory = self.latents(obs[:, None], (memory[0], memory[1]) if memory else None)
+        return self.distribution(latent[:, 0], self.goal_latents(goal_obs))[0].tanh(), *(next_memory or ())
+
     def window_losses(self, batch: ModelBatch) -> dict[str, tuple[float, Tensor]]:
         """Each auxiliary loss that is on, with its weight."""
         args, frames, losses = self.args, self.frames(batch.window_obs), {}
@@ -833,6 +838,7 @@ def train(args: Args) -> dict[str, float]:
         learner = Learner(args, set_up_torch(args), env)
         announce(learner)
         with Run(args, learner).open() as run:
+            record_observation(learner, run)
             while not learner.finished:
                 if not learner.eval_due:  # a run that was stopped in an evaluation goes on with that
                     train_step(learner, run)
@@ -855,8 +861,10 @@ class Episodes(NamedTuple):
 def random_states(env: World, start: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The states, [N, T + 1, S], and the actions, [N, T, A], of episodes with uniform actions."""
     states, actions = [start], rng.uniform(-1, 1, (len(start), env.args.horizon, env.action_size)).astype(np.float32)
-    for action in actions.swapaxes(0, 1):
+    require_finite_outputs(env, 0, state=start)
+    for step, action in enumerate(actions.swapaxes(0, 1), 1):
         states.append(env.step(states[-1], action))
+        require_finite_outputs(env, step, state=states[-1])
     return np.stack(states, 1), actions
 
 
@@ -864,7 +872,7 @@ def play(
     agent: Agent, env: World, start: np.ndarray, goal_obs: Tensor, rng: np.random.Generator | None, each_step: Hook
 ) -> Episodes:
     """An episode for each goal, all at once. With no generator, it does not explore."""
-    states, obs, actions, memory, goal = [start], [env.observe(start)], [], None, agent.goal_latents(goal_obs)
+    states, obs, actions, memory, goal = [start], [observe(env, start, 0)], [], None, agent.goal_latents(goal_obs)
     for step in range(agent.args.horizon):
         if rng and step >= round(agent.args.horizon * (1 - agent.args.random_tail)):
             actions.append(rng.uniform(-1, 1, (len(start), env.action_size)).astype(np.float32))
@@ -872,7 +880,7 @@ def play(
             latent, memory = agent.latents(obs[-1][:, None], memory)
             actions.append(agent.act(latent[:, 0], goal, rng))
         states.append(env.step(states[-1], actions[-1]))
-        obs.append(env.observe(states[-1]))
+        obs.append(observe(env, states[-1], step + 1))
         each_step()
     return Episodes(torch.stack(obs, 1), torch.from_numpy(np.stack(actions, 1)), np.stack(states, 1))
 
@@ -893,7 +901,7 @@ def collect(learner: Learner, each_step: Hook) -> None:
     args, agent, env, rng = learner.args, learner.agent, learner.env, learner.rng(TRAIN_STREAM)
     if learner.iterations:
         start = env.start(args.episodes_per_iteration, rng)
-        goal_obs = propose_goals(learner, env.observe(start), rng).cpu()
+        goal_obs = propose_goals(learner, observe(env, start, 0), rng).cpu()
         obs, actions, states = play(agent, env, start, goal_obs, rng, each_step)
     else:
         states, random_actions = random_states(env, env.start(args.initial_episodes, rng), rng)
@@ -905,8 +913,11 @@ def collect(learner: Learner, each_step: Hook) -> None:
         goal_obs = obs[:, -1].roll(1, dims=0)  # no model can propose any yet
         if args.subtract_background:
             agent.background.copy_(agent.frames(obs.flatten(0, 1).median(0).values))
+    coordinates = env.coordinates(states)
+    for step in range(args.horizon + 1):
+        require_finite_outputs(env, step, observation=obs[:, step], coordinate=coordinates[:, step])
     learner.replay.add_episodes(obs, goal_obs, actions)
-    learner.visits += count_visits(env.coordinates(states[:, 1:]))
+    learner.visits += count_visits(coordinates[:, 1:])
     learner.iteration_start, learner.step = learner.step, learner.step + len(obs) * args.horizon * env.action_repeat
     learner.iterations, learner.skew_due = learner.iterations + 1, True
 
@@ -988,8 +999,11 @@ def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: No
     args, rng = agent.args, np.random.default_rng([agent.args.seed, EVAL_STREAM])
     with own_random_numbers(args):
         goals, start = evaluation_goals(env, args.num_eval_episodes), env.start(args.num_eval_episodes, rng)
-        states = play(agent, env, start, goal_obs := env.observe(goals), None, each_step).states
+        require_finite_outputs(env, 0, goal=goals)
+        states = play(agent, env, start, goal_obs := observe(env, goals, 0), None, each_step).states
         distances = env.distance(states[:, 1:], goals[:, None])  # [N, T]
+        for step, distance in enumerate(distances.T, 1):
+            require_finite_outputs(env, step, distance=distance)
         returns, frames = -distances.sum(1), agent.frames(goal_obs)
         with torch.no_grad():
             error = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean()
@@ -997,6 +1011,7 @@ def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: No
     score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
     score |= dict(final_distance=distances[:, -1].mean(), reconstruction=error.item())
     score["random_final_distance"] = env.distance(random_ends, goals).mean()
+    require_finite(**score)
     if args.capture_video:
         film: list[np.ndarray] = []
         for episode, goal in zip(states[:SHOWN], env.draw(goals[:SHOWN], VIDEO_SIZE), strict=True):
@@ -1018,9 +1033,12 @@ def pictures(learner: Learner) -> dict[str, Tensor]:
     images = dict(coverage=(learner.visits.log1p() / learner.visits.max().log1p()).T.flip(0)[None])
     if agent.pixels:
         goals = env.observe(evaluation_goals(env, SHOWN)).to(agent.device)
-        decoded = agent.observations(agent.model.decode(agent.model.encode(agent.frames(goals))))
         proposed = propose_goals(learner, env.observe(env.start(4 * SHOWN, rng)), rng)
-        for name, obs in dict(reconstructions=torch.cat([goals, decoded]), proposed_goals=proposed).items():
+        stored = learner.replay.all_obs[torch.from_numpy(rng.choice(learner.replay.candidates.cpu(), SHOWN))]
+        rows = dict(proposed_goals=proposed)
+        for name, obs in dict(observations=stored, reconstructions=goals).items():
+            rows[name] = torch.cat([obs, agent.observations(agent.model.decode(agent.model.encode(agent.frames(obs))))])
+        for name, obs in rows.items():
             images[name] = obs.unflatten(0, (-1, SHOWN)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
     # Enlarged here, since a browser would blur them.
     return {
@@ -1062,6 +1080,21 @@ def make_env(args: Args) -> World:
         raise UserError(error) from error
 
 
+def require_finite_outputs(env: World, step: int, **outputs: np.ndarray | Tensor) -> None:
+    for name, values in outputs.items():
+        if not np.isfinite(np.asarray(values)).all():
+            when = f"at step {step} of an episode"
+            raise UserError(f"the {name} from {type(env).__name__} is not finite {when}: mend the world")
+
+
+def observe(env: World, state: np.ndarray, step: int) -> Tensor:
+    """The state is checked too, since a frame of bytes would hide a NaN."""
+    require_finite_outputs(env, step, state=state)
+    obs = env.observe(state)
+    require_finite_outputs(env, step, observation=obs)
+    return obs
+
+
 def count_visits(coordinates: np.ndarray) -> Tensor:
     """[..., 2] to a histogram, [bins, bins]."""
     counts, _ = np.histogramdd(coordinates.reshape(-1, 2), COVERAGE_BINS, [(-1, 1)] * 2)
@@ -1095,7 +1128,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 import typing
 import weakref
 import zipfile
@@ -1793,17 +1825,30 @@ def announce(learner: Learner) -> None:
     parameters = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
     print(f"{args.env_id} from {args.encoder_type}, preset {args.preset}, seed {args.seed}, device {agent.device}")
     print(f"{parameters:,} parameters; {args.goal_model} with latents of {agent.model.latent_size}")
+    seen = "frames from 0 to 255" if agent.pixels else "features"
+    print(f"the agent sees the world's {seen}, of shape {tuple(agent.background.shape)}, and a goal of the same kind")
     print(f"replay: {learner.replay.capacity:,} episodes, {learner.replay.nbytes / 1e9:.2f} GB when full")
+
+
+def record_observation(learner: Learner, run: Run) -> None:
+    """A picture of an episode's first frame."""
+    if learner.agent.pixels and not (learner.finished or (path := run.dir / "observation.png").exists()):
+        with own_random_numbers(learner.args):
+            obs = observe(learner.env, learner.env.start(1, learner.rng(TRAIN_STREAM)), 0)
+        write_picture(path, obs[0].permute(1, 2, 0).numpy())
 
 
 def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir = set_up_torch(args), Path(args.run_dir or "")
-    check_settings(args, free={"seed", "num_eval_episodes"})
+    check_settings(args, free={"seed", "env_id", "num_eval_episodes"})
     note_changed_script(run_dir)
     with closing(make_env(args)) as env:
         agent, (state, path) = make_agent(args, env, device), load_saved(run_dir, args.snapshot)
+        if (sizes := sizes_in(state["agent"])) != (own := sizes_in(agent.state_dict())):
+            raise UserError(f"the run's observations and actions have the sizes {sizes}, not {own}: change --env-id")
         load_every_weight(agent, state["agent"])
         score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    append_evaluation(args, path, state["step"], score)
     print(f"{describe(state['step'], score)}, from {path}")
     return score
 
@@ -1815,6 +1860,56 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     candidates, weights = state["skew"]
     state = state | {"replay files": state["replay"], "replay.candidates": candidates, "replay.weights": weights}
     return state | {f"agent.optimizers.{part}": saved for part, saved in enumerate(state["optimizers"])}
+
+
+# ---- A trained policy ----
+
+
+class Policy:
+    """Plays one episode at a time: call `reset` when one starts, and the policy once for each step of the world.
+
+    `network` is the torch module that decides, and `inputs` its latest arguments: all that exporting needs.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self.network, self.args = agent.eval().requires_grad_(False), agent.args
+        self.reset()
+        blank = torch.zeros_like(agent.background[None], dtype=torch.uint8 if agent.pixels else torch.float32)
+        self.inputs = blank, blank.clone(), *self.memory  # torch.export would take one tensor twice for one input
+
+    def reset(self) -> None:
+        self.memory = [torch.zeros(1, LatentLSTM.WIDTH) for _ in range(2)] if self.network.lstm else []
+
+    def __call__(self, obs: Any, goal: Any) -> np.ndarray:
+        """The goal is the observation to reach, and may change at any step. A batch of one gives a batch of one."""
+        self.inputs = self.as_batch("observation", obs), self.as_batch("goal", goal), *self.memory
+        action, *self.memory = self.network(*self.inputs)
+        return action.numpy() if np.ndim(obs) > self.network.background.ndim else action[0].numpy()
+
+    def as_batch(self, name: str, values: Any) -> Tensor:
+        shape, pixels, given = tuple(self.network.background.shape), self.network.pixels, np.asarray(values)
+        array = np.moveaxis(given, -1, -3) if pixels and given.ndim > 2 and given.shape[-1] == 3 else given
+        if array.shape not in (shape, (1, *shape)) or (pixels and array.dtype != np.uint8):
+            wanted = f"uint8 of shape {shape}, or with its channels last" if pixels else f"of shape {shape}"
+            raise UserError(f"the {name} is {given.dtype} of shape {given.shape}: make it {wanted}")
+        if not np.isfinite(array).all():
+            raise UserError(f"the {name} is not finite: mend the world")
+        return torch.from_numpy(np.array(array, np.uint8 if pixels else np.float32, order="C")).view(1, *shape)
+
+
+def sizes_in(weights: dict[str, Tensor]) -> tuple[tuple[int, ...], int]:
+    """The shape of an observation, and the size of an action."""
+    action_size = weights["critics.0.weight"].shape[1] - weights["policy.0.weight"].shape[1]
+    return tuple(weights["background"].shape), action_size
+
+
+def load_policy(source: str | Path) -> Policy:
+    """The policy of a run directory, or of a file of weights in one. docs/skewfit.md shows its use."""
+    _, args, weights = trained_run(source)
+    with torch.random.fork_rng(devices=[]):
+        agent = Agent(*sizes_in(weights), args, torch.device("cpu"))
+    load_every_weight(agent, weights)
+    return Policy(agent)
 
 
 def main(argv: list[str] | None = None) -> None:

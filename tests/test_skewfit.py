@@ -1,4 +1,5 @@
 import inspect
+import json
 import math
 import random
 from contextlib import suppress
@@ -9,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 from moviepy import VideoFileClip
-from runs import assert_same_run, assert_same_weights, checkpoint, metrics, settings
+from PIL import Image
+from runs import ROOT, assert_same_run, assert_same_weights, checkpoint, metrics, settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributions import Normal, TanhTransform, TransformedDistribution, kl_divergence
 from torch.nn.utils import parameters_to_vector
@@ -542,12 +544,98 @@ def test_a_checkpoint_holds_the_skew_but_no_cached_latents():
 def test_tensorboard_has_the_pictures_and_the_video_has_the_goals():
     train("--run-dir run --capture-video", steps=100)
     tags = EventAccumulator("run").Reload().Tags()["images"]
-    assert set(tags) == {"images/coverage", "images/reconstructions", "images/proposed_goals"}
+    assert set(tags) == {"images/coverage", "images/observations", "images/reconstructions", "images/proposed_goals"}
     with VideoFileClip("run/videos/100.mp4") as clip:
         frames = np.stack(list(clip.iter_frames())).astype(float)
     env = skewfit.Maze(debug())
     goals = env.draw(skewfit.evaluation_goals(env, 3), 192).repeat(21, axis=0)
     assert np.abs(frames[:60, :, 192:, 0] - goals[:60, ..., 0]).mean() < 4
+
+
+def test_observation_png_is_the_first_stored_frame():
+    train("--run-dir run", steps=100)
+    assert np.array_equal(Image.open("run/observation.png"), collected().replay.obs[0, 0].permute(1, 2, 0))
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "flags", "episodes"),  # 5 episodes are random, 4 are collected later, and 3 are evaluated
+    [
+        ("step", "state", "", 5),
+        ("step", "state", "", 4),
+        ("features", "observation", "--encoder-type state", 5),
+        ("features", "observation", "--encoder-type state", 3),
+        ("coordinates", "coordinate", "", 4),
+        ("position", "distance", "", 3),
+    ],
+)
+def test_a_value_that_is_not_finite_stops_the_run_and_is_named(monkeypatch, method, name, flags, episodes):
+    class Clocked(skewfit.Maze):
+        """A state ends with its step, and with the number of episodes that began together."""
+
+        def start(self, count, rng):
+            return np.column_stack([super().start(count, rng), np.zeros(count), np.full(count, count)])
+
+        def at(self, coordinates):
+            return np.pad(coordinates, ((0, 0), (0, 2)))
+
+        def step(self, state, action):
+            return super().step(state, action) + np.array([0, 0, 1, 0])
+
+    honest = getattr(Clocked, method)
+
+    def spoiled(env, state, *action):
+        due = (state[..., 2:] == [7 - len(action), episodes]).all(-1, keepdims=True)
+        return np.where(due, np.nan, honest(env, state, *action))
+
+    setattr(Clocked, method, spoiled)
+    monkeypatch.setitem(skewfit.WORLDS, "maze", Clocked)
+    with pytest.raises(skewfit.UserError, match=f"the {name} from Clocked is not finite at step 7 "):
+        train(f"--run-dir run --episodes-per-iteration 4 {flags}", steps=180)
+    assert "NaN" not in Path("run/metrics.jsonl").read_text()
+
+
+def test_eval_only_takes_another_world_of_the_same_sizes_and_records_its_score(monkeypatch):
+    score = train("--run-dir run", steps=100)["eval/episodic_return"]
+    for env_id in ("maze", "occluded-maze"):
+        skewfit.main(["--run-dir", "run", "--eval-only", "--env-id", env_id])
+    monkeypatch.setattr(skewfit.OccludedMaze, "action_size", 3)
+    with pytest.raises(SystemExit, match="change --env-id"):
+        skewfit.main(["--run-dir", "run", "--eval-only", "--env-id", "occluded-maze"])
+    same, other = map(json.loads, Path("run/evaluations.jsonl").read_text().splitlines())
+    assert same["eval/episodic_return"] == score != other["eval/episodic_return"]
+    assert other["env_id"] == "occluded-maze"
+
+
+@pytest.mark.parametrize("flags", ["--lstm", "--goal-model vqvae", "--encoder-type state"])
+def test_a_loaded_policy_and_its_export_score_what_eval_only_scores(flags, monkeypatch):
+    train(f"--run-dir run {flags}", steps=100)
+    score, generator = skewfit.evaluate_saved(skewfit.make_args(run_dir="run", eval_only=True)), torch.get_rng_state()
+    monkeypatch.setattr(skewfit, "WORLDS", {})
+    policy = skewfit.load_policy("run")
+    exported = torch.export.export(policy.network, policy.inputs).module()
+    env, total = skewfit.Maze(policy.args), 0
+    starts = env.start(3, np.random.default_rng([policy.args.seed, skewfit.EVAL_STREAM]))
+    for state, goal in zip(starts[:, None], skewfit.evaluation_goals(env, 3)[:, None], strict=True):
+        policy.reset()
+        for _ in range(policy.args.horizon):
+            action = policy(env.observe(state)[0], env.observe(goal)[0])
+            torch.testing.assert_close(exported(*policy.inputs), (torch.tensor(action[None]), *policy.memory))
+            state = env.step(state, action[None])
+            total -= env.distance(state, goal).item()
+    assert total / 3 == pytest.approx(score["eval/episodic_return"], abs=1e-4)
+    assert torch.get_rng_state().equal(generator)
+
+
+def test_the_documented_policy_takes_either_layout_and_names_a_wrong_frame():
+    train("--run-dir runs/maze", steps=100)
+    page = (ROOT / "docs/skewfit.md").read_text()
+    exec(page.split("## A trained policy")[1].split("```python")[1].split("```")[0], names := {})
+    policy, world, state, goal = (names[name] for name in ("policy", "world", "state", "goal"))
+    frame = world.draw(state, 24)[0]
+    assert np.array_equal(policy(frame, goal), policy(world.observe(state), goal)[0])
+    for wrong in (frame / 255, frame[:12], state):
+        with pytest.raises(skewfit.UserError, match=r"make it uint8 of shape \(3, 24, 24\)"):
+            policy(wrong, goal)
 
 
 @pytest.mark.parametrize(("model", "size"), [("vae", 4), ("vqvae", 720)])
