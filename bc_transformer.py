@@ -447,13 +447,15 @@ def evaluate(agent: Agent, pairs: list["Pair"], video: Path | None, each_step: H
                 means[f"{policy}{group}/{measure}"].append(values.mean())
     if returns:
         means |= {"eval/episodic_return_std": [np.std(returns)], "eval/episodic_return_max": [max(returns)]}
+    score = {tag: float(np.mean(values)) for tag, values in means.items()}
+    require_finite(**score)
     try:
         if video:
             write_video(video, grid([film(pair, episode, each_step) for pair, episode in shown.values()]), fps=20)
     except OSError:
         each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
         raise
-    return {tag: float(np.mean(values)) for tag, values in means.items()}
+    return score
 
 
 def record_evaluation(learner: Learner, run: "Run") -> None:
@@ -835,7 +837,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 import typing
 import weakref
 import zipfile
@@ -2007,6 +2008,7 @@ def evaluate_saved(args: Args) -> dict[str, float]:
     agent.restore(state["agent"])
     pairs = load_pairs(args)
     score = evaluate(agent, pairs, run_dir / "videos" / f"eval-{state['step']}.mp4" if args.capture_video else None)
+    append_evaluation(args, path, state["step"], score)
     print_table(agent, pairs, score)
     print(f"{describe(state['step'], score)}, from {path}")
     return score

@@ -362,6 +362,28 @@ def test_the_documented_loop_reaches_its_goal(trained):
             bc.load_policy("runs/arms/best.pt", names["model"], **task)
 
 
+def test_the_documented_export_acts_as_the_policy_does():
+    train("--run-dir runs/arms")
+    exec(documented("## Acting in your own loop"), names := {})
+    exec(documented("## Exporting the network"), names)
+    robot, data, goal = names["robot"], names["data"], [-0.4, 0.2, 0.1]
+    tokens = bc.Tokenizer(robot, names["agent"].args)(robot.observe(bc.state_of(data)[None], np.array([[goal]])))
+    action = names["program"].module()(torch.from_numpy(tokens))[0].numpy()
+    np.testing.assert_allclose(robot.to_ctrl(action), names["policy"](data, [goal]), atol=1e-6)
+
+
+def test_an_evaluation_is_recorded_only_if_it_is_finite(monkeypatch):
+    score = train("--run-dir run")
+    bc.main(["--eval-only", "--run-dir", "run"])
+    outcomes = bc.Pair.outcomes
+    monkeypatch.setattr(bc.Pair, "outcomes", lambda *given: outcomes(*given) | dict(success_rate=np.array([np.nan])))
+    for flags in ("--eval-only", "--total-timesteps 5"):
+        with pytest.raises(SystemExit, match="success_rate is not finite"):
+            bc.main(["--run-dir", "run", *flags.split()])
+    assert json.loads(Path("run/evaluations.jsonl").read_text()).items() >= (score | dict(step=4)).items()
+    assert "NaN" not in Path("run/metrics.jsonl").read_text()
+
+
 # ---- The user's own data ----
 
 
