@@ -532,11 +532,11 @@ class Agent(nn.Module):
         self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if args.policy_average else None
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
         self.join_qs = partial(torch.amin if args.q_reduction == "min" else torch.mean, dim=0)
-        self.to(device)  # networks go above this line, and their optimisers below
+        self.to(device)  # a network that is added below this line needs its own .to(device)
 
         critic_weights = [w for w in (*self.encoder.parameters(), *self.critic.parameters()) if w.requires_grad]
         temperature = dict(params=[self.log_alpha], lr=args.alpha_lr, betas=(args.alpha_beta, 0.999))
-        actor_groups = [dict(params=self.actor.parameters()), temperature]
+        actor_groups: list[Any] = [dict(params=self.actor.parameters()), temperature]
         self.optimizers = dict(
             critic=torch.optim.Adam(critic_weights, args.critic_lr, (args.critic_beta, 0.999), fused=True),
             actor=torch.optim.Adam(actor_groups, args.actor_lr, (args.actor_beta, 0.999), fused=True),
@@ -1227,7 +1227,7 @@ def own_random_numbers(args: Args) -> typing.Iterator[None]:
 # -- What a checkpoint holds
 
 PLAIN = (bool, int, float, str, bytes, type(None))
-MODULE_INTERNALS = set(vars(nn.Module()))
+MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
 
 
 def leaves(value: Any) -> list[Any]:
@@ -1258,13 +1258,22 @@ def packed(value: Any) -> Any:
     return value
 
 
+def is_same(first: Any, second: Any) -> bool:
+    with suppress(AssertionError, TypeError, ValueError):
+        torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
+        return True
+    return False
+
+
 def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
-    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    """Unpacks data, into the current objects where it can: an optimiser or a closure may hold those too."""
     again = partial(restored, device=device, filled=filled)
-    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    if id(current) in filled:  # two names began as one object, and may have parted since
+        value = again(saved, None)
+        return current if is_data(current) and is_same(current, value) else value
     match saved, current:
         case ("<numpy>", content), _:
-            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+            return again(np.load(io.BytesIO(content), allow_pickle=False)[()], current)
         case ("<set>", items), _:
             return set(again(items, None))
         case ("<deque>", items, length), _:
@@ -1276,6 +1285,11 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             if not current.equal(saved.to(current.device)):
                 current.detach().copy_(saved)
             return current
+        case np.ndarray(), np.ndarray() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not is_same(current, saved):  # it may be read-only
+                current[...] = saved
+            return current
         case Tensor(), Tensor():
             return saved.to(current.device)
         case dict(), _:
@@ -1285,8 +1299,12 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             refill.update(entries)
             filled.add(id(refill))
             return refill
+        case list(), list():
+            current[:] = map(again, saved, [*current, *[None] * len(saved)])
+            filled.add(id(current))
+            return current
         case list() | tuple(), _:
-            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            old = [*(current if isinstance(current, tuple) else ()), *[None] * len(saved)]
             return getattr(current, "_make", type(saved))(map(again, saved, old))
     return current if type(current) is type(saved) in PLAIN and current == saved else saved
 
@@ -1310,8 +1328,8 @@ class State:
         )
         left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
         if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
-            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
-            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            is_layer = re.fullmatch(r"torch\..*(?<!container)", type(owner).__module__)  # whose sizes are no state
+            left_out |= set(holder) - {"training", "p"} if is_layer else MODULE_INTERNALS
             for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
                 self.seen.add(id(child))
                 self.look_into(child, f"{prefix}{name}.")
@@ -1344,6 +1362,7 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 state[path] = part.state_dict()
+                state[f"{path} learns"] = [weight.requires_grad for weight in part.parameters()]
             elif isinstance(part, np.random.Generator):
                 state[path] = packed(part.bit_generator.state)
             else:
@@ -1372,6 +1391,8 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 load_every_weight(part, state[path])
+                for weight, learns in zip(part.parameters(), state.get(f"{path} learns", ()), strict=False):
+                    weight.requires_grad_(learns)
             elif isinstance(part, np.random.Generator):
                 part.bit_generator.state = unpack(state[path], None)
             else:
@@ -1547,7 +1568,7 @@ class Run:
         self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
-        args, step = self.args, self.learner.step
+        args, step, self.settings = self.args, self.learner.step, dataclasses.asdict(self.args)
         write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
         if (log := self.dir / "metrics.jsonl").exists():  # keep the whole lines from before the checkpoint
             kept = log.read_bytes().replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf")[: self.log_bytes]
@@ -1622,6 +1643,8 @@ class Run:
         stop_signal = self.stop_signal
         if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
             require_finite(**self.learner.agent.state_dict())
+            for name in (name for name, value in vars(self.args).items() if value != self.settings.get(name)):
+                raise UserError(f"args.{name} has changed, and would not be resumed: keep a schedule on the agent")
             os.fsync(self.log_file.fileno())
             self.writer.flush()
             log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started

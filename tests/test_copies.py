@@ -188,6 +188,12 @@ def test_what_a_checkpoint_cannot_hold_stops_the_run_at_its_start(original):
 
 
 @one_script
+def test_a_schedule_that_is_written_into_the_settings_is_refused(original):
+    with pytest.raises(SystemExit, match=r"args\.critic_tau has changed"):
+        run(edited_copy("rad_sac", update="agent.args.critic_tau *= 0.99"), original, "--run-dir", "run")
+
+
+@one_script
 def test_a_temporary_optimiser_is_let_through(original):
     update = "inner = torch.optim.SGD([torch.ones(1)]); inner.temporary = True; inner.step()"
     run(edited_copy("rad_sac", update=update), original, "--run-dir", "run")

@@ -69,6 +69,34 @@ def test_a_loose_weight_stays_the_one_that_its_optimiser_trains():
     assert again.weights["a"].equal(step(trained).weights["a"])
 
 
+def test_modes_frozen_weights_and_dropout_rates_come_back():
+    def build():
+        return Holder(nets=nn.ModuleDict(dict(a=nn.Linear(1, 1), b=nn.Dropout(0.5))))
+
+    nets = (trained := build()).nets
+    nets.a.eval().bias.requires_grad_(False)
+    nets.b.p, nets.count = 0.1, 3
+    nets = resumed(trained, build()).nets
+    assert [weight.requires_grad for weight in nets.parameters()] == [True, False]
+    assert (nets.a.training, nets.b.training, nets.b.p, nets.count) == (False, True, 0.1, 3)
+
+
+def test_names_for_one_object_stay_together_unless_they_have_parted():
+    def build():
+        holder = Holder(a=(array := np.zeros(2)), same=array, parted=array, history=[])
+        holder.push = holder.history.append
+        return holder
+
+    trained = build()
+    trained.a += 1
+    trained.parted = trained.parted + 1
+    trained.push(1)
+    again = resumed(trained, build())
+    again.push(2)
+    assert again.a is again.same
+    assert (again.a.tolist(), again.parted.tolist(), again.history) == ([1, 1], [2, 2], [1, 2])
+
+
 def test_what_depends_on_compiling_is_not_taken_from_the_checkpoint():
     assert resumed(Holder(compiled=None), Holder(compiled=partial(abs))).compiled(-1) == 1
     assert resumed(Holder(compiled=partial(abs)), Holder(compiled=None)).compiled is None
