@@ -9,7 +9,7 @@ Top to bottom:
 - Training: `stages` (data, embed, pretrain, behaviour), their loops, and `evaluate`.
 - Data and embeddings: the batches, and the encoders of frames and prompts, whose default needs the `genrl` extra.
 - Environment: the wrappers and `make_env`. The built-in task is in solorl_tasks/shapes.py.
-- Below the ruled line, the command line, the run directory and the reading of files.
+- Below the ruled line, the command line, the run directory, the reading of files, and `load_policy`.
 
 docs/genrl.md has the scores, and where the presets depart from the paper.
 """
@@ -19,10 +19,11 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import islice, pairwise
+from operator import getitem
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -37,7 +38,7 @@ from torch import Tensor, nn
 
 from common.episodes import Dataset, EpisodeFile, Rows, write_episode
 from common.replay import SequenceReplay, free_bytes
-from common.video import choose_renderer, write_video
+from common.video import choose_renderer, write_picture, write_video
 from solorl_tasks.shapes import COLOURS, MORPH_GOALS, SHAPES, Morph  # noqa: F401 (programs import them from here)
 
 # ---- Settings ----
@@ -75,6 +76,11 @@ class Args:
     # Task
     env_id: str = "morph/red-triangle-v0"
     """morph/{red,green,blue}-{circle,triangle}-v0, or any Gymnasium environment that draws; 'none' evaluates nothing"""
+    env_kwargs: str = "{}"  # its constructor's arguments, as JSON. For dm_control, the task's and "camera_id"
+    max_episode_steps: Count = 0  # the time limit; 0 takes the environment's own, or else 1,000
+    obs_keys: str = field(default="", metadata=dict(before="rgb-or-render"))
+    """the images to observe, joined by commas: keys of a Dict (a.b if nested), and `render` for the rendered frame.
+    The default is all of the observation, or the rendering if the observation has no image"""
     action_repeat: Size = 1  # environment steps per agent step; the default depends on the task
     image_size: Annotated[int, "[1, 4096]"] = 32  # the side of the frames that the agent sees
     render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
@@ -251,10 +257,11 @@ def one_hot_argmax(scores: Tensor, dim: int) -> Tensor:
     return torch.zeros_like(scores).scatter(dim, scores.argmax(dim, keepdim=True), 1.0)
 
 
-def sample(probs: Tensor) -> Tensor:
-    """One-hot and flat, with the gradient of the probabilities."""
+def sample(probs: Tensor, noise: Tensor | None = None) -> Tensor:
+    """One-hot and flat, with the gradient of the probabilities. The noise is uniform, [..., 1, latents]."""
     fixed = probs.detach()
-    chosen = (fixed[..., :-1, :].cumsum(-2) < torch.rand_like(fixed[..., :1, :])).sum(-2, keepdim=True)
+    noise = torch.rand_like(fixed[..., :1, :]) if noise is None else noise
+    chosen = (fixed[..., :-1, :].cumsum(-2) < noise).sum(-2, keepdim=True)
     return (torch.zeros_like(fixed).scatter(-2, chosen, 1.0) + (probs - fixed)).flatten(-2)
 
 
@@ -383,6 +390,11 @@ class WorldModel(nn.Module):
         previous = [torch.cat([torch.zeros_like(zs[:1]), zs[:-1]]), torch.cat([0 * actions[:1], actions[1:]])]
         return torch.cat([self.rssm.follow(zs.new_zeros(zs.shape[1], self.sizes[0]), *previous), zs], -1)
 
+    def perceive(self, state: Tensor, action: Tensor, frames: Tensor, choose: Callable[[Tensor], Tensor]) -> Tensor:
+        """One step, [B, S], that ends in these frames, [1, B, 3, H, W]."""
+        h, z = state.split(self.sizes, -1)
+        return torch.cat([self.rssm.step(h, z, action), choose(self.encode(frames)[0])], -1)
+
     def imagine(self, state: Tensor, action: Tensor) -> Tensor:
         """One step with no observation, [B, S]."""
         h, z = state.split(self.sizes, -1)
@@ -456,13 +468,14 @@ class Actor(nn.Module):
         self.detach_input = args.detach_actor_input
         self.return_range = ReturnRange(rate=0.0 if "actor" in parts(args.freeze) else 0.01)
 
-    def forward(self, states: Tensor, explore: bool = True) -> Tensor:
+    def forward(self, states: Tensor, explore: bool = True, noise: Tensor | None = None) -> Tensor:
         """An action that gradients pass through, [N, A]."""
         outputs = self.net(states.detach() if self.detach_input else states)
         if self.discrete:
             return (sample if explore else mode)(outputs.softmax(-1)[..., None])
         mean, raw = outputs.chunk(2, -1)
-        action = mean.tanh() + explore * (0.1 + 0.9 * (raw + 2).sigmoid()) * torch.randn_like(mean)
+        noise = torch.randn_like(mean) if noise is None else noise
+        action = mean.tanh() + explore * (0.1 + 0.9 * (raw + 2).sigmoid()) * noise
         return action / action.detach().abs().clamp(min=1)  # clipped, as in the data, but still with a gradient
 
 
@@ -600,12 +613,15 @@ class Agent(nn.Module):
         """Add the newest frame's state to the episode, and give the likeliest action, [A]."""
         model, action = self.world_model, episode.actions[-1][None].to(self.device)
         state = episode.states[-1] if episode.states else action.new_zeros(1, sum(model.sizes))
-        h, z = state.split(model.sizes, -1)
-        seen = sample(model.encode(episode.frames[-1][None, None].to(self.device))[0])
-        episode.states.append(torch.cat([model.rssm.step(h, z, action), seen], -1))
+        episode.states.append(model.perceive(state, action, episode.frames[-1][None, None].to(self.device), sample))
         action = self.actor(episode.states[-1], explore=False)[0].cpu()
         require_finite(action=action)
         return action
+
+    def forward(self, frame: Tensor, state: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """`act` for a trained policy, which brings its own memory and noise. Gives the next action and state."""
+        state = self.world_model.perceive(state, action, frame, partial(sample, noise=noise))
+        return self.actor(state, explore=False, noise=torch.zeros_like(action)), state
 
     # Pretraining
 
@@ -746,7 +762,7 @@ COLLECT_STREAM, EVAL_STREAM, UPDATE_STREAM, SET_UP_STREAM = range(4)
 
 def reseed(args: Args, stream: int, number: int = 0) -> int:
     """Each episode and update seeds torch, NumPy and Python anew, so work that is skipped or redone disturbs none."""
-    seed = int(np.random.SeedSequence((args.seed, stream, number)).generate_state(1)[0])
+    seed = episode_seed(args.seed, stream, number)
     seed_generators(seed)
     return seed
 
@@ -812,7 +828,11 @@ def stages(
     # 3. Pretrain the world model on the episodes, and the connector and the aligner on their embeddings.
     while learner.owes_updates(until=args.pretrain_updates):
         train_step(learner, data, run)
+        if data and learner.pretraining and learner.step % args.log_every == 0:
+            show_reconstructions(agent, data, run)
         run.safe_point()
+    if data and learner.step <= args.pretrain_updates:
+        show_reconstructions(agent, data, run)
     if learner.eval_due and learner.step <= args.pretrain_updates:  # the budget ended in this stage
         record_evaluation(learner, env, run)
         run.safe_point()
@@ -884,6 +904,9 @@ def train(args: Args, stop_after: Stage | None = None) -> dict[str, float]:
     with nullcontext() if args.env_id == NO_ENV else make_env(args) as env:
         learner, data = make_learner(args, env, encoder, device, stop_after)
         with Run(args, learner).open() as run:
+            if env:
+                with own_random_numbers(args):
+                    record_environment(env, run, Episode(env, evaluation_seed(args, 0)).frames[0])
             for stage in () if learner.finished else stages(learner, data, env, encoder, run):
                 if stage == stop_after:
                     pause(learner, stage, run)
@@ -896,7 +919,7 @@ def evaluate(
     agent: Agent, env: gym.Env, run_dir: Path, name: str, each_step: Callable[[], None] = lambda: None
 ) -> dict[str, float]:
     """Run the policy's likeliest action on fixed seeds, for real and, from the same first states, in imagination."""
-    args, returns, starts = agent.args, [], []
+    args, returns, successes, starts = agent.args, [], [], []
     video: list[Any] = []
     with own_random_numbers(args):
         for number in range(args.num_eval_episodes):
@@ -907,6 +930,7 @@ def evaluate(
                     video.append(env.render())
                 each_step()
             returns.append(sum(episode.rewards))
+            successes.append(episode.succeeded)
             starts.append(episode.states[0])
         with torch.no_grad():
             imagined = agent.imagine(torch.cat(starts), explore=False)
@@ -914,11 +938,14 @@ def evaluate(
     if video:
         step_seconds = getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
         save_video(run_dir / "videos" / f"{name}.mp4", video, 1 / (step_seconds * args.action_repeat), each_step)
-    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
-    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    score = summarise(returns, successes)
     if ends := anchors(args):
         score["eval/normalized_return"] = (score["eval/episodic_return"] - ends[0]) / (ends[1] - ends[0])
     return score | {"eval/imagined_return": rewards[1:].sum(0).mean().item()}
+
+
+def evaluation_seed(args: Args, number: int) -> int:
+    return episode_seed(args.seed, EVAL_STREAM, number)
 
 
 def record_evaluation(learner: Learner, env: gym.Env | None, run: "Run") -> None:
@@ -1011,7 +1038,7 @@ def load_encoder(args: Args, device: torch.device) -> Encoder:
 
 def embed_prompt(args: Args, encoder: Callable[[], Encoder]) -> tuple[Space, Tensor]:
     """The prompt as a unit vector, [E]. With none typed, the task's words, or a morph task's picture."""
-    own_text, goal = TASKS.get(args.env_id, Task()).prompt, MORPH_GOALS.get(args.env_id)
+    own_text, goal = TASKS.get(plain_id(args.env_id), Task()).prompt, MORPH_GOALS.get(args.env_id)
     text = args.prompt or own_text
     if args.prompt_file:
         shown, (encoder_id, vector) = args.prompt_file, read_prompt(Path(args.prompt_file), encoder)
@@ -1034,6 +1061,7 @@ class Data:
 
     def __init__(self, folder: Path, actions: Actions | None, args: Args, device: torch.device) -> None:
         self.args, self.dataset = args, Dataset(folder, args.data_limit)
+        require_frames(self.dataset)
         dataset, self.keys = self.dataset, self.dataset.obs_keys(pixels=True)
         self.actions = found = Actions(*dataset.action_space())
         if actions and dataset.numbered_actions:  # the data need not use the last ones
@@ -1064,7 +1092,7 @@ class Data:
             print("note: every reward in the data is zero, so --task-reward has nothing to follow")
         if args.env_id == NO_ENV:
             return
-        if dynamics(env_id) != dynamics(args.env_id) or (learns_rewards and env_id != args.env_id):
+        if dynamics(env_id) != dynamics(args.env_id) or (learns_rewards and plain_id(env_id) != plain_id(args.env_id)):
             print(f"note: the data is from {env_id}, but the evaluation is in {args.env_id}")
         for name in ("action_repeat", *(("render_size", "cheap_render") if dm_domain(env_id) else ())):
             if about.get(name, value := getattr(args, name)) != value:
@@ -1121,25 +1149,111 @@ class Data:
 
 VIDEO_SIZE = 256
 FALLBACK_TIME_LIMIT = 1000
+MOST_COMBINATIONS = 1024
+
+for morph_id in MORPH_GOALS.keys() - gym.registry.keys():  # a copy of this script may have been imported first
+    gym.register(morph_id, partial(Morph, *MORPH_GOALS[morph_id]), max_episode_steps=Morph.STEPS)
 
 
-def dm_domain(env_id: str) -> str:
-    """Empty for environments outside dm_control."""
-    return env_id.removeprefix("dm_control/").split("-")[0] if env_id.startswith("dm_control/") else ""
+def make_env(args: Args) -> gym.Env:
+    return wrapped(user_env(args), args)
+
+
+def user_env(args: Args) -> gym.Env:
+    """As a trained policy expects it: with its own observations and actions, and rendering what the agent sees."""
+    try:
+        return open_env(args, args.render_size, args.cheap_render)
+    except UserError as error:
+        if "--encoder-type" not in str(error):  # the other scripts' way out
+            raise
+        fix = "GenRL needs a camera, which --obs-keys may name, or else a render(), as --capture-video does"
+        raise UserError(f"{str(error).partition(': ')[0]}: {fix}") from None
+
+
+def wrapped(env: gym.Env, args: Args) -> gym.Env:
+    """A trained policy applies the observation and action wrappers that are listed here."""
+    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
+    env = OneHotActions(env, actions) if isinstance(actions, Choices) else UnitActions(env)
+    senses = Senses(env, args.obs_keys, args.image_size)
+    if senses.vectors:
+        raise UserError(
+            f"GenRL grounds its prompts in frames alone, and cannot see {', '.join(senses.vectors)}: "
+            f"leave that out with --obs-keys {','.join(senses.images)}"
+        )
+    return senses
+
+
+def plain_id(env_id: str) -> str:
+    """Without a module that would be imported for it anyway."""
+    module, _, name = env_id.rpartition(":")
+    return name if module in REGISTRARS.values() else env_id
 
 
 def dynamics(env_id: str) -> str:
     """The same for tasks that differ only in their reward."""
-    return dm_domain(env_id) or ("morph" if env_id in MORPH_GOALS else env_id)
+    return dm_domain(env_id) or ("morph" if env_id in MORPH_GOALS else plain_id(env_id))
 
 
-def uses_mujoco(env_id: str) -> bool:
-    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+Choices = gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
 
 
-def has_images(env: gym.Env) -> bool:
-    space = env.observation_space
-    return space.dtype == np.uint8 and space.shape is not None and space.shape[2:] == (3,)
+class OneHotActions(gym.ActionWrapper):
+    """Offers one choice for each combination of the action's parts."""
+
+    def __init__(self, env: gym.Env, choices: Choices) -> None:
+        super().__init__(env)
+        self.choices, self.start = choices, getattr(choices, "start", 0)
+        if isinstance(choices, gym.spaces.MultiBinary):
+            self.counts = [2] * math.prod(choices.shape)
+        else:
+            self.counts = np.ravel(choices.n if isinstance(choices, gym.spaces.Discrete) else choices.nvec).tolist()
+        if (total := math.prod(self.counts)) > MOST_COMBINATIONS and len(self.counts) > 1:
+            raise UserError(
+                f"the actions have {total:,} combinations, and each would be a choice of its own: "
+                f"offer at most {MOST_COMBINATIONS:,}, or a Box"
+            )
+        self.action_space = gym.spaces.MultiBinary(total)
+
+    def action(self, action: np.ndarray) -> Any:
+        chosen = self.start + np.reshape(np.unravel_index(action.argmax(), self.counts), self.choices.shape or ())
+        return chosen.astype(self.choices.dtype) if chosen.ndim else int(chosen)
+
+
+def resized(frames: Tensor, size: int) -> Tensor:
+    return F.interpolate(frames, size, mode="bilinear", antialias=True)
+
+
+def as_frame(image: Any, size: int) -> Tensor:
+    """From [H, W, 3] to [3, size, size]."""
+    return resized(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None], size)[0]
+
+
+class Episode:
+    """One episode in progress, with the action and the reward that led to each frame."""
+
+    def __init__(self, env: gym.Env, seed: int) -> None:
+        self.env, self.frames = env, [torch.tensor(env.reset(seed=seed)[0])]
+        self.actions, self.rewards = [torch.zeros(Actions.of(env).size)], [0.0]
+        self.states: list[Tensor] = []  # the agent's, [1, S] each
+        self.terminated, self.done = False, False
+        self.succeeded: bool | None = None
+
+    def step(self, action: Tensor) -> None:
+        obs, reward, self.terminated, truncated, info = self.env.step(action.numpy())
+        self.frames.append(torch.tensor(obs))
+        self.actions.append(action)
+        self.rewards.append(float(reward))
+        self.done, self.succeeded = self.terminated or truncated, info.get("succeeded")
+
+    def save(self, path: Path, args: Args) -> None:
+        row = torch.arange(len(self.frames))
+        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
+        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
+        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS} | own_view(self.env, args))
+
+
+# ---- Shared text: actions ----
+WHO_TAKES_WHAT = "rad_sac.py takes continuous ones, c51_bsuite.py discrete ones, and dreamer.py either"
 
 
 class ActionRepeat(gym.Wrapper):
@@ -1154,7 +1268,7 @@ class ActionRepeat(gym.Wrapper):
             rewards.append(float(reward))
             if terminated or truncated:
                 break
-        return obs, sum(rewards), bool(terminated), bool(truncated), info
+        return obs, sum(rewards), bool(terminated), bool(truncated), info | {"env_steps": len(rewards)}
 
 
 class UnitActions(gym.ActionWrapper):
@@ -1164,7 +1278,7 @@ class UnitActions(gym.ActionWrapper):
         super().__init__(env)
         box = env.action_space
         if not isinstance(box, gym.spaces.Box) or box.dtype.kind != "f":
-            raise UserError(f"actions must be Discrete or a Box of floats, not {box}: choose another --env-id")
+            raise UserError(f"this script cannot take {box} as actions. {WHO_TAKES_WHAT}")
         has_low, has_high = box.low > -1e9, box.high < 1e9  # dm_control writes "unbounded" as 1e10
         self.low = np.where(has_low, box.low, np.where(has_high, box.high - 2, -1))
         self.high = np.where(has_high, box.high, self.low + 2)
@@ -1175,124 +1289,132 @@ class UnitActions(gym.ActionWrapper):
         return scaled.clip(self.low, self.high).astype(self.low.dtype)
 
 
-class OneHotActions(gym.ActionWrapper):
-    def __init__(self, env: gym.Env, choices: gym.spaces.Discrete) -> None:
+# ---- End of shared text ----
+# ---- Shared text: observations ----
+RENDER = "render"
+
+
+def parts_of(space: gym.Space, path: tuple[Any, ...] = ()) -> dict[str, tuple[tuple[Any, ...], gym.Space]]:
+    """The parts of an observation by name, each with the keys that lead to it."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return {".".join(map(str, path)) or "observation": (path, space)}
+    inner = space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces)
+    return {name: part for key, each in inner for name, part in parts_of(each, (*path, key)).items()}
+
+
+def is_image(space: gym.Space) -> bool:
+    """Bytes, or floats from 0 to 1, in a grid of at least 8 x 8 with one, three or four channels, or none."""
+    if not isinstance(space, gym.spaces.Box) or len(space.shape) not in (2, 3):
+        return False
+    sides = space.shape if len(space.shape) == 2 else space.shape[:2] if space.shape[2] in (1, 3, 4) else ()
+    sides = sides or (space.shape[1:] if space.shape[0] in (1, 3, 4) else (0,))
+    full = 1 if space.dtype.kind == "f" else 255
+    return min(sides) >= 8 and bool((space.low == 0).all() and (space.high == full).all())
+
+
+def rgb_frame(image: Any, name: str) -> np.ndarray:
+    """Any image as uint8 RGB, [H, W, 3]."""
+    frame = np.atleast_3d(image)
+    frame = frame if frame.shape[-1] in (1, 3, 4) else np.moveaxis(frame, 0, -1)
+    if np.ndim(image) not in (2, 3) or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "uif":
+        raise UserError(f"{name} is not an image, but a {type(image).__name__} of shape {np.shape(image)}: make it one")
+    if frame.dtype != np.uint8:
+        frame = np.rint(frame * 255.0) if frame.dtype.kind == "f" else frame
+        if not 0 <= frame.min() <= frame.max() <= 255:
+            raise UserError(f"{name} runs from {np.min(image)} to {np.max(image)}: give bytes, or floats from 0 to 1")
+    if frame.shape[2] == 4 and frame[..., 3].min() != frame[..., 3].max():
+        raise UserError(f"{name} has a fourth channel that varies: give depth its own key, and stack no frames")
+    return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)), np.uint8)
+
+
+def rescaled(frame: np.ndarray, size: int) -> np.ndarray:
+    """From [H, W, 3] to [size, size, 3]."""
+    if frame.shape[:2] == (size, size):
+        return frame
+    image = torch.from_numpy(np.array(frame)).permute(2, 0, 1)[None]
+    return F.interpolate(image, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def chosen_sources(space: gym.Space, keys: str, pixels: bool) -> list[str]:
+    """The names of what the agent sees: parts of the observation, and perhaps the rendered frame."""
+    parts = {name: part for name, (_, part) in parts_of(space).items() if part.shape is not None}  # not text
+    images = [name for name in parts if is_image(parts[name])]
+    if keys == "rgb-or-render":  # what runs saw before there was a choice
+        return [*parts] if not pixels or (space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)) else [RENDER]
+    chosen, offered = [], [*parts, RENDER] if pixels else [*parts]
+    for key in keys.replace(",", " ").split():
+        if not (found := [name for name in offered if f"{name}.".startswith(f"{key}.")]):
+            raise UserError(f"nothing called {key!r} can be observed: give --obs-keys some of {', '.join(offered)}")
+        chosen += found
+    for name, part in parts.items() if pixels and not chosen else ():
+        if name not in images and part.dtype not in (bool, np.int8) and sum(n >= 16 for n in part.shape or ()) >= 2:
+            fix = "declare bytes, or floats from 0 to 1, with 1, 3 or 4 channels; or name what to see with --obs-keys"
+            raise UserError(f"{name}, of shape {part.shape}, may or may not be an image: {fix}")
+    chosen = chosen or ([*parts] if images or not pixels else [RENDER])
+    if not chosen or (pixels and not {*images, RENDER} & {*chosen}):
+        raise UserError(f"there is no {'image' if pixels else 'number'} to see: change --obs-keys or --encoder-type")
+    return [*dict.fromkeys(chosen)]
+
+
+class Senses(gym.ObservationWrapper):
+    """Observes one array: from state (a size of 0) a float32 vector, and from pixels a uint8 frame, [3, size, size].
+
+    Several cameras stand side by side in the frame. With numbers beside them, it is the bytes of both: see `split`.
+    """
+
+    def __init__(self, env: gym.Env, keys: str, size: int) -> None:
         super().__init__(env)
-        self.start, self.action_space = int(choices.start), gym.spaces.MultiBinary(int(choices.n))
+        self.size, self.parts = size, parts_of(env.observation_space)
+        names = chosen_sources(env.observation_space, keys, pixels=size > 0)
+        numbers = [name for name in names if name in self.parts and not is_image(self.parts[name][1])]
+        self.vectors = names if not size else numbers if len(names) > 1 else []
+        self.images = [name for name in names if name not in self.vectors]
+        length = sum(gym.spaces.flatdim(self.parts[name][1]) for name in self.vectors)
+        pixels = gym.spaces.Box(0, 255, (3 * size * size + 4 * length,) if length else (3, size, size), np.uint8)
+        self.observation_space = pixels if size else gym.spaces.Box(-np.inf, np.inf, (length,))
 
-    def action(self, action: np.ndarray) -> int:
-        return self.start + int(action.argmax())
+    def observation(self, observation: Any) -> np.ndarray:
+        flat: Any = [gym.spaces.flatten(self.parts[name][1], self.read(name, observation)) for name in self.vectors]
+        vector = np.concatenate([*flat, ()], dtype=np.float32)
+        if not self.size:
+            return vector
+        frames = [rescaled(rgb_frame(self.read(name, observation), name), self.size) for name in self.images]
+        frame = rescaled(np.hstack(frames), self.size).transpose(2, 0, 1)
+        return np.concatenate([frame.ravel(), vector.view(np.uint8)]) if self.vectors else frame.copy()
 
+    def read(self, name: str, observation: Any) -> Any:
+        if name not in self.parts:
+            return self.env.render()
+        path, space = self.parts[name]
+        try:
+            value = np.asarray(reduce(getitem, path, observation))
+        except (LookupError, TypeError, ValueError):
+            raise UserError(f"the observation has no array {name}: make it match its observation_space") from None
+        if name in self.vectors and value.size != math.prod(space.shape or ()):
+            raise UserError(f"{name} has the shape {value.shape}, but its space says {space.shape}: make them agree")
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            step = getattr(layer_of(self, Checked), "episode_steps", "?")
+            raise UserError(
+                f"the observation ({name}) is not finite at step {step} of an episode: mend the environment"
+            )
+        return value
 
-def resized(frames: Tensor, size: int) -> Tensor:
-    return F.interpolate(frames, size, mode="bilinear", antialias=True)
-
-
-def as_frame(image: Any, size: int) -> Tensor:
-    """From [H, W, 3] to [3, size, size]."""
-    return resized(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None], size)[0]
-
-
-class Pixels(gym.ObservationWrapper):
-    """Observes uint8 frames, [3, size, size]: the environment's own images if it has them, else its rendering."""
-
-    def __init__(self, env: gym.Env, size: int) -> None:
-        super().__init__(env)
-        self.size, self.has_images = size, has_images(env)
-        self.observation_space = gym.spaces.Box(0, 255, (3, size, size), np.uint8)
-
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        return as_frame(self.frame(observation), self.size).numpy()
-
-    def frame(self, observation: np.ndarray) -> Any:
-        return observation if self.has_images else self.env.render()
-
-
-class DmControlPixels(Pixels):
-    """Keeps one camera, since `physics.render` takes longer to build its own than to draw a small frame."""
-
-    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
-        super().__init__(env, args.image_size)
-        self.camera_id, self.camera, self.side = camera_id, None, args.render_size
-        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if args.cheap_render else {}
-        visual = env.get_wrapper_attr("physics").model.vis
-        visual.global_.offwidth = visual.global_.offheight = max(self.side, VIDEO_SIZE)
-        if args.cheap_render:
-            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        from dm_control.mujoco import Camera
-
-        obs, info = self.env.reset(**kwargs)  # which may rebuild the physics
-        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.side, self.side, self.camera_id)
-        return self.observation(obs), info
-
-    def frame(self, observation: np.ndarray) -> Any:
-        assert self.camera is not None
-        return self.camera.render(render_flag_overrides=self.render_flags)
+    def render(self) -> Any:
+        """For videos, so not through the agent's small camera."""
+        return rgb_frame((layer_of(self, Checked) or self.env).render(), RENDER)
 
 
-def make_simulator(args: Args, camera_id: int) -> gym.Env:
-    domain, options = dm_domain(args.env_id), dict[str, Any]()
-    if uses_mujoco(args.env_id):
-        with data_errors():
-            print(f"renderer: {choose_renderer(required=True)}")
-    if domain:
-        import shimmy  # noqa: F401 (registers the dm_control ids)
-
-        options["render_mode"] = "rgb_array"
-        options["render_kwargs"] = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=camera_id)
-        if domain == "lqr":
-            options["task_kwargs"] = dict(random=args.seed)  # it draws its model when it is built
-    if args.env_id.startswith(("dm_control/", "morph/")) and args.env_id not in gym.registry:
-        choices = get_close_matches(args.env_id, [*MORPH_GOALS, *gym.registry], n=6, cutoff=0)
-        raise UserError(f"unknown task {args.env_id}: try {', '.join(choices)}")
-    try:
-        env = gym.make(args.env_id, disable_env_checker=True, **options)
-        if not domain and (args.capture_video or not has_images(env)):
-            env.close()
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
-                raise UserError(f"{args.env_id} draws no frames: choose another --env-id, or drop --capture-video")
-            env = gym.make(args.env_id, disable_env_checker=True, render_mode="rgb_array")
-            env.reset(seed=0)
-            env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UserError(f"cannot make {args.env_id}: {error}") from error
-    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+def split(obs: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
+    """What `Senses` packed, [B, K, bytes], as frames, [B, K, 3, size, size], and vectors, [B, K, D]. Else as it is."""
+    if not size or obs.ndim != 3:
+        return obs, None
+    frames, vectors = obs.tensor_split([3 * size * size], dim=2)
+    return frames.unflatten(2, (3, size, size)), vectors.clone(memory_format=torch.contiguous_format).view(
+        torch.float32
+    )
 
 
-def make_env(args: Args) -> gym.Env:
-    domain, goal = dm_domain(args.env_id), MORPH_GOALS.get(args.env_id)
-    camera_id = 2 if domain == "quadruped" else 0  # its first camera looks on from far away
-    env = gym.wrappers.TimeLimit(Morph(*goal), Morph.STEPS) if goal else make_simulator(args, camera_id)
-    env, actions = ActionRepeat(env, args.action_repeat), env.action_space
-    env = OneHotActions(env, actions) if isinstance(actions, gym.spaces.Discrete) else UnitActions(env)
-    return DmControlPixels(env, camera_id, args) if domain else Pixels(env, args.image_size)
-
-
-class Episode:
-    """One episode in progress, with the action and the reward that led to each frame."""
-
-    def __init__(self, env: gym.Env, seed: int) -> None:
-        self.env, self.frames = env, [torch.tensor(env.reset(seed=seed)[0])]
-        self.actions, self.rewards = [torch.zeros(Actions.of(env).size)], [0.0]
-        self.states: list[Tensor] = []  # the agent's, [1, S] each
-        self.terminated, self.done = False, False
-
-    def step(self, action: Tensor) -> None:
-        obs, reward, self.terminated, truncated, _ = self.env.step(action.numpy())
-        self.frames.append(torch.tensor(obs))
-        self.actions.append(action)
-        self.rewards.append(float(reward))
-        self.done = self.terminated or truncated
-
-    def save(self, path: Path, args: Args) -> None:
-        row = torch.arange(len(self.frames))
-        columns = torch.stack(self.frames), torch.stack(self.actions), torch.tensor(self.rewards)
-        rows = Rows(*columns, is_first=row == 0, is_terminal=(row == row[-1]) & self.terminated)
-        write_episode(path, rows, {name: getattr(args, name) for name in EPISODE_SETTINGS})
-
-
+# ---- End of shared text ----
 # ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
 
 # ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
@@ -1313,7 +1435,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 import typing
 import weakref
 import zipfile
@@ -1496,10 +1617,10 @@ def set_up_torch(args: Args) -> torch.device:
     return device
 
 
-def seed_generators(seed: int) -> None:
+def seed_generators(seed: int, cpu_only: bool = False) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
-    torch.manual_seed(seed)
+    (torch.default_generator if cpu_only else torch).manual_seed(seed)
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
@@ -1519,7 +1640,7 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
 def own_random_numbers(args: Args) -> typing.Iterator[None]:
     """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
     PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
-    seed_generators(args.seed + 1)
+    seed_generators(args.seed + 1, cpu_only=chosen_device(args).type == "cpu")
     try:
         yield
     finally:
@@ -1529,7 +1650,7 @@ def own_random_numbers(args: Args) -> typing.Iterator[None]:
 # -- What a checkpoint holds
 
 PLAIN = (bool, int, float, str, bytes, type(None))
-MODULE_INTERNALS = set(vars(nn.Module()))
+MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
 
 
 def leaves(value: Any) -> list[Any]:
@@ -1560,13 +1681,22 @@ def packed(value: Any) -> Any:
     return value
 
 
+def is_same(first: Any, second: Any) -> bool:
+    with suppress(AssertionError, TypeError, ValueError):
+        torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
+        return True
+    return False
+
+
 def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
-    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    """Unpacks data, into the current objects where it can: an optimiser or a closure may hold those too."""
     again = partial(restored, device=device, filled=filled)
-    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    if id(current) in filled:  # two names began as one object, and may have parted since
+        value = again(saved, None)
+        return current if is_data(current) and is_same(current, value) else value
     match saved, current:
         case ("<numpy>", content), _:
-            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+            return again(np.load(io.BytesIO(content), allow_pickle=False)[()], current)
         case ("<set>", items), _:
             return set(again(items, None))
         case ("<deque>", items, length), _:
@@ -1578,6 +1708,11 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             if not current.equal(saved.to(current.device)):
                 current.detach().copy_(saved)
             return current
+        case np.ndarray(), np.ndarray() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not is_same(current, saved):  # it may be read-only
+                current[...] = saved
+            return current
         case Tensor(), Tensor():
             return saved.to(current.device)
         case dict(), _:
@@ -1587,8 +1722,12 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             refill.update(entries)
             filled.add(id(refill))
             return refill
+        case list(), list():
+            current[:] = map(again, saved, [*current, *[None] * len(saved)])
+            filled.add(id(current))
+            return current
         case list() | tuple(), _:
-            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            old = [*(current if isinstance(current, tuple) else ()), *[None] * len(saved)]
             return getattr(current, "_make", type(saved))(map(again, saved, old))
     return current if type(current) is type(saved) in PLAIN and current == saved else saved
 
@@ -1612,8 +1751,8 @@ class State:
         )
         left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
         if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
-            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
-            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            is_layer = re.fullmatch(r"torch\..*(?<!container)", type(owner).__module__)  # whose sizes are no state
+            left_out |= set(holder) - {"training", "p"} if is_layer else MODULE_INTERNALS
             for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
                 self.seen.add(id(child))
                 self.look_into(child, f"{prefix}{name}.")
@@ -1646,6 +1785,7 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 state[path] = part.state_dict()
+                state[f"{path} learns"] = [weight.requires_grad for weight in part.parameters()]
             elif isinstance(part, np.random.Generator):
                 state[path] = packed(part.bit_generator.state)
             else:
@@ -1674,6 +1814,8 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 load_every_weight(part, state[path])
+                for weight, learns in zip(part.parameters(), state.get(f"{path} learns", ()), strict=False):
+                    weight.requires_grad_(learns)
             elif isinstance(part, np.random.Generator):
                 part.bit_generator.state = unpack(state[path], None)
             else:
@@ -1849,7 +1991,7 @@ class Run:
         self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
-        args, step = self.args, self.learner.step
+        args, step, self.settings = self.args, self.learner.step, dataclasses.asdict(self.args)
         write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
         if (log := self.dir / "metrics.jsonl").exists():  # keep the whole lines from before the checkpoint
             kept = log.read_bytes().replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf")[: self.log_bytes]
@@ -1924,6 +2066,8 @@ class Run:
         stop_signal = self.stop_signal
         if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
             require_finite(**self.learner.agent.state_dict())
+            for name in (name for name, value in vars(self.args).items() if value != self.settings.get(name)):
+                raise UserError(f"args.{name} has changed, and would not be resumed: keep a schedule on the agent")
             os.fsync(self.log_file.fileno())
             self.writer.flush()
             log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
@@ -1935,6 +2079,329 @@ class Run:
         if stop_signal:
             tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
+
+
+# ---- End of shared text ----
+# ---- Shared text: opening an environment ----
+import traceback
+
+REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
+OLD_API = "the environment has the old Gym API: port it, or wrap it in shimmy's GymV21CompatibilityV0"
+NOT_EXACT = "note: the environment did not repeat its episode from its seed, so this resume is not exact: starting anew"
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for ids outside dm_control's."""
+    namespace, _, name = env_id.rpartition(":")[2].partition("/")
+    return name.split("-")[0] if namespace == "dm_control" else ""
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def episode_seed(*seed: int) -> int:
+    """From the run's seed, the stream (0 for training, 1 for evaluation) and the episode's number."""
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])
+
+
+class Checked(gym.Wrapper):
+    """Gives episodes a limit, rewards as finite floats, and `succeeded` in the info if success is reported."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.adds_limit = not (env.spec and env.spec.max_episode_steps) and not hasattr(env.unwrapped, "ale")
+        super().__init__(gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT) if self.adds_limit else env)
+        self.episode_steps, self.success = 0, dict[str, bool]()
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self.episode_steps, self.success = 0, {}
+        match self.call(self.env.reset, **options):
+            case tuple((obs, dict() as info)):
+                return obs, info
+        raise UserError(f"reset does not return an observation and a dict, so {OLD_API}")
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.episode_steps += 1
+        if len(result := self.call(self.env.step, action)) != 5:
+            raise UserError(OLD_API)
+        obs, reward, terminated, truncated, info = result
+        if reward is None or np.size(reward) != 1 or not math.isfinite(reward := float(np.asarray(reward).item())):
+            raise UserError(
+                f"the reward is {reward} at step {self.episode_steps} of an episode: give one finite number"
+            )
+        for key in info.keys() & {"success", "is_success"}:
+            self.success = dict(succeeded=bool(np.any(info[key])) or self.success.get("succeeded", False))
+        return obs, reward, bool(terminated), bool(truncated), info | self.success
+
+    def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
+        try:
+            return method(*values, **options)
+        except OSError as error:  # which would pass for a fault of the run directory, and lose its traceback
+            raise RuntimeError("the environment failed") from error
+        except (TypeError, ValueError) as error:  # Gymnasium's own wrappers meet the old API first
+            if raised_by_libraries(error) and re.search("expected 5, got 4|argument '(seed|options)'", str(error)):
+                raise UserError(f"{error}, so {OLD_API}") from None
+            raise
+
+
+class SmallCamera(gym.Wrapper):
+    """Renders dm_control with one camera, since `physics.render` takes longer to build its own than to draw."""
+
+    def __init__(self, env: gym.Env, size: int, camera_id: int | str, cheap: bool) -> None:
+        super().__init__(env)
+        self.size, self.camera_id, self.camera = size, camera_id, None
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if cheap else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
+        if cheap:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        result = self.env.reset(**options)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
+        return result
+
+    def render(self) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags).copy()
+
+
+def raised_by_libraries(error: BaseException | None) -> bool:
+    """Whether none of a user's own code lies on the way to this error."""
+    libraries = {__name__, "common", "importlib", "gymnasium", "shimmy", "dm_control", "ale_py", "minigrid", "minatar"}
+    frames = traceback.walk_tb(error.__traceback__) if error else ()
+    is_ours = all(frame.f_globals.get("__name__", "").split(".")[0] in libraries for frame, _ in frames)
+    return is_ours and (error is None or raised_by_libraries(error.__cause__))
+
+
+def open_env(args: Args, camera_size: int, cheap: bool) -> gym.Env:
+    """The environment as it was written, checked and with a time limit. A `camera_size` of 0 means from state."""
+    try:
+        env = registered_env(args)
+        sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
+        sees_render = bool(sources - parts_of(env.observation_space).keys())
+        if (renders := sees_render or args.capture_video) and env.render_mode != "rgb_array":
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env = registered_env(args, render_mode="rgb_array")
+        env = Checked(env)
+        env = with_camera(env, dm_domain(args.env_id), camera_size * sees_render, cheap) if renders else env
+        env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
+        if renders:
+            rgb_frame(env.render(), RENDER)
+        env.step(idle_action(env.action_space))
+    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        if isinstance(error, gym.error.Error) or raised_by_libraries(error):
+            raise UserError(f"cannot make {args.env_id}: {error}") from error
+        raise
+    return env
+
+
+def idle_action(space: gym.Space) -> Any:
+    if isinstance(space, gym.spaces.Box):
+        return np.zeros_like(space.low).clip(space.low, space.high)
+    return copy.copy(space.start) if hasattr(space, "start") else space.sample()
+
+
+def registered_env(args: Args, **options: Any) -> gym.Env:
+    """`gym.make`, once the id's package is imported. MuJoCo takes its renderer on import, so that is chosen first."""
+    try:
+        options = json.loads(args.env_kwargs) | options
+    except (ValueError, TypeError):
+        raise UserError(f"""--env-kwargs takes JSON, as in '{{"size": 5}}', and not {args.env_kwargs}""") from None
+    (module, _, name), domain = args.env_id.rpartition(":"), dm_domain(args.env_id)
+    is_gymnasiums = name in gym.registry and str(gym.spec(name).entry_point).startswith("gymnasium.envs.")
+    renderer = choose_renderer(required=False) if uses_mujoco(name) or not is_gymnasiums else None
+    if module and "" not in sys.path:
+        sys.path.append("")  # the current folder, which Python searches only under `python -m`
+    if module := module or next((package for word, package in REGISTRARS.items() if word in name), ""):
+        if not importlib.util.find_spec(module.split(".")[0]):
+            raise UserError(f"{args.env_id} needs the module {module}: install it, or run from its folder")
+        importlib.import_module(module)
+    if domain:
+        if name not in gym.registry:
+            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
+            raise UserError(f"unknown task {name}: try {', '.join(tasks or get_close_matches(name, gym.registry))}")
+        if renderer is None:  # or its escape task opens a GL context at every reset
+            importlib.import_module("dm_control.suite.quadruped").Physics.contexts = None
+        options = (dict(random=args.seed) if domain == "lqr" else {}) | options  # it draws its model when it is built
+        for key in [key for key in options if not key.endswith(("_kwargs", "render_mode", "visualize_reward"))]:
+            options.setdefault("render_kwargs" if key == "camera_id" else "task_kwargs", {})[key] = options.pop(key)
+    return gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
+
+
+def with_camera(env: gym.Env, domain: str, size: int, cheap: bool) -> gym.Env:
+    """dm_control gets its usual camera, and a quick one for the agent, unless a user has changed what it renders."""
+    *wrappers, base = layers(env)
+    if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
+        choose_renderer(required=True)
+    is_plain = all(type(each).render in (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render) for each in wrappers)
+    if not (is_plain and type(base).render.__module__ == "shimmy.dm_control_compatibility"):
+        return env
+    if base.render_kwargs.keys() - {"camera_id"}:
+        return env
+    usual = 2 if domain == "quadruped" else min(0, base.physics.model.ncam - 1)  # its first looks on from far away
+    base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
+    return SmallCamera(env, size, base.render_kwargs["camera_id"], cheap) if size else env
+
+
+def layers(env: Any) -> list[Any]:
+    """Its wrappers from the outside in, and then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def layer_of(env: gym.Env, kind: type) -> Any:
+    return next((layer for layer in layers(env) if isinstance(layer, kind)), None)
+
+
+def announce_senses(env: gym.Env) -> None:
+    senses, checked = layer_of(env, Senses), layer_of(env, Checked)
+    for name in senses.images + senses.vectors:
+        space = " ".join(str(senses.parts[name][1]).split())[:80] if name in senses.parts else "the rendered frame"
+        print(
+            f"sees {name}: {space}, as " + (f"{senses.size} pixels, 0 to 255" if name in senses.images else "numbers")
+        )
+        if not senses.size and is_image(senses.parts[name][1]):
+            print(f"note: {name} looks like an image: to see it as one, use --encoder-type pixel")
+    if unseen := [name for name in senses.parts if name not in senses.images + senses.vectors]:
+        print(f"does not see {', '.join(unseen)}")
+    if checked.adds_limit:
+        print(f"episodes are cut at {FALLBACK_TIME_LIMIT:,} steps, as the id has no limit: see --max-episode-steps")
+
+
+def summarise(returns: list[float], successes: list[bool | None]) -> dict[str, float]:
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    return score | ({"eval/success_rate": successes.count(True) / len(successes)} if {*successes} - {None} else {})
+
+
+# ---- End of shared text ----
+# ---- Shared text: trained policies ----
+
+
+def described(space: Any) -> Any:
+    """A space as JSON: its class and its constructor's arguments. None for a kind that no agent observes."""
+    match space:
+        case gym.spaces.Dict():
+            return ["Dict", [[key, described(part)] for key, part in space.spaces.items()]]
+        case gym.spaces.Tuple():
+            return ["Tuple", [described(part) for part in space.spaces]]
+        case gym.spaces.Box():
+            low, high = (
+                side.tolist() if len(np.unique(side)) != 1 else side.flat[0].item() for side in (space.low, space.high)
+            )
+            return ["Box", low, high, list(space.shape), space.dtype.name]
+        case gym.spaces.Discrete():
+            return ["Discrete", int(space.n), int(space.start)]
+        case gym.spaces.MultiDiscrete():
+            return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
+        case gym.spaces.MultiBinary():
+            return ["MultiBinary", list(space.shape)]
+    return None
+
+
+def rebuilt(description: Any) -> gym.Space:
+    match description:
+        case ["Dict", parts]:
+            return gym.spaces.Dict([(key, rebuilt(part)) for key, part in parts])
+        case ["Tuple", parts]:
+            return gym.spaces.Tuple(map(rebuilt, parts))
+        case ["Box", low, high, shape, dtype]:
+            return gym.spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
+        case ["Discrete" | "MultiDiscrete" as kind, count, start]:
+            return getattr(gym.spaces, kind)(count, start=start)
+        case ["MultiBinary", shape]:
+            return gym.spaces.MultiBinary(shape)
+    return gym.spaces.Text(1)
+
+
+def spaces_of(env: gym.Env, run_dir: Path) -> bytes:
+    """The content of spaces.json. Those of the run, if it has recorded any, must be the same."""
+    own = layer_of(env, Checked)
+    spaces = dict(observation=described(own.observation_space), action=described(own.action_space))
+    recorded = json.loads(path.read_bytes()) if (path := run_dir / "spaces.json").exists() else spaces
+    for name in (name for name in spaces if spaces[name] != recorded[name]):
+        raise UserError(f"the environment has another {name} space than {path}: match it, or start a new run")
+    return json.dumps(spaces).encode()
+
+
+def record_environment(env: gym.Env, run: Run, obs: Tensor) -> None:
+    """What a trained policy needs to know of it, and a picture of the agent's first observation."""
+    if not run.learner.finished:
+        write_atomically(run.dir / "spaces.json", spaces_of(env, run.dir))
+        if (size := layer_of(env, Senses).size) and not (run.dir / "observation.png").exists():
+            write_picture(run.dir / "observation.png", split(obs[None, None], size)[0][0, 0].permute(1, 2, 0).numpy())
+
+
+class StandIn(gym.Env):
+    """Has the spaces of a run's environment, and renders the frame that a policy was handed."""
+
+    def __init__(self, spaces: dict[str, Any]) -> None:
+        self.observation_space, self.action_space = rebuilt(spaces["observation"]), rebuilt(spaces["action"])
+        self.frame: Any = None
+
+    def render(self) -> Any:
+        if np.ndim(self.frame) < 2:
+            raise UserError("this run saw rendered frames: call policy(env.render()), or policy(obs, env.render())")
+        return self.frame
+
+
+def trained_env(run_dir: Path, args: Args) -> gym.Env:
+    """The run's wrappers, around a stand-in. Only a run from before spaces.json needs its environment."""
+    if (path := run_dir / "spaces.json").exists():
+        spaces = path.read_bytes()
+    else:
+        with user_env(args) as env:
+            spaces = spaces_of(env, run_dir)
+    return wrapped(StandIn(json.loads(spaces)), args)
+
+
+class Policy:
+    """Plays a user's own environment: call `reset` when an episode starts, and the policy once for each step.
+
+    `network` is the torch module that decides, and `inputs` its latest arguments: all that exporting needs.
+    """
+
+    def __init__(self, network: nn.Module, env: gym.Env, args: Args, stack: int) -> None:
+        self.network: Any = network.eval().requires_grad_(False)
+        self.layers, self.args, self.stack = layers(env), args, stack
+        self.frame_size = layer_of(env, Senses).size
+        self.reset()
+        self.decide(torch.tensor(np.zeros(env.observation_space.shape or (), env.observation_space.dtype)))
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """The seed matters only to a policy that draws random numbers."""
+        self.steps, self.frames = 0, list[Tensor]()
+        self.action: Any = None
+
+    def __call__(self, observation: Any, frame: Any = None) -> Any:
+        if self.steps % self.args.action_repeat == 0:
+            self.layers[-1].frame = observation if frame is None else frame
+            for layer in reversed(self.layers):
+                observation = (
+                    layer.observation(observation) if isinstance(layer, gym.ObservationWrapper) else observation
+                )
+            self.action = self.decide(torch.tensor(observation))
+            for layer in self.layers:
+                self.action = layer.action(self.action) if isinstance(layer, gym.ActionWrapper) else self.action
+        self.steps += 1
+        return copy.copy(self.action)
+
+    def decide(self, obs: Tensor) -> np.ndarray:
+        self.frames = [*self.frames[1:], obs] if self.frames else [obs] * self.stack
+        with torch.no_grad():
+            return self.infer(
+                *(part for part in split(torch.stack(self.frames)[None], self.frame_size) if part is not None)
+            )
+
+    def infer(self, *inputs: Tensor) -> np.ndarray:
+        """From a stack of observations, [1, K, ...], and any vectors beside the frames, to one action."""
+        self.inputs = inputs
+        return np.asarray(self.network(*inputs))[0]
 
 
 # ---- End of shared text ----
@@ -1977,9 +2444,10 @@ def has_checkpoint(run_dir: str | None) -> bool:
 
 # fmt: off
 EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render")
+ENV_OPTIONS = ("env_kwargs", "max_episode_steps", "obs_keys")
 WEIGHT_SETTINGS = (
-    *EPISODE_SETTINGS, "encoder", "encoder_size", "embed_every", "deter_dim", "hidden_dim", "mlp_layers", "latents",
-    "classes", "conv_depth", "bins",
+    *EPISODE_SETTINGS, *ENV_OPTIONS, "encoder", "encoder_size", "embed_every", "deter_dim", "hidden_dim", "mlp_layers",
+    "latents", "classes", "conv_depth", "bins",
 )  # what --init-from brings
 # fmt: on
 
@@ -2036,8 +2504,10 @@ def source_settings(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, 
         inherited["pretrain_updates"] = 0
     old_id = settings.get("env_id", NO_ENV)
     new_id, pretrains = flags.get("env_id", old_id), (inherited | flags).get("pretrain_updates") != 0
-    if flags.get("task_reward") and not pretrains and old_id not in (NO_ENV, new_id):
+    if flags.get("task_reward") and not pretrains and plain_id(old_id) not in (NO_ENV, plain_id(new_id)):
         print(f"note: the reward head learned the rewards of {old_id}, and not those of {new_id}")
+    if dynamics(old_id) != dynamics(new_id):
+        inherited = {name: value for name, value in inherited.items() if name not in ENV_OPTIONS}
     if NO_ENV not in (old_id, new_id) and dynamics(old_id) != dynamics(new_id):
         return {name: value for name, value in inherited.items() if name not in ("action_repeat", "render_size")}
     if (pretrains or flags.get("starts", "data") == "data") and "data_dir" not in flags:
@@ -2053,16 +2523,20 @@ def foreign_repeat(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str,
     return dict(action_repeat=2) if is_unstated and dm_domain(flags.get("env_id", "")) else {}
 
 
-def data_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
-    """Those that our own files store. Other tools render in full."""
+def require_frames(data: Dataset) -> None:
     if not data.has_frames:
         raise UserError(f"{data.folder} holds no frames: give pixel episodes, as from dreamer.py --encoder-type pixel")
+
+
+def data_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that our own files store. Other tools render in full."""
+    require_frames(data)
     side = data.obs_shape(data.obs_keys(pixels=True), pixels=True)[0]
     settings: dict[str, Any] = dict(env_id=NO_ENV, action_repeat=1, render_size=side, cheap_render=False)
     settings |= foreign_repeat(settings, flags)
     settings |= {name: value for name, value in data.about.items() if name in EPISODE_SETTINGS and name != "image_size"}
-    env_id = settings["env_id"]  # Gymnasium imports a module that an id names, which a file must not cause
-    if ":" in env_id or not (dm_domain(env_id) or env_id in {NO_ENV, *MORPH_GOALS, *gym.registry}):
+    env_id = plain_id(settings["env_id"])  # Gymnasium imports a module that an id names, which a file must not cause
+    if ":" in env_id or not (env_id in {NO_ENV, *gym.registry} or any(word in env_id for word in REGISTRARS)):
         print(f"note: the data is from {env_id}, which is used only if --env-id names it")
         settings["env_id"] = NO_ENV
     return settings | (dict(encoder=STORED) if STORED_KEY in data.first.headers else {})
@@ -2090,7 +2564,9 @@ def learning_parts(args: Args, stage: tuple[str, ...]) -> list[str]:
 
 
 def has_prompt(args: Args) -> bool:
-    return not args.task_reward and bool(args.prompt or args.prompt_file or TASKS.get(args.env_id, Task()).prompt)
+    return not args.task_reward and bool(
+        args.prompt or args.prompt_file or TASKS.get(plain_id(args.env_id), Task()).prompt
+    )
 
 
 def needs_data(args: Args) -> bool:
@@ -2109,7 +2585,8 @@ def idle_settings(args: Args) -> set[str]:
         ("collect_episodes", "collect_length"): args.data_dir or not needs_data(args),
         ("warmup_steps", "warmup_random_share"): args.starts == "data",
         ("score", "alignment"): args.task_reward,
-        ("render_size", "cheap_render"): not dm_domain(args.env_id),
+        ENV_OPTIONS: args.env_id == NO_ENV,
+        ("render_size", "cheap_render"): not dm_domain(args.env_id) and ":" not in plain_id(args.env_id),
         ("encoder_size",): args.encoder in (STORED, THUMBNAIL, NO_ENCODER),
         ("embed_every", "cache_dir"): args.encoder == STORED or not needs_embeddings(args),
         ("aligner",): args.task_reward and args.starts in ("data", "uniform"),
@@ -2120,7 +2597,9 @@ def idle_settings(args: Args) -> set[str]:
 
 def anchors(args: Args) -> list[float]:
     """The random and the expert return, as far as they are known."""
-    pairs = zip((args.random_return, args.expert_return), TASKS.get(args.env_id, Task())[1:], strict=True)
+    is_changed = args.max_episode_steps or args.env_kwargs != "{}"  # and so may pay other returns
+    task = Task() if is_changed else TASKS.get(plain_id(args.env_id), Task())
+    pairs = zip((args.random_return, args.expert_return), task[1:], strict=True)
     return [value for typed, usual in pairs if (value := usual if typed is None else typed) is not None]
 
 
@@ -2254,6 +2733,28 @@ def show_prompt(agent: Agent, run: Run) -> None:
     tqdm.write(f"what the model makes of the prompt: {path}")
 
 
+@torch.no_grad()
+def show_reconstructions(agent: Agent, data: Data, run: Run) -> None:
+    with own_random_numbers(agent.args):
+        frames, model = data.sample(8).frames[-1:], agent.world_model
+        run.show("agent/observations", frames[0])
+        run.show("agent/reconstructions", 255 * model.decode(sample(model.encode(frames)[0])))
+
+
+def own_view(env: gym.Env, args: Args) -> dict[str, str]:
+    """What else an episode's file notes, where it matters. Other files keep their checksums, and so their cache."""
+    senses, view = layer_of(env, Senses), {} if args.env_kwargs == "{}" else dict(env_kwargs=args.env_kwargs)
+    is_usual = not senses or senses.images == chosen_sources(senses.env.observation_space, "rgb-or-render", pixels=True)
+    return view if is_usual else view | dict(obs_keys=args.obs_keys)
+
+
+def note_other_view(file: EpisodeFile, env: gym.Env, args: Args) -> None:
+    stored, view = json.loads(file.array("about").item()), own_view(env, args)
+    for name, usual in dict(env_kwargs="{}", obs_keys="rgb-or-render").items():
+        if (value := stored.get(name, usual)) not in (view.get(name, usual), getattr(args, name)):
+            print(f"note: the data has {flag(name)} {value!r}, but the evaluation has {getattr(args, name)!r}")
+
+
 # ---- This script's runs: starting, evaluating, and reading those of earlier releases ----
 
 
@@ -2261,6 +2762,7 @@ def describe(step: int, score: dict[str, float]) -> str:
     if not score:
         return f"step {step}: not evaluated, for want of an --env-id"
     real = f"step {step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
+    real += f", success {score['eval/success_rate']:.0%}" if "eval/success_rate" in score else ""
     kinds = [kind for kind in ("normalized", "imagined") if f"eval/{kind}_return" in score]
     return ", ".join([real, *(f"{kind} {score[f'eval/{kind}_return']:.2f}" for kind in kinds)])
 
@@ -2273,6 +2775,12 @@ def make_agent(args: Args, actions: Actions, space: Space, device: torch.device)
     return agent
 
 
+def announce_env(env: gym.Env, args: Args) -> None:
+    announce_senses(env)
+    if uses_mujoco(args.env_id):
+        print(f"renderer: {choose_renderer(required=False)}")
+
+
 def check_memory(args: Args, device: torch.device) -> None:
     """Episodes that the replay could not hold are refused before they are collected."""
     needed = args.collect_episodes * (args.collect_length + 1) * 3 * args.image_size**2
@@ -2282,7 +2790,10 @@ def check_memory(args: Args, device: torch.device) -> None:
 
 def load_data(folder: Path, env: gym.Env | None, args: Args, device: torch.device) -> Data:
     with data_errors():
-        return Data(folder, Actions.of(env) if env else None, args, device)
+        data = Data(folder, Actions.of(env) if env else None, args, device)
+    if env and data.dataset.first.about:
+        note_other_view(data.dataset.first, env, args)
+    return data
 
 
 def adopt_data(learner: Learner, data: Data) -> None:
@@ -2361,6 +2872,8 @@ def make_learner(
 ) -> tuple[Learner, Data | None]:
     """With the episodes of --data-dir, if any. Bad input fails here, before there is a run directory."""
     check_memory(args, device)
+    if env:
+        announce_env(env, args)
     data = load_data(Path(args.data_dir), env, args, device) if args.data_dir else None
     resumes = has_checkpoint(args.run_dir)
     if not (has_prompt(args) or args.task_reward or stop_after):  # the stages before the behaviour need no goal
@@ -2390,20 +2903,59 @@ def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir = set_up_torch(args), Path(args.run_dir or "")
     if args.env_id == NO_ENV:
         raise UserError(f"{run_dir} was trained without an environment: name one with --env-id")
-    check_settings(
-        args, free={"seed", "num_eval_episodes", "env_id", "action_repeat", "random_return", "expert_return"}
-    )
+    free = {"seed", "num_eval_episodes", "env_id", "action_repeat", "random_return", "expert_return", *ENV_OPTIONS}
+    had_env = stored_settings(args.run_dir).get("env_id") != NO_ENV
+    check_settings(args, free - {"obs_keys"} if had_env else free)
     note_changed_script(run_dir)
     state, path = load_saved(run_dir, args.snapshot)
     actions, space = saved_spaces(state["agent"])
     with make_env(args) as env:
         if Actions.of(env) != actions:
             raise UserError(f"{path} has {actions}, but {args.env_id} has {Actions.of(env)}: fix --env-id")
+        spaces_of(env, run_dir)
+        announce_env(env, args)
         agent = make_agent(args, actions, space, device)
         load_every_weight(agent, state["agent"])
         score = evaluate(agent, env, run_dir, f"eval-{state['step']}")
+    append_evaluation(args, path, state["step"], score)
     print(f"{describe(state['step'], score)}, from {path}")
     return score
+
+
+class RecurrentPolicy(Policy):
+    """Carries the world model's state from step to step, and draws its latents as an evaluation on a CPU does."""
+
+    def __init__(self, agent: Agent, env: gym.Env) -> None:
+        self.actions, self.state_dim = agent.actions, sum(agent.world_model.sizes)
+        super().__init__(agent, env, agent.args, stack=1)
+
+    def reset(self, seed: int | None = None) -> None:
+        super().reset(seed)
+        self.generator = torch.Generator().manual_seed(self.args.seed if seed is None else int(seed))
+        self.memory = torch.zeros(1, self.state_dim), torch.zeros(1, self.actions.size)
+
+    def infer(self, *inputs: Tensor) -> np.ndarray:
+        self.inputs = (*inputs, *self.memory, torch.rand(1, 1, self.args.latents, generator=self.generator))
+        if not self.actions.discrete:  # in an evaluation, the actor also draws the noise that it then ignores
+            torch.randn(1, self.actions.size, generator=self.generator)
+        action, state = map(torch.as_tensor, self.network(*self.inputs))
+        self.memory = state, action
+        return action[0].numpy().copy()
+
+
+def load_policy(source: str | Path) -> Policy:
+    """The policy of a run directory, or of a file of weights in one. docs/your-environment.md shows its use."""
+    run_dir, args, weights = trained_run(source)
+    actions, space = saved_spaces(weights)
+    if args.env_id == NO_ENV:  # it takes a frame, and acts as its data does
+        own = gym.spaces.Discrete(actions.size) if actions.discrete else gym.spaces.Box(-1, 1, (actions.size,))
+        env = wrapped(StandIn(dict(observation=None, action=described(own))), replace(args, obs_keys=RENDER))
+    else:
+        env = trained_env(run_dir, args)
+    with own_random_numbers(args):
+        agent = Agent(actions, space, args, torch.device("cpu"))
+    load_every_weight(agent, weights)
+    return RecurrentPolicy(agent, env)
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
@@ -2411,6 +2963,29 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     if "<parts>" in state:
         return state
     return state | {f"optimizers.{part}": saved for part, saved in state["optimizers"].items()}
+
+
+def has_images(env: gym.Env) -> bool:
+    return chosen_sources(env.observation_space, "rgb-or-render", pixels=True) != [RENDER]
+
+
+def make_simulator(args: Args, camera_id: int) -> gym.Env:
+    return user_env(replace(args, env_kwargs=json.dumps(dict(camera_id=camera_id))) if dm_domain(args.env_id) else args)
+
+
+class Pixels(Senses):
+    """For programs that use this name: the observation if it is an RGB image, and else the rendering."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env, "rgb-or-render", size)
+
+    def frame(self, observation: np.ndarray) -> Any:
+        return self.read(self.images[0], observation)
+
+
+class DmControlPixels(Pixels):
+    def __init__(self, env: gym.Env, camera_id: int, args: Args) -> None:
+        super().__init__(SmallCamera(env, args.render_size, camera_id, args.cheap_render), args.image_size)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -78,7 +78,7 @@ def test_cartpoles_anchors_are_measured_and_doing_nothing_falls_well_short(monke
     def controller(env):
         return torch.tensor([GAINS @ env.get_wrapper_attr("physics").get_state()]).clamp(-1, 1).float()
 
-    monkeypatch.setattr(genrl.DmControlPixels, "frame", lambda *_: np.zeros((4, 4, 3), np.uint8))
+    monkeypatch.setattr(genrl.SmallCamera, "render", lambda *_: np.zeros((4, 4, 3), np.uint8))
     _, random, expert = genrl.TASKS[ENV_ID]
     assert mean_return(ENV_ID, random_policy, 10) == pytest.approx(random, abs=15)
     assert mean_return(ENV_ID, controller, 2) == expert
