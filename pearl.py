@@ -488,7 +488,7 @@ class Learner:
         self.data_checksum = list[int]()
 
         self.train_tasks, self.test_tasks = split_tasks(env, args)
-        obs_size = try_family(env, self.test_tasks[:1], args)
+        obs_size = try_family(env, self.test_tasks[:1].copy(), args)
         width = sum(Transitions.widths(obs_size, env.action_size))
         self.check_sizes(width, device)
         self.agent = Agent(obs_size, env.action_size, args, device)

@@ -1194,10 +1194,10 @@ def set_up_torch(args: Args) -> torch.device:
     return device
 
 
-def seed_generators(seed: int) -> None:
+def seed_generators(seed: int, cpu_only: bool = False) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
-    torch.manual_seed(seed)
+    (torch.default_generator if cpu_only else torch).manual_seed(seed)
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
@@ -1217,7 +1217,7 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
 def own_random_numbers(args: Args) -> typing.Iterator[None]:
     """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
     PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
-    seed_generators(args.seed + 1)
+    seed_generators(args.seed + 1, cpu_only=chosen_device(args).type == "cpu")
     try:
         yield
     finally:
@@ -1845,7 +1845,7 @@ def announce_senses(env: gym.Env) -> None:
             print(f"note: {name} looks like an image: to see it as one, use --encoder-type pixel")
     if unseen := [name for name in senses.parts if name not in senses.images + senses.vectors]:
         print(f"does not see {', '.join(unseen)}")
-    if checked.adds_limit:
+    if checked.adds_limit and getattr(env.unwrapped, "_step_limit", math.inf) > FALLBACK_TIME_LIMIT:  # dm_control's own
         print(f"episodes are cut at {FALLBACK_TIME_LIMIT:,} steps, as the id has no limit: see --max-episode-steps")
 
 
