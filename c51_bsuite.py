@@ -9,7 +9,7 @@ Top to bottom:
 - Agent: `act`, `loss` and `update`. A network, optimiser or counter that is an attribute of it is saved.
 - Training: `collect`, `learn`, `train` and `evaluate`.
 - Environments: the wrappers and `make_env`.
-- Below the ruled line, the command line, the run directory and bsuite's files.
+- Below the ruled line, the command line, the run directory, bsuite's files and `load_policy`.
 
 docs/c51_bsuite.md has the scores, and where the presets depart from the papers.
 """
@@ -22,10 +22,12 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import getitem
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 from unittest import mock
 
@@ -37,7 +39,7 @@ import tyro
 from torch import Tensor, nn
 
 from common.stack_replay import StackBatch, StackReplay
-from common.video import write_video
+from common.video import choose_renderer, write_picture, write_video
 
 # ---- Settings ----
 
@@ -47,6 +49,7 @@ Size = Annotated[int, "[1, inf)"]
 Weight = Annotated[float, "[0, inf)"]
 Positive = Annotated[float, "(0, inf)"]
 Share = Annotated[float, "[0, 1]"]
+OLD_KEYS = "rgb-or-render"  # marks a run from before --obs-keys, which goes on seeing what it saw
 
 
 @dataclass
@@ -74,6 +77,14 @@ class Args:
     # Task
     env_id: str = "catch/0"
     """bsuite for the sweep; experiments or ids, as in catch,deep_sea/0-5; or a Gymnasium id with discrete actions"""
+    env_kwargs: str = "{}"  # a Gymnasium environment's constructor arguments, as JSON
+    max_episode_steps: Count = 0  # its time limit; 0 takes the environment's own, or else 10,000
+    obs_keys: str = field(default="", metadata=dict(before=OLD_KEYS))
+    """what to observe, joined by commas: keys of a Dict (a.b if nested), and `render` for the rendered frame. The
+    default is all of the observation"""
+    encoder_type: Literal["auto", "pixel", "state"] = field(default="auto", metadata=dict(before="state"))
+    """auto sees an image in the observation as one; pixel sees the rendering if there is none; state sees numbers"""
+    image_size: Annotated[int, "[1, 2048]"] = 48  # the side to which cameras and renderings are scaled; not on Atari
     mnist_dir: str | None = None
     """the folder with MNIST's training files, which are downloaded if missing; without it, those ids are skipped"""
     frame_stack: Annotated[int, "[1, 1e6]"] = 2  # observations seen at once
@@ -95,7 +106,7 @@ class Args:
     probe_size: Annotated[int, "[1, 1e8]"] = 256  # replayed states behind the logged Jacobian norm and feature rank
 
     # Network
-    convs: str = ""  # convolutions for images, as filters x kernel / stride: 32x8/4,64x3
+    convs: str = ""  # convolutions for images, as filters x kernel / stride: 32x8/4,64x3. auto gives a camera three
     hidden: str = "64,64"  # the widths of the dense hidden layers
     spectral_norm: str | None = None
     """the layers to normalise, as in -2,-3L or full. -1 is the output layer, and L tracks a norm without applying it"""
@@ -137,6 +148,11 @@ class Args:
     dropout: Annotated[float, "[0, 1)"] = 0.0
     """the rate of dropout on hidden layers. It stays on while exploring, which is Thompson sampling"""
 
+    @property
+    def action_repeat(self) -> int:
+        """For `Policy`. Atari's skip is part of its environment."""
+        return 1
+
 
 # fmt: off
 PAPER_GAMES = dict(
@@ -145,7 +161,7 @@ PAPER_GAMES = dict(
 )
 SUITES: dict[str, dict[str, Any]] = {
     "bsuite": {},
-    "gymnasium": dict(total_timesteps=100_000, eval_every=10_000, slow_down_every=0, frame_stack=1),
+    "gymnasium": dict(total_timesteps=100_000, eval_every=10_000, slow_down_every=0, frame_stack=1, convs="auto"),
     "minatar": dict(
         total_timesteps=500_000, eval_every=100_000, slow_down_every=0, convs="16x3", hidden="128", frame_stack=1,
         sticky_actions="0.1", buffer_size=100_000, learning_starts=5_000, exploration_steps=100_000,
@@ -194,6 +210,7 @@ PAPER: dict[str, dict[str, Any]] = {
 # `Dense` and `Conv` have weights for each network. torch's own layers have one set, and so need a stack of one agent.
 
 Generators = list[np.random.Generator]
+CAMERA_CONVS = "16x4/2,32x3/2,32x3/2"
 
 
 def xavier(rngs: Generators, members: int, inputs: list[int], outputs: int, taps: int = 1) -> Tensor:
@@ -291,20 +308,25 @@ class Conv(Layer):
 class Network(nn.Module):
     def __init__(self, envs: "Envs", rngs: Generators, args: Args) -> None:
         super().__init__()
-        self.members, self.is_image = args.ensemble_size, envs.frames.ndim == 5
-        self.pixel_range, self.num_actions = envs.each[0].pixel_range, envs.each[0].num_actions
-        if not self.is_image and (args.convs or args.random_shift):
+        task = envs.each[0]
+        self.members, self.pixel_range, self.num_actions = args.ensemble_size, task.pixel_range, task.num_actions
+        self.frame_size, self.is_image = task.frame_size, len(task.grid) == 3
+        convs = args.convs if args.convs != "auto" else CAMERA_CONVS if self.frame_size else ""
+        if not self.is_image and (convs or args.random_shift):
             raise UserError(f"{args.env_id} does not give images: drop --convs and --random-shift")
         layers: list[Any] = []
         inputs = [env.size * args.frame_stack for env in envs.each]  # the only sizes that differ between agents
-        shape = (args.frame_stack * envs.frames.shape[2], *envs.frames.shape[3:])
-        for filters, kernel, stride in layer_sizes(args.convs, r"(\d+)x(\d+)(?:/(\d+))?", "--convs 32x8/4,64x3"):
+        self.image_shape = shape = (args.frame_stack * task.grid[0], *task.grid[1:])
+        self.num_beside = inputs[0] - math.prod(shape) if convs else 0  # numbers that go round the convolutions
+        for filters, kernel, stride in layer_sizes(convs, r"(\d+)x(\d+)(?:/(\d+))?", "--convs 32x8/4,64x3"):
             if kernel > min(shape[1:]):
                 raise UserError(f"a kernel of {kernel} does not fit on {shape[1]} x {shape[2]} cells: change --convs")
             weight = xavier(rngs, self.members, [filters] * len(rngs), shape[0], taps=kernel**2)
             output_shape = (filters, *((side - kernel) // stride + 1 for side in shape[1:]))
             layers.append(Conv(weight.unflatten(2, (-1, kernel, kernel)), shape, output_shape, args))
-            layers[-1].stride, shape, inputs = stride, output_shape, [math.prod(output_shape)] * len(rngs)
+            layers[-1].stride, shape = stride, output_shape
+            inputs = [math.prod(shape) + self.num_beside] * len(rngs)
+        self.num_convs = len(layers)
         outputs = self.num_actions * (args.n_atoms if args.agent == "c51" else 1)
         for (width,) in [*layer_sizes(args.hidden, r"(\d+)", "--hidden 64,64"), [outputs]]:
             layers.append(Dense(xavier(rngs, self.members, inputs, width), (max(inputs),), (width,), args))
@@ -312,10 +334,17 @@ class Network(nn.Module):
         self.layers: Any = nn.ModuleList(layers)
         self.in_order = tuple(layers)  # on networks this small, going through a ModuleList costs as much as a layer
 
-    def prepare(self, obs: Tensor) -> Tensor:
-        """Stacks of frames, [N, B, K, ...], to the first layer's input, [N, B, ...]."""
+    def unpack(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Stacks of images, [N, B, K, C, H, W], and any vectors that were stored beside them, [N, B, K, D]."""
+        images, vectors = split(obs.flatten(0, 1), self.frame_size)
+        return (obs, None) if vectors is None else (images[None], vectors[None])  # such a stack has one agent
+
+    def prepare(self, obs: Tensor, vectors: Tensor | None = None) -> Tensor:
+        """Stacks of frames, [N, B, K, ...], to the network's input, [N, B, ...]. With vectors beside, it is flat."""
         if self.is_image:
-            return obs.flatten(2, 3) / self.pixel_range
+            obs, vectors = self.unpack(obs) if vectors is None else (obs, vectors)
+            images = obs.flatten(2, 3) / self.pixel_range
+            return images if vectors is None else torch.cat([images.flatten(2), vectors.flatten(2)], 2)
         if obs.is_floating_point():
             return obs.mT.flatten(2)  # frames vary fastest, which leaves all the padding at the end
         return obs[..., 0] * obs.shape[2] + torch.arange(obs.shape[2], device=obs.device)
@@ -323,9 +352,13 @@ class Network(nn.Module):
     def features(self, x: Tensor, masks: list[Tensor]) -> Tensor:
         """The last hidden layer, [G, B, ...]. There is a dropout mask for each hidden layer, or none at all."""
         x = x.repeat_interleave(self.members, 0) if self.members > 1 else x
+        if self.num_beside:
+            x, vectors = x[..., : -self.num_beside].unflatten(2, self.image_shape), x[..., -self.num_beside :]
         for number, layer in enumerate(self.in_order[:-1]):
             x = layer.forward(x).relu()
             x = x * masks[number] if masks else x
+            if self.num_beside and number == self.num_convs - 1:
+                x = torch.cat([x.flatten(2), vectors], 2)
         return x
 
     def forward(self, x: Tensor, masks: list[Tensor]) -> Tensor:
@@ -501,6 +534,12 @@ class Agent(nn.Module):
                 actions[place] = rng.integers(network.num_actions)
         return actions
 
+    def augmented(self, obs: Tensor, draws: Tensor) -> Tensor:
+        """Shifts the images in replayed stacks, [N, B, K, ...], and leaves any vectors beside them as they are."""
+        images, vectors = self.online.unpack(obs)
+        images = shift(images, draws, self.args.random_shift)
+        return images if vectors is None else torch.cat([images.flatten(3), vectors.view(torch.uint8)], 3)
+
     def loss(self, batch: StackBatch, masks: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Also returns each transition's error, [N, M, B], and the outputs for its action, [N, M, B, Z]."""
         args, x, next_x = self.args, self.online.prepare(batch.obs), self.online.prepare(batch.next_obs)
@@ -555,7 +594,7 @@ class Agent(nn.Module):
         args, size = self.args, self.args.batch_size
         batch = replay.sample_each(agents, self.draw(size), beta=min(1, 0.4 + 0.6 * step / args.priority_beta_steps))
         if args.random_shift:
-            obs, next_obs = (shift(x, self.draw(size, 2), args.random_shift) for x in (batch.obs, batch.next_obs))
+            obs, next_obs = (self.augmented(x, self.draw(size, 2)) for x in (batch.obs, batch.next_obs))
             batch = batch._replace(obs=obs, next_obs=next_obs)
         if args.compile:
             torch.compiler.cudagraph_mark_step_begin()
@@ -716,6 +755,12 @@ class Learner:
         load_every_weight(self.stack.live, state["agent"])
         self.stack.keep(np.array(state["live_agents"] if "<parts>" in state else state["stack"]["agents"], np.int64))
         State(self).load(upgraded(state, self), run_dir / "replay")
+        stack, envs = self.stack, self.stack.envs
+        if not (self.finished or envs.each[0].repeated):
+            print(NOT_EXACT)
+            envs.restart([0], sticky_chance(self.args, stack.step))
+            envs.completed.pop()  # it was abandoned, so its return is no result
+            stack.replay.start_episodes(envs.frames[:, -1])
 
 
 def collect(stack: Stack) -> list[int]:
@@ -789,6 +834,7 @@ def train(args: Args) -> dict[str, float]:
     learner = Learner(args, set_up_torch(args))
     announce(learner)
     with Run(args, learner).open() as run:
+        record_task(learner.stack, run)
         while not learner.finished:
             if learner.eval_due:
                 record_evaluation(learner, run)
@@ -802,8 +848,18 @@ def train(args: Args) -> dict[str, float]:
     return learner.score
 
 
-def play(agent: Agent, ids: list[str], sticky: float, video: Path | None, each_step: Callable[[], None]) -> list[float]:
-    """The returns of greedy episodes, with new environments and random numbers, so that training does not notice."""
+def play(
+    agent: Agent,
+    ids: list[str],
+    sticky: float,
+    video: Path | None,
+    each_step: Callable[[], None],
+    successes: list[bool | None] | None = None,
+) -> list[float]:
+    """The returns of greedy episodes, with new environments and random numbers, so that training does not notice.
+
+    Whether each episode succeeded is added to `successes`.
+    """
     args, frames, agent = agent.args, [], copy.copy(agent)  # the same weights, and generators of its own
     agent.rngs = [np.random.default_rng(seed_of(args, env_id, EVAL_STREAM)) for env_id in ids]
     with own_random_numbers(args), closing(Envs(ids, args, EVAL_STREAM, sticky)) as envs:
@@ -811,6 +867,8 @@ def play(agent: Agent, ids: list[str], sticky: float, video: Path | None, each_s
             *_, over = envs.step(playing, agent.act(envs.frames, False, args.eval_epsilon, agent.rngs))
             if video and not envs.completed:
                 frames.append(envs.each[0].draw())
+            if successes is not None:
+                successes += [envs.each[index].succeeded for index in np.flatnonzero(over)]
             envs.restart(np.flatnonzero(over).tolist(), sticky)
             each_step()
     try:
@@ -827,15 +885,21 @@ def evaluate(
 ) -> dict[str, float]:
     """Plays at every sticky chance in the schedule. The one that holds at this step gives the main score."""
     args, current = agent.args, sticky_chance(agent.args, step)
-    returns = {
-        chance: play(agent, ids, chance, video if args.capture_video and chance == current else None, each_step)
-        for chance in sorted(set(sticky_schedule(args).values()))
-    }
-    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
-    score = {f"eval/episodic_return{suffix}": float(summary(returns[current])) for suffix, summary in summaries.items()}
+    returns, successes = {}, list[bool | None]()
+    for chance in sorted(set(sticky_schedule(args).values())):
+        if chance == current:
+            returns[chance] = play(agent, ids, chance, video if args.capture_video else None, each_step, successes)
+        else:
+            returns[chance] = play(agent, ids, chance, None, each_step)
+    score = summarise(returns[current], successes)
     if len(returns) > 1:
         score |= {f"eval/return_sticky_{chance:g}": float(np.mean(totals)) for chance, totals in returns.items()}
     return score
+
+
+def evaluation_seed(args: Args, number: int) -> int:
+    """Of a Gymnasium episode."""
+    return (seed_of(args, args.env_id, EVAL_STREAM) + number) % 2**31
 
 
 def record_evaluation(learner: Learner, run: "Run") -> None:
@@ -845,6 +909,8 @@ def record_evaluation(learner: Learner, run: "Run") -> None:
         score = evaluate(learner.agent, stack.ids, stack.step, video, run.safe_point)
         if stack.done and suite(learner.args.env_id) == "bsuite":
             score |= score_bsuite(learner.args, run.dir, list(learner.plan)[: learner.index + 1])
+        if has_pictures(stack.envs.each[0]):
+            show_observations(stack, run)
     learner.score, learner.eval_due = score, False
     run.log(score)
     tqdm.write(describe(learner.step, score))
@@ -878,17 +944,25 @@ def record_training(stack: Stack, run: "Run") -> None:
 
 # ---- Environments ----
 
+VIDEO_SIZE = 240
 FALLBACK_TIME_LIMIT = 10_000
+MOST_COMBINATIONS = 4096
 ATARI_REPEAT = 4
 
 
 def suite(env_id: str) -> str:
-    patterns = dict(minatar="^MinAtar/", minigrid="^MiniGrid-", atari="^ALE/|NoFrameskip", gymnasium=r"-v\d+$|:")
+    patterns = dict(
+        minatar="(^|:)MinAtar/",
+        minigrid="(^|:)(MiniGrid|BabyAI)-",
+        atari="(^|:)ALE/|NoFrameskip",
+        gymnasium=r"-v\d+$|:",
+    )
     return next((name for name, pattern in patterns.items() if re.search(pattern, env_id)), "bsuite")
 
 
 def seed_of(args: Args, env_id: str, *stream: int) -> int:
-    """It depends on the id, and not on its place in a stack."""
+    """It depends on the id, and not on its place in a stack or on the module that registers it."""
+    env_id = env_id if args.obs_keys == OLD_KEYS else env_id.rpartition(":")[2]
     return int(np.random.SeedSequence([args.seed, zlib.crc32(env_id.encode()), *stream]).generate_state(1)[0])
 
 
@@ -899,7 +973,8 @@ def sticky_chance(args: Args, step: int) -> float:
 class BsuiteEnv:
     """One id inside bsuite's recorder, with flat observations. `rows` collects the lines of its CSV file."""
 
-    pixel_range = 1
+    NOT_SAVED = ("env", "layers")
+    pixel_range, frame_size, succeeded, repeated = 1, 0, None, True
 
     def __init__(self, env_id: str, args: Args, stream: int) -> None:
         from bsuite import bsuite, sweep
@@ -913,7 +988,8 @@ class BsuiteEnv:
             if "_rng" in vars(layer):
                 layer._rng.seed(seed_of(args, env_id, stream, depth))
         self.num_actions, self.num_episodes = inner.action_spec().num_values, sweep.EPISODES[env_id]
-        self.size = math.prod(inner.observation_spec().shape)
+        self.args, self.size = args, math.prod(inner.observation_spec().shape)
+        self.grid = (self.size,)
         # Passing a one-hot grid of up to 2,500 cells as its index gives the same sums, in a fraction of the time.
         self.one_hot = env_id.startswith("deep_sea")
 
@@ -940,10 +1016,10 @@ class BsuiteEnv:
                     saved[name] = [np.asarray(part).tolist() for part in value.get_state()]
                 elif name in ("_state", "_context") or isinstance(value, int | float | np.generic):
                     saved[name] = np.asarray(value).tolist()
-        return dict(layers=layers, rows=self.rows)
+        return saved_attributes(self) | dict(layers=layers)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rows = state["rows"]
+        state_of(self).load(state, Path())
         for layer, saved in zip(self.layers, state["layers"], strict=True):
             for name, value in saved.items():
                 if isinstance(current := vars(layer)[name], np.random.RandomState):
@@ -969,102 +1045,151 @@ class StickyActions(gym.Wrapper):
         return self.env.step(self.last_action)
 
 
+class Choices(gym.ActionWrapper):
+    """Numbers the actions from 0. Each combination of several axes or buttons is one choice."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        space: Any = env.action_space
+        if isinstance(space, gym.spaces.Discrete):
+            self.counts = [int(space.n)]
+        elif isinstance(space, gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+            self.counts = np.ravel(getattr(space, "nvec", np.full(space.shape, 2))).tolist()
+        else:
+            raise UserError(f"C51 needs discrete actions, not {space}: rad_sac.py and dreamer.py take a Box")
+        if (count := math.prod(self.counts)) > MOST_COMBINATIONS and len(self.counts) > 1:
+            fix = "wrap the environment so that it offers only the useful ones"
+            raise UserError(f"{space} has {count:,} combinations, and C51 takes {MOST_COMBINATIONS:,} at most: {fix}")
+        self.action_space = gym.spaces.Discrete(count)
+
+    def action(self, action: Any) -> Any:
+        space: Any = self.env.action_space
+        if isinstance(space, gym.spaces.Discrete):
+            return int(space.start) + int(action)
+        digits = np.reshape(np.unravel_index(action, self.counts), space.shape)
+        return (digits + getattr(space, "start", 0)).astype(space.dtype)
+
+
 def make_env(args: Args, render: bool) -> gym.Env:
-    family = suite(args.env_id)
-    options: dict[str, Any] = dict(render_mode="rgb_array") if render else {}
+    return wrapped(user_env(replace(args, capture_video=render)), args)
+
+
+def user_env(args: Args) -> gym.Env:
+    """As a trained policy expects it: with its own observations and actions, sticky, and for Atari preprocessed."""
+    family, options = suite(args.env_id), dict[str, float]()
     try:
         if family == "minatar":
             from minatar.gym import register_envs
 
             if "MinAtar/Breakout-v0" not in gym.registry:
                 register_envs()
-            options |= dict(sticky_action_prob=0.0)
+            options = dict(sticky_action_prob=0.0)
         elif family == "minigrid":
-            from minigrid.wrappers import ImgObsWrapper
+            import minigrid.wrappers  # noqa: F401 (to name the extra, if it is missing)
         elif family == "atari":
             import ale_py
             import cv2  # noqa: F401 (the preprocessing needs it)
 
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-            options |= dict(frameskip=1, repeat_action_probability=0.0)
+            options = dict(frameskip=1, repeat_action_probability=0.0)
     except ImportError as error:
         raise UserError(f'{args.env_id} needs {error.name}: pip install -e ".[{family}]"') from error
-    try:
-        if render and "rgb_array" not in gym.make(args.env_id).metadata.get("render_modes", ()):
-            raise UserError(f"{args.env_id} draws no frames: drop --capture-video")
-        env: gym.Env = StickyActions(gym.make(args.env_id, disable_env_checker=True, **options))
-        if render:
-            env.reset(seed=0)
-            env.render()  # a missing graphics package shows only now
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UserError(f"cannot make {args.env_id}: {error}") from error
-    if not isinstance(env.action_space, gym.spaces.Discrete):
-        raise UserError(
-            f"C51 needs discrete actions, but {args.env_id} has {env.action_space}: choose another --env-id"
-        )
-    if family == "atari":  # which has its own limit of 108,000 frames
-        no_ops = 0 if any(sticky_schedule(args).values()) else 30
-        return gym.wrappers.AtariPreprocessing(env, no_ops, ATARI_REPEAT, grayscale_newaxis=True)
-    env = ImgObsWrapper(env) if family == "minigrid" else env
-    if not env.observation_space.is_np_flattenable:
-        raise UserError(f"{args.env_id} has observations of no fixed size: choose another --env-id")
-    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+    with suppress(ValueError, TypeError):  # `open_env` explains what is not JSON
+        args = replace(args, env_kwargs=json.dumps(options | json.loads(args.env_kwargs)))
+    env = StickyActions(open_env(args, args.image_size * asks_for_pixels(args), cheap=True))
+    env.chance = sticky_chance(args, args.total_timesteps)
+    if family != "atari":
+        return env
+    if env.get_wrapper_attr("_frameskip") != 1 or len(env.observation_space.shape or ()) < 2 or asks_for_render(args):
+        raise UserError("Atari's preprocessing skips frames and reads the screen: change --env-kwargs or --obs-keys")
+    no_ops = 0 if any(sticky_schedule(args).values()) else 30
+    return Checked(gym.wrappers.AtariPreprocessing(env, no_ops, ATARI_REPEAT, grayscale_newaxis=True))
+
+
+def asks_for_render(args: Args) -> bool:
+    return RENDER in args.obs_keys.replace(",", " ").split()
+
+
+def asks_for_pixels(args: Args) -> bool:
+    return args.encoder_type == "pixel" or (args.encoder_type == "auto" and asks_for_render(args))
+
+
+def has_camera(space: gym.Space, keys: str) -> bool:
+    if not keys:
+        return chosen_sources(space, keys, pixels=True) != [RENDER]  # which stops at what may or may not be one
+    return any(is_image(parts_of(space)[name][1]) for name in chosen_sources(space, keys, pixels=False))
+
+
+def wrapped(env: gym.Env, args: Args) -> gym.Env:
+    """A trained policy applies the observation and action wrappers that are listed here."""
+    env, space = Choices(env), env.observation_space
+    if suite(args.env_id) == "atari":
+        return Grid(env, "observation", args)
+    if asks_for_pixels(args) or (args.encoder_type == "auto" and has_camera(space, args.obs_keys)):
+        return Senses(env, args.obs_keys, args.image_size)
+    if parts_of(space).keys() == {"image", "direction", "mission"} and args.obs_keys in ("", "image", OLD_KEYS):
+        return Grid(env, "image", args, pixel_range=10)  # MiniGrid's view, of small codes
+    return Grid(env, "observation", args) if len(space.shape or ()) == 3 else Senses(env, args.obs_keys, 0)
 
 
 class GymEnv:
     """A Gymnasium environment with `BsuiteEnv`'s methods. An episode's seed and actions are enough to rebuild it."""
 
-    one_hot, num_episodes = False, math.inf
+    NOT_SAVED = ("env", "repeated")
+    one_hot, num_episodes, repeated = False, math.inf, True
 
-    def __init__(self, env_id: str, args: Args, stream: int) -> None:
-        env: Any = make_env(args, render=args.capture_video and stream == EVAL_STREAM)
-        self.env, self.seed, self.episode = env, seed_of(args, env_id, stream), -1
-        space = env.observation_space
-        self.is_image = len(space.shape or ()) == 3
-        self.num_actions, self.size = int(env.action_space.n), gym.spaces.flatdim(space)
-        in_bytes = self.is_image and space.dtype == np.uint8
-        self.pixel_range = 10 if suite(env_id) == "minigrid" else 255 if in_bytes else 1  # MiniGrid's are small codes
+    def __init__(self, env_id: str, args: Args, stream: int, env: Any = None) -> None:
+        env = env or make_env(args, render=args.capture_video and stream == EVAL_STREAM)
+        self.env, self.args, self.seed, self.episode = env, args, seed_of(args, env_id, stream), -1
+        senses, shape = layer_of(env, Senses), env.observation_space.shape
+        self.num_actions, self.frame_size = int(env.action_space.n), senses.size
+        self.grid = (3, senses.size, senses.size) if senses.size and len(shape) == 1 else shape  # less any vectors
+        self.size = math.prod(self.grid) + (math.prod(shape) - math.prod(self.grid)) // 4  # which take 4 bytes a number
+        self.pixel_range = 255 if senses.size else getattr(senses, "pixel_range", 1)
+        self.is_image, self.is_atari = len(self.grid) == 3, hasattr(env.unwrapped, "ale")
 
     def observe(self, obs: Any) -> np.ndarray:
-        if self.is_image:
-            return obs.transpose(2, 0, 1).astype(np.uint8 if obs.itemsize == 1 else np.float32)
-        return np.asarray(gym.spaces.flatten(self.env.observation_space, obs), np.float32)
+        self.checksum: int = zlib.crc32(obs.tobytes(), self.checksum)  # tells whether a resume repeated the episode
+        return obs
 
     def reset(self, sticky: float) -> np.ndarray:
         self.episode, self.sticky, self.actions = self.episode + 1, sticky, list[int]()
-        self.env.set_wrapper_attr("chance", sticky)
+        layer_of(self.env, StickyActions).chance = sticky
         obs, info = self.env.reset(seed=(self.seed + self.episode) % 2**31)
-        self.lives = info.get("lives", 0)
+        self.lives, self.checksum, self.succeeded = info["lives"] if self.is_atari else 0, 0, None
         return self.observe(obs)
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool]:
         self.actions.append(action)
-        obs, reward, terminated, truncated, info = self.env.step(int(self.env.action_space.start) + action)
-        lost_life, self.lives = info.get("lives", 0) < self.lives, info.get("lives", 0)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        lives, self.succeeded = info["lives"] if self.is_atari else 0, info.get("succeeded")
+        lost_life, self.lives = lives < self.lives, lives
+        self.checksum = zlib.crc32(np.float64(reward).tobytes(), self.checksum)
         return self.observe(obs), reward, terminated or lost_life, terminated or truncated
 
     def draw(self) -> np.ndarray:
         frame = self.env.render()
-        # MinAtar gives ten by ten cells, with colours from 0 to 1.
-        return frame if frame.dtype == np.uint8 else (255 * frame).astype(np.uint8).repeat(24, 0).repeat(24, 1)
+        scale = max(1, VIDEO_SIZE // max(frame.shape))  # MinAtar gives ten by ten cells
+        return frame.repeat(scale, 0).repeat(scale, 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(episode=self.episode, sticky=self.sticky, actions=self.actions)
+        return saved_attributes(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.episode = state["episode"] - 1
         self.reset(state["sticky"])
-        for action in state["actions"]:
-            self.step(action)
+        ended = any(self.step(action)[3] for action in state["actions"])
+        self.repeated = not ended and self.checksum == state.get("checksum", self.checksum)
+        state_of(self).load(state, Path())
 
 
 class Envs:
-    """An environment for each of N agents. Smaller observations are padded with zeros."""
+    """An environment for each of N agents. Smaller observations are padded with zeros. Every attribute is saved."""
 
-    ARRAYS = ("frames", "lengths", "returns", "episodes")
+    NOT_SAVED = ()
 
     def __init__(self, ids: list[str], args: Args, stream: int, sticky: float) -> None:
-        kind = BsuiteEnv if suite(args.env_id) == "bsuite" else GymEnv
+        self.args, kind = args, BsuiteEnv if suite(args.env_id) == "bsuite" else GymEnv
         self.each: list[Any] = [kind(env_id, args, stream) for env_id in ids]
         first = [env.reset(sticky) for env in self.each]
         largest = max(first, key=len)
@@ -1101,13 +1226,164 @@ class Envs:
             env.env.close()
 
     def state_dict(self) -> dict[str, Any]:
-        arrays = {name: torch.tensor(getattr(self, name)) for name in self.ARRAYS}
-        return arrays | dict(each=[env.state_dict() for env in self.each], completed=self.completed)
+        return saved_attributes(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name].numpy() for name in self.ARRAYS}, completed=state["completed"])
-        for env, saved in zip(self.each, state["each"], strict=True):
-            env.load_state_dict(saved)
+        if "each" in state:  # format 1
+            state = {name: value.numpy() if isinstance(value, Tensor) else value for name, value in state.items()}
+            state |= {f"each.{place}": saved for place, saved in enumerate(state["each"])}
+        state_of(self).load(state, Path())
+
+
+# ---- Shared text: observations ----
+RENDER = "render"
+
+
+def parts_of(space: gym.Space, path: tuple[Any, ...] = ()) -> dict[str, tuple[tuple[Any, ...], gym.Space]]:
+    """The parts of an observation by name, each with the keys that lead to it."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return {".".join(map(str, path)) or "observation": (path, space)}
+    inner = space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces)
+    return {name: part for key, each in inner for name, part in parts_of(each, (*path, key)).items()}
+
+
+def is_image(space: gym.Space) -> bool:
+    """Bytes, or floats from 0 to 1, in a grid of at least 8 x 8 with one, three or four channels, or none."""
+    if not isinstance(space, gym.spaces.Box) or len(space.shape) not in (2, 3):
+        return False
+    sides = space.shape if len(space.shape) == 2 else space.shape[:2] if space.shape[2] in (1, 3, 4) else ()
+    sides = sides or (space.shape[1:] if space.shape[0] in (1, 3, 4) else (0,))
+    full = 1 if space.dtype.kind == "f" else 255
+    return min(sides) >= 8 and bool((space.low == 0).all() and (space.high == full).all())
+
+
+def rgb_frame(image: Any, name: str) -> np.ndarray:
+    """Any image as uint8 RGB, [H, W, 3]."""
+    frame = np.atleast_3d(image)
+    frame = frame if frame.shape[-1] in (1, 3, 4) else np.moveaxis(frame, 0, -1)
+    if np.ndim(image) not in (2, 3) or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "uif":
+        raise UserError(f"{name} is not an image, but a {type(image).__name__} of shape {np.shape(image)}: make it one")
+    if frame.dtype != np.uint8:
+        frame = np.rint(frame * 255.0) if frame.dtype.kind == "f" else frame
+        if not 0 <= frame.min() <= frame.max() <= 255:
+            raise UserError(f"{name} runs from {np.min(image)} to {np.max(image)}: give bytes, or floats from 0 to 1")
+    if frame.shape[2] == 4 and frame[..., 3].min() != frame[..., 3].max():
+        raise UserError(f"{name} has a fourth channel that varies: give depth its own key, and stack no frames")
+    return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)), np.uint8)
+
+
+def rescaled(frame: np.ndarray, size: int) -> np.ndarray:
+    """From [H, W, 3] to [size, size, 3]."""
+    if frame.shape[:2] == (size, size):
+        return frame
+    image = torch.from_numpy(np.array(frame)).permute(2, 0, 1)[None]
+    return F.interpolate(image, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def chosen_sources(space: gym.Space, keys: str, pixels: bool) -> list[str]:
+    """The names of what the agent sees: parts of the observation, and perhaps the rendered frame."""
+    parts = {name: part for name, (_, part) in parts_of(space).items() if part.shape is not None}  # not text
+    images = [name for name in parts if is_image(parts[name])]
+    if keys == "rgb-or-render":  # what runs saw before there was a choice
+        return [*parts] if not pixels or (space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)) else [RENDER]
+    chosen, offered = [], [*parts, RENDER] if pixels else [*parts]
+    for key in keys.replace(",", " ").split():
+        if not (found := [name for name in offered if f"{name}.".startswith(f"{key}.")]):
+            raise UserError(f"nothing called {key!r} can be observed: give --obs-keys some of {', '.join(offered)}")
+        chosen += found
+    for name, part in parts.items() if pixels and not chosen else ():
+        if name not in images and part.dtype not in (bool, np.int8) and sum(n >= 16 for n in part.shape or ()) >= 2:
+            fix = "declare bytes, or floats from 0 to 1, with 1, 3 or 4 channels; or name what to see with --obs-keys"
+            raise UserError(f"{name}, of shape {part.shape}, may or may not be an image: {fix}")
+    chosen = chosen or ([*parts] if images or not pixels else [RENDER])
+    if not chosen or (pixels and not {*images, RENDER} & {*chosen}):
+        raise UserError(f"there is no {'image' if pixels else 'number'} to see: change --obs-keys or --encoder-type")
+    return [*dict.fromkeys(chosen)]
+
+
+class Senses(gym.ObservationWrapper):
+    """Observes one array: from state (a size of 0) a float32 vector, and from pixels a uint8 frame, [3, size, size].
+
+    Several cameras stand side by side in the frame. With numbers beside them, it is the bytes of both: see `split`.
+    """
+
+    def __init__(self, env: gym.Env, keys: str, size: int) -> None:
+        super().__init__(env)
+        self.size, self.parts = size, parts_of(env.observation_space)
+        names = chosen_sources(env.observation_space, keys, pixels=size > 0)
+        numbers = [name for name in names if name in self.parts and not is_image(self.parts[name][1])]
+        self.vectors = names if not size else numbers if len(names) > 1 else []
+        self.images = [name for name in names if name not in self.vectors]
+        length = sum(gym.spaces.flatdim(self.parts[name][1]) for name in self.vectors)
+        pixels = gym.spaces.Box(0, 255, (3 * size * size + 4 * length,) if length else (3, size, size), np.uint8)
+        self.observation_space = pixels if size else gym.spaces.Box(-np.inf, np.inf, (length,))
+
+    def observation(self, observation: Any) -> np.ndarray:
+        flat: Any = [gym.spaces.flatten(self.parts[name][1], self.read(name, observation)) for name in self.vectors]
+        vector = np.concatenate([*flat, ()], dtype=np.float32)
+        if not self.size:
+            return vector
+        frames = [rescaled(rgb_frame(self.read(name, observation), name), self.size) for name in self.images]
+        frame = rescaled(np.hstack(frames), self.size).transpose(2, 0, 1)
+        return np.concatenate([frame.ravel(), vector.view(np.uint8)]) if self.vectors else frame.copy()
+
+    def read(self, name: str, observation: Any) -> Any:
+        if name not in self.parts:
+            return self.env.render()
+        path, space = self.parts[name]
+        try:
+            value = np.asarray(reduce(getitem, path, observation))
+        except (LookupError, TypeError, ValueError):
+            raise UserError(f"the observation has no array {name}: make it match its observation_space") from None
+        if name in self.vectors and value.size != math.prod(space.shape or ()):
+            raise UserError(f"{name} has the shape {value.shape}, but its space says {space.shape}: make them agree")
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            step = getattr(layer_of(self, Checked), "episode_steps", "?")
+            raise UserError(
+                f"the observation ({name}) is not finite at step {step} of an episode: mend the environment"
+            )
+        return value
+
+    def render(self) -> Any:
+        """For videos, so not through the agent's small camera."""
+        return rgb_frame((layer_of(self, Checked) or self.env).render(), RENDER)
+
+
+def split(obs: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
+    """What `Senses` packed, [B, K, bytes], as frames, [B, K, 3, size, size], and vectors, [B, K, D]. Else as it is."""
+    if not size or obs.ndim != 3:
+        return obs, None
+    frames, vectors = obs.tensor_split([3 * size * size], dim=2)
+    return frames.unflatten(2, (3, size, size)), vectors.clone(memory_format=torch.contiguous_format).view(
+        torch.float32
+    )
+
+
+# ---- End of shared text ----
+
+
+class Grid(Senses):
+    """Observes a board, or Atari's screen, cell for cell and with its own values: [C, H, W]."""
+
+    def __init__(self, env: gym.Env, key: str, args: Args, pixel_range: int = 0) -> None:
+        super().__init__(env, key, 0)
+        space: Any = self.parts[key][1]
+        (first, middle, last), is_old = space.shape, args.obs_keys == OLD_KEYS
+        channels_first = not is_old and (first < min(middle, last) or first != middle == last)
+        self.axes = (0, 1, 2) if channels_first else (2, 0, 1)
+        in_bytes = space.dtype == np.uint8 and (is_old or np.max(getattr(space, "high", 0)) == 255)
+        self.pixel_range = pixel_range or (255 if in_bytes else 1)
+        dtype: Any = np.float32 if space.dtype.itemsize > 1 else np.int8 if space.dtype == np.int8 else np.uint8
+        dtype = np.uint8 if is_old and dtype == np.int8 else dtype
+        self.observation_space = gym.Space([space.shape[axis] for axis in self.axes], dtype)
+        self.fix = "play the script's user_env(policy.args)" if suite(args.env_id) == "atari" else "make them agree"
+
+    def observation(self, observation: Any) -> np.ndarray:
+        (name,) = self.vectors
+        path, space = self.parts[name]
+        if not path and np.shape(observation) != space.shape:
+            raise UserError(f"{name} has the shape {np.shape(observation)}, and not {space.shape}: {self.fix}")
+        return self.read(name, observation).transpose(self.axes).astype(self.observation_space.dtype)
 
 
 # ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
@@ -1130,7 +1406,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 import typing
 import weakref
 import zipfile
@@ -1313,10 +1588,10 @@ def set_up_torch(args: Args) -> torch.device:
     return device
 
 
-def seed_generators(seed: int) -> None:
+def seed_generators(seed: int, cpu_only: bool = False) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
-    torch.manual_seed(seed)
+    (torch.default_generator if cpu_only else torch).manual_seed(seed)
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
@@ -1336,7 +1611,7 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
 def own_random_numbers(args: Args) -> typing.Iterator[None]:
     """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
     PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
-    seed_generators(args.seed + 1)
+    seed_generators(args.seed + 1, cpu_only=chosen_device(args).type == "cpu")
     try:
         yield
     finally:
@@ -1346,7 +1621,7 @@ def own_random_numbers(args: Args) -> typing.Iterator[None]:
 # -- What a checkpoint holds
 
 PLAIN = (bool, int, float, str, bytes, type(None))
-MODULE_INTERNALS = set(vars(nn.Module()))
+MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
 
 
 def leaves(value: Any) -> list[Any]:
@@ -1377,13 +1652,22 @@ def packed(value: Any) -> Any:
     return value
 
 
+def is_same(first: Any, second: Any) -> bool:
+    with suppress(AssertionError, TypeError, ValueError):
+        torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
+        return True
+    return False
+
+
 def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
-    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    """Unpacks data, into the current objects where it can: an optimiser or a closure may hold those too."""
     again = partial(restored, device=device, filled=filled)
-    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    if id(current) in filled:  # two names began as one object, and may have parted since
+        value = again(saved, None)
+        return current if is_data(current) and is_same(current, value) else value
     match saved, current:
         case ("<numpy>", content), _:
-            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+            return again(np.load(io.BytesIO(content), allow_pickle=False)[()], current)
         case ("<set>", items), _:
             return set(again(items, None))
         case ("<deque>", items, length), _:
@@ -1395,6 +1679,11 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             if not current.equal(saved.to(current.device)):
                 current.detach().copy_(saved)
             return current
+        case np.ndarray(), np.ndarray() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not is_same(current, saved):  # it may be read-only
+                current[...] = saved
+            return current
         case Tensor(), Tensor():
             return saved.to(current.device)
         case dict(), _:
@@ -1404,8 +1693,12 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             refill.update(entries)
             filled.add(id(refill))
             return refill
+        case list(), list():
+            current[:] = map(again, saved, [*current, *[None] * len(saved)])
+            filled.add(id(current))
+            return current
         case list() | tuple(), _:
-            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            old = [*(current if isinstance(current, tuple) else ()), *[None] * len(saved)]
             return getattr(current, "_make", type(saved))(map(again, saved, old))
     return current if type(current) is type(saved) in PLAIN and current == saved else saved
 
@@ -1429,8 +1722,8 @@ class State:
         )
         left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
         if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
-            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
-            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            is_layer = re.fullmatch(r"torch\..*(?<!container)", type(owner).__module__)  # whose sizes are no state
+            left_out |= set(holder) - {"training", "p"} if is_layer else MODULE_INTERNALS
             for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
                 self.seen.add(id(child))
                 self.look_into(child, f"{prefix}{name}.")
@@ -1463,6 +1756,7 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 state[path] = part.state_dict()
+                state[f"{path} learns"] = [weight.requires_grad for weight in part.parameters()]
             elif isinstance(part, np.random.Generator):
                 state[path] = packed(part.bit_generator.state)
             else:
@@ -1491,6 +1785,8 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 load_every_weight(part, state[path])
+                for weight, learns in zip(part.parameters(), state.get(f"{path} learns", ()), strict=False):
+                    weight.requires_grad_(learns)
             elif isinstance(part, np.random.Generator):
                 part.bit_generator.state = unpack(state[path], None)
             else:
@@ -1666,7 +1962,7 @@ class Run:
         self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
-        args, step = self.args, self.learner.step
+        args, step, self.settings = self.args, self.learner.step, dataclasses.asdict(self.args)
         write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
         if (log := self.dir / "metrics.jsonl").exists():  # keep the whole lines from before the checkpoint
             kept = log.read_bytes().replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf")[: self.log_bytes]
@@ -1741,6 +2037,8 @@ class Run:
         stop_signal = self.stop_signal
         if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
             require_finite(**self.learner.agent.state_dict())
+            for name in (name for name, value in vars(self.args).items() if value != self.settings.get(name)):
+                raise UserError(f"args.{name} has changed, and would not be resumed: keep a schedule on the agent")
             os.fsync(self.log_file.fileno())
             self.writer.flush()
             log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
@@ -1752,6 +2050,329 @@ class Run:
         if stop_signal:
             tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
+
+
+# ---- End of shared text ----
+# ---- Shared text: opening an environment ----
+import traceback
+
+REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
+OLD_API = "the environment has the old Gym API: port it, or wrap it in shimmy's GymV21CompatibilityV0"
+NOT_EXACT = "note: the environment did not repeat its episode from its seed, so this resume is not exact: starting anew"
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for ids outside dm_control's."""
+    namespace, _, name = env_id.rpartition(":")[2].partition("/")
+    return name.split("-")[0] if namespace == "dm_control" else ""
+
+
+def uses_mujoco(env_id: str) -> bool:
+    return bool(dm_domain(env_id)) or (env_id in gym.registry and "mujoco" in str(gym.spec(env_id).entry_point))
+
+
+def episode_seed(*seed: int) -> int:
+    """From the run's seed, the stream (0 for training, 1 for evaluation) and the episode's number."""
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])
+
+
+class Checked(gym.Wrapper):
+    """Gives episodes a limit, rewards as finite floats, and `succeeded` in the info if success is reported."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.adds_limit = not (env.spec and env.spec.max_episode_steps) and not hasattr(env.unwrapped, "ale")
+        super().__init__(gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT) if self.adds_limit else env)
+        self.episode_steps, self.success = 0, dict[str, bool]()
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self.episode_steps, self.success = 0, {}
+        match self.call(self.env.reset, **options):
+            case tuple((obs, dict() as info)):
+                return obs, info
+        raise UserError(f"reset does not return an observation and a dict, so {OLD_API}")
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.episode_steps += 1
+        if len(result := self.call(self.env.step, action)) != 5:
+            raise UserError(OLD_API)
+        obs, reward, terminated, truncated, info = result
+        if reward is None or np.size(reward) != 1 or not math.isfinite(reward := float(np.asarray(reward).item())):
+            raise UserError(
+                f"the reward is {reward} at step {self.episode_steps} of an episode: give one finite number"
+            )
+        for key in info.keys() & {"success", "is_success"}:
+            self.success = dict(succeeded=bool(np.any(info[key])) or self.success.get("succeeded", False))
+        return obs, reward, bool(terminated), bool(truncated), info | self.success
+
+    def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
+        try:
+            return method(*values, **options)
+        except OSError as error:  # which would pass for a fault of the run directory, and lose its traceback
+            raise RuntimeError("the environment failed") from error
+        except (TypeError, ValueError) as error:  # Gymnasium's own wrappers meet the old API first
+            if raised_by_libraries(error) and re.search("expected 5, got 4|argument '(seed|options)'", str(error)):
+                raise UserError(f"{error}, so {OLD_API}") from None
+            raise
+
+
+class SmallCamera(gym.Wrapper):
+    """Renders dm_control with one camera, since `physics.render` takes longer to build its own than to draw."""
+
+    def __init__(self, env: gym.Env, size: int, camera_id: int | str, cheap: bool) -> None:
+        super().__init__(env)
+        self.size, self.camera_id, self.camera = size, camera_id, None
+        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if cheap else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
+        if cheap:
+            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        result = self.env.reset(**options)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
+        return result
+
+    def render(self) -> Any:
+        assert self.camera is not None
+        return self.camera.render(render_flag_overrides=self.render_flags).copy()
+
+
+def raised_by_libraries(error: BaseException | None) -> bool:
+    """Whether none of a user's own code lies on the way to this error."""
+    libraries = {__name__, "common", "importlib", "gymnasium", "shimmy", "dm_control", "ale_py", "minigrid", "minatar"}
+    frames = traceback.walk_tb(error.__traceback__) if error else ()
+    is_ours = all(frame.f_globals.get("__name__", "").split(".")[0] in libraries for frame, _ in frames)
+    return is_ours and (error is None or raised_by_libraries(error.__cause__))
+
+
+def open_env(args: Args, camera_size: int, cheap: bool) -> gym.Env:
+    """The environment as it was written, checked and with a time limit. A `camera_size` of 0 means from state."""
+    try:
+        env = registered_env(args)
+        sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
+        sees_render = bool(sources - parts_of(env.observation_space).keys())
+        if (renders := sees_render or args.capture_video) and env.render_mode != "rgb_array":
+            env.close()
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
+            env = registered_env(args, render_mode="rgb_array")
+        env = Checked(env)
+        env = with_camera(env, dm_domain(args.env_id), camera_size * sees_render, cheap) if renders else env
+        env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
+        if renders:
+            rgb_frame(env.render(), RENDER)
+        env.step(idle_action(env.action_space))
+    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        if isinstance(error, gym.error.Error) or raised_by_libraries(error):
+            raise UserError(f"cannot make {args.env_id}: {error}") from error
+        raise
+    return env
+
+
+def idle_action(space: gym.Space) -> Any:
+    if isinstance(space, gym.spaces.Box):
+        return np.zeros_like(space.low).clip(space.low, space.high)
+    return copy.copy(space.start) if hasattr(space, "start") else space.sample()
+
+
+def registered_env(args: Args, **options: Any) -> gym.Env:
+    """`gym.make`, once the id's package is imported. MuJoCo takes its renderer on import, so that is chosen first."""
+    try:
+        options = json.loads(args.env_kwargs) | options
+    except (ValueError, TypeError):
+        raise UserError(f"""--env-kwargs takes JSON, as in '{{"size": 5}}', and not {args.env_kwargs}""") from None
+    (module, _, name), domain = args.env_id.rpartition(":"), dm_domain(args.env_id)
+    is_gymnasiums = name in gym.registry and str(gym.spec(name).entry_point).startswith("gymnasium.envs.")
+    renderer = choose_renderer(required=False) if uses_mujoco(name) or not is_gymnasiums else None
+    if module and "" not in sys.path:
+        sys.path.append("")  # the current folder, which Python searches only under `python -m`
+    if module := module or next((package for word, package in REGISTRARS.items() if word in name), ""):
+        if not importlib.util.find_spec(module.split(".")[0]):
+            raise UserError(f"{args.env_id} needs the module {module}: install it, or run from its folder")
+        importlib.import_module(module)
+    if domain:
+        if name not in gym.registry:
+            tasks = [env_id for env_id in gym.registry if dm_domain(env_id) == domain]
+            raise UserError(f"unknown task {name}: try {', '.join(tasks or get_close_matches(name, gym.registry))}")
+        if renderer is None:  # or its escape task opens a GL context at every reset
+            importlib.import_module("dm_control.suite.quadruped").Physics.contexts = None
+        options = (dict(random=args.seed) if domain == "lqr" else {}) | options  # it draws its model when it is built
+        for key in [key for key in options if not key.endswith(("_kwargs", "render_mode", "visualize_reward"))]:
+            options.setdefault("render_kwargs" if key == "camera_id" else "task_kwargs", {})[key] = options.pop(key)
+    return gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
+
+
+def with_camera(env: gym.Env, domain: str, size: int, cheap: bool) -> gym.Env:
+    """dm_control gets its usual camera, and a quick one for the agent, unless a user has changed what it renders."""
+    *wrappers, base = layers(env)
+    if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
+        choose_renderer(required=True)
+    is_plain = all(type(each).render in (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render) for each in wrappers)
+    if not (is_plain and type(base).render.__module__ == "shimmy.dm_control_compatibility"):
+        return env
+    if base.render_kwargs.keys() - {"camera_id"}:
+        return env
+    usual = 2 if domain == "quadruped" else min(0, base.physics.model.ncam - 1)  # its first looks on from far away
+    base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
+    return SmallCamera(env, size, base.render_kwargs["camera_id"], cheap) if size else env
+
+
+def layers(env: Any) -> list[Any]:
+    """Its wrappers from the outside in, and then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def layer_of(env: gym.Env, kind: type) -> Any:
+    return next((layer for layer in layers(env) if isinstance(layer, kind)), None)
+
+
+def announce_senses(env: gym.Env) -> None:
+    senses, checked = layer_of(env, Senses), layer_of(env, Checked)
+    for name in senses.images + senses.vectors:
+        space = " ".join(str(senses.parts[name][1]).split())[:80] if name in senses.parts else "the rendered frame"
+        print(
+            f"sees {name}: {space}, as " + (f"{senses.size} pixels, 0 to 255" if name in senses.images else "numbers")
+        )
+        if not senses.size and is_image(senses.parts[name][1]):
+            print(f"note: {name} looks like an image: to see it as one, use --encoder-type pixel")
+    if unseen := [name for name in senses.parts if name not in senses.images + senses.vectors]:
+        print(f"does not see {', '.join(unseen)}")
+    if checked.adds_limit and getattr(env.unwrapped, "_step_limit", math.inf) > FALLBACK_TIME_LIMIT:  # dm_control's own
+        print(f"episodes are cut at {FALLBACK_TIME_LIMIT:,} steps, as the id has no limit: see --max-episode-steps")
+
+
+def summarise(returns: list[float], successes: list[bool | None]) -> dict[str, float]:
+    summaries: dict[str, Any] = {"": np.mean, "_std": np.std, "_max": np.max}
+    score = {f"eval/episodic_return{suffix}": float(summary(returns)) for suffix, summary in summaries.items()}
+    return score | ({"eval/success_rate": successes.count(True) / len(successes)} if {*successes} - {None} else {})
+
+
+# ---- End of shared text ----
+# ---- Shared text: trained policies ----
+
+
+def described(space: Any) -> Any:
+    """A space as JSON: its class and its constructor's arguments. None for a kind that no agent observes."""
+    match space:
+        case gym.spaces.Dict():
+            return ["Dict", [[key, described(part)] for key, part in space.spaces.items()]]
+        case gym.spaces.Tuple():
+            return ["Tuple", [described(part) for part in space.spaces]]
+        case gym.spaces.Box():
+            low, high = (
+                side.tolist() if len(np.unique(side)) != 1 else side.flat[0].item() for side in (space.low, space.high)
+            )
+            return ["Box", low, high, list(space.shape), space.dtype.name]
+        case gym.spaces.Discrete():
+            return ["Discrete", int(space.n), int(space.start)]
+        case gym.spaces.MultiDiscrete():
+            return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
+        case gym.spaces.MultiBinary():
+            return ["MultiBinary", list(space.shape)]
+    return None
+
+
+def rebuilt(description: Any) -> gym.Space:
+    match description:
+        case ["Dict", parts]:
+            return gym.spaces.Dict([(key, rebuilt(part)) for key, part in parts])
+        case ["Tuple", parts]:
+            return gym.spaces.Tuple(map(rebuilt, parts))
+        case ["Box", low, high, shape, dtype]:
+            return gym.spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
+        case ["Discrete" | "MultiDiscrete" as kind, count, start]:
+            return getattr(gym.spaces, kind)(count, start=start)
+        case ["MultiBinary", shape]:
+            return gym.spaces.MultiBinary(shape)
+    return gym.spaces.Text(1)
+
+
+def spaces_of(env: gym.Env, run_dir: Path) -> bytes:
+    """The content of spaces.json. Those of the run, if it has recorded any, must be the same."""
+    own = layer_of(env, Checked)
+    spaces = dict(observation=described(own.observation_space), action=described(own.action_space))
+    recorded = json.loads(path.read_bytes()) if (path := run_dir / "spaces.json").exists() else spaces
+    for name in (name for name in spaces if spaces[name] != recorded[name]):
+        raise UserError(f"the environment has another {name} space than {path}: match it, or start a new run")
+    return json.dumps(spaces).encode()
+
+
+def record_environment(env: gym.Env, run: Run, obs: Tensor) -> None:
+    """What a trained policy needs to know of it, and a picture of the agent's first observation."""
+    if not run.learner.finished:
+        write_atomically(run.dir / "spaces.json", spaces_of(env, run.dir))
+        if (size := layer_of(env, Senses).size) and not (run.dir / "observation.png").exists():
+            write_picture(run.dir / "observation.png", split(obs[None, None], size)[0][0, 0].permute(1, 2, 0).numpy())
+
+
+class StandIn(gym.Env):
+    """Has the spaces of a run's environment, and renders the frame that a policy was handed."""
+
+    def __init__(self, spaces: dict[str, Any]) -> None:
+        self.observation_space, self.action_space = rebuilt(spaces["observation"]), rebuilt(spaces["action"])
+        self.frame: Any = None
+
+    def render(self) -> Any:
+        if np.ndim(self.frame) < 2:
+            raise UserError("this run saw rendered frames: call policy(env.render()), or policy(obs, env.render())")
+        return self.frame
+
+
+def trained_env(run_dir: Path, args: Args) -> gym.Env:
+    """The run's wrappers, around a stand-in. Only a run from before spaces.json needs its environment."""
+    if (path := run_dir / "spaces.json").exists():
+        spaces = path.read_bytes()
+    else:
+        with user_env(args) as env:
+            spaces = spaces_of(env, run_dir)
+    return wrapped(StandIn(json.loads(spaces)), args)
+
+
+class Policy:
+    """Plays a user's own environment: call `reset` when an episode starts, and the policy once for each step.
+
+    `network` is the torch module that decides, and `inputs` its latest arguments: all that exporting needs.
+    """
+
+    def __init__(self, network: nn.Module, env: gym.Env, args: Args, stack: int) -> None:
+        self.network: Any = network.eval().requires_grad_(False)
+        self.layers, self.args, self.stack = layers(env), args, stack
+        self.frame_size = layer_of(env, Senses).size
+        self.reset()
+        self.decide(torch.tensor(np.zeros(env.observation_space.shape or (), env.observation_space.dtype)))
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """The seed matters only to a policy that draws random numbers."""
+        self.steps, self.frames = 0, list[Tensor]()
+        self.action: Any = None
+
+    def __call__(self, observation: Any, frame: Any = None) -> Any:
+        if self.steps % self.args.action_repeat == 0:
+            self.layers[-1].frame = observation if frame is None else frame
+            for layer in reversed(self.layers):
+                observation = (
+                    layer.observation(observation) if isinstance(layer, gym.ObservationWrapper) else observation
+                )
+            self.action = self.decide(torch.tensor(observation))
+            for layer in self.layers:
+                self.action = layer.action(self.action) if isinstance(layer, gym.ActionWrapper) else self.action
+        self.steps += 1
+        return copy.copy(self.action)
+
+    def decide(self, obs: Tensor) -> np.ndarray:
+        self.frames = [*self.frames[1:], obs] if self.frames else [obs] * self.stack
+        with torch.no_grad():
+            return self.infer(
+                *(part for part in split(torch.stack(self.frames)[None], self.frame_size) if part is not None)
+            )
+
+    def infer(self, *inputs: Tensor) -> np.ndarray:
+        """From a stack of observations, [1, K, ...], and any vectors beside the frames, to one action."""
+        self.inputs = inputs
+        return np.asarray(self.network(*inputs))[0]
 
 
 # ---- End of shared text ----
@@ -1811,6 +2432,7 @@ def without_effect(args: Args) -> set[str]:
         ("lipschitz_k", "leave_smaller"): only_tracked and args.divide_by_norm == "nothing",
         ("priority_exponent", "priority_beta_steps"): args.priority == "uniform",
         ("ensemble_policy",): args.ensemble_size == 1,
+        ("image_size",): args.encoder_type == "state" or suite(args.env_id) in ("bsuite", "atari"),
     }
     return {name for names, idle in conditions.items() if idle for name in names}
 
@@ -1833,6 +2455,12 @@ def checked(args: Args) -> Args:
             any(sticky_schedule(args).values()) and on_bsuite
         ),
         "bsuite draws no frames: drop --capture-video": on_bsuite and args.capture_video,
+        "bsuite's tasks are fixed: drop --env-kwargs, --max-episode-steps, --obs-keys and --encoder-type": on_bsuite
+        and (
+            (args.env_kwargs, args.max_episode_steps) != ("{}", 0)
+            or args.obs_keys not in ("", OLD_KEYS)
+            or args.encoder_type == "pixel"
+        ),
     }
     if found := [message for message, applies in problems.items() if applies]:
         raise UserError(found[0])
@@ -1981,7 +2609,8 @@ def score_bsuite(args: Args, run_dir: Path, experiments: list[str]) -> dict[str,
 def describe(step: int, score: dict[str, float]) -> str:
     returns = f"return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
     if not (names := [tag.removeprefix("score/") for tag in score if tag.startswith("score/")]):
-        return f"step {step}: {returns}"
+        success = f", success {score['eval/success_rate']:.0%}" if "eval/success_rate" in score else ""
+        return f"step {step}: {returns}{success}"
     total = f"bsuite score {score['bsuite/score']:.3f}{' (partial)' if score['bsuite/partial'] else ''}"
     ids = "1 id" if score["bsuite/ids"] == 1 else f"{score['bsuite/ids']:.0f} ids"
     if len(names) == 1:
@@ -2013,6 +2642,17 @@ class Contents:
 
     def __init__(self, stack: Stack) -> None:
         self.__dict__ = vars(stack)
+
+
+def state_of(owner: Any) -> State:
+    """The attributes of an object whose own `state_dict` would keep `State` from looking into it."""
+    contents = type("Attributes", (), dict(NOT_SAVED=owner.NOT_SAVED, finished=True))()
+    contents.__dict__ = vars(owner)
+    return State(contents)
+
+
+def saved_attributes(owner: Any) -> dict[str, Any]:
+    return state_of(owner).save(Path()) | {"<generators>": {}}  # the global ones are the learner's to save
 
 
 def rows_of_one_agent(env_id: str, args: Args, device: torch.device) -> dict[str, int]:
@@ -2064,26 +2704,126 @@ def announce(learner: Learner) -> None:
     shared = [name for name, weight in stack.live.online.named_parameters() if weight.shape[:1] != (networks,)]
     if shared and args.ensemble_size > 1:
         print(f"note: the ensemble's members share {shared[0]}. Dense and Conv have weights for each")
+    if suite(args.env_id) == "atari":
+        print("sees the screen: 84 x 84 and grey, 0 to 255")
+    elif suite(args.env_id) != "bsuite":
+        announce_senses(task := stack.envs.each[0].env)
+        if layer_of(task, Grid):
+            print("as a grid with channels, rows and columns of", task.observation_space.shape)
     if args.capture_video:  # a missing renderer should not show only at the first evaluation
         make_env(args, render=True).close()
     if args.learning_starts >= args.total_timesteps:
         print("note: the budget ends before --learning-starts, so nothing will be learned")
 
 
+def is_single(env_id: str) -> bool:
+    return suite(env_id) != "bsuite" or len(requested_ids(env_id)) == 1
+
+
+def spaces_of_task(task: Any, run_dir: Path) -> bytes:
+    """`spaces_of`, also for a bsuite id."""
+    if isinstance(task, GymEnv):
+        return spaces_of(task.env, run_dir)
+    observation, action = gym.spaces.Box(-np.inf, np.inf, task.grid), gym.spaces.Discrete(task.num_actions)
+    return spaces_of(Checked(StandIn(dict(observation=described(observation), action=described(action)))), run_dir)
+
+
+def has_pictures(task: Any) -> bool:
+    return task.pixel_range == 255 and task.grid[0] in (1, 3)
+
+
+def record_task(stack: Stack, run: Run) -> None:
+    """What a trained policy needs to know of it, and a picture of the agent's first observation."""
+    if run.learner.finished or not is_single(stack.args.env_id):
+        return
+    task, picture = stack.envs.each[0], run.dir / "observation.png"
+    write_atomically(run.dir / "spaces.json", spaces_of_task(task, run.dir))
+    if has_pictures(task) and not picture.exists():
+        image = stack.live.online.unpack(torch.tensor(stack.envs.frames[None]))[0][0, 0, -1]
+        write_picture(picture, image.expand(3, -1, -1).permute(1, 2, 0).numpy())
+
+
+def show_observations(stack: Stack, run: Run) -> None:
+    live = stack.live
+    with own_random_numbers(stack.args):
+        draws = torch.rand(1, 8, 3, device=live.device)
+    obs = stack.replay.sample_each(torch.tensor([0], device=live.device), draws[..., 0]).obs
+    images = live.online.unpack(live.augmented(obs, draws[..., 1:]))[0][0, :, -1]
+    run.show("agent/augmented_observations", images.expand(-1, 3, -1, -1))
+
+
 def evaluate_saved(args: Args) -> dict[str, float]:
     device, run_dir, plan = set_up_torch(args), Path(args.run_dir or ""), plan_stacks(args)
-    check_settings(args, free={"seed", "num_eval_episodes"})
+    # The agents of a stack, and the files of a sweep, belong to their ids.
+    single = is_single(args.env_id) and is_single(stored_settings(args.run_dir).get("env_id", args.env_id))
+    task_settings = {"env_id", "env_kwargs", "max_episode_steps"} if single else set()
+    check_settings(args, free={"seed", "num_eval_episodes"} | task_settings)
     note_changed_script(run_dir)
     for name, ids in plan.items():
         source = run_dir / "weights" / f"{name}.pt" if len(plan) > 1 else run_dir
         if not source.exists():
             raise UserError(f"{name} has not been trained yet: resume with --run-dir {run_dir}")
         with closing(Envs(ids, args, EVAL_STREAM, 0.0)) as envs:
+            spaces_of_task(envs.each[0], run_dir)
             agent, (state, path) = make_agent(ids, envs, args, device), load_saved(source, args.snapshot)
         load_every_weight(agent, state["agent"])
         score = evaluate(agent, ids, state["step"], run_dir / "videos" / f"eval-{state['step']}.mp4")
+        append_evaluation(args, path, state["step"], score)
         print(f"{describe(state['step'], score)}, from {path}")
     return score
+
+
+class Greedy(nn.Module):
+    """The part of one agent that decides, for exporting."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.agent = agent
+
+    def forward(self, frames: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Stacks, [1, K, ...], to the number of the best action, [1], and each action's expected return, [1, A]."""
+        agent = self.agent
+        x = agent.online.prepare(frames[None], None if vectors is None else vectors[None])
+        values = agent.values(agent.outputs(agent.online, x, []))[:, :, 0]  # [1, M, A]
+        return vote(values), values.mean(1) * agent.unit
+
+
+class GreedyPolicy(Policy):
+    """Takes a random action with the chance `args.eval_epsilon`, as evaluation does."""
+
+    def __init__(self, agent: Agent, env: gym.Env, env_id: str) -> None:
+        self.num_actions, self.first_seed = agent.online.num_actions, seed_of(agent.args, env_id, EVAL_STREAM)
+        self.rng = np.random.default_rng(self.first_seed)
+        super().__init__(Greedy(agent), env, agent.args, agent.args.frame_stack)
+        self.rng = np.random.default_rng(self.first_seed)  # its trial decision has drawn from the first
+
+    def reset(self, seed: int | None = None) -> None:
+        """An evaluation has one generator for all its episodes, so only the first one's seed restarts it."""
+        super().reset(seed)
+        if seed == evaluation_seed(self.args, 0):
+            self.rng = np.random.default_rng(self.first_seed)
+
+    def infer(self, *inputs: Tensor) -> np.ndarray:
+        self.inputs, best = inputs, self.network(*inputs)[0].item()
+        return np.asarray(self.rng.integers(self.num_actions) if self.rng.random() < self.args.eval_epsilon else best)
+
+
+def load_policy(source: str | Path) -> Policy:
+    """The policy of a run directory, or of a file of weights in one. docs/your-environment.md shows its use."""
+    run_dir, args, weights = trained_run(source)
+    if not is_single(args.env_id):
+        raise UserError(f"{run_dir} has an agent for each id of {args.env_id}: for a policy, train one id alone")
+    with own_random_numbers(args):
+        if suite(args.env_id) == "bsuite":
+            env_id, path = requested_ids(args.env_id)[0], run_dir / "spaces.json"
+            spaces = path.read_bytes() if path.exists() else spaces_of_task(BsuiteEnv(env_id, args, 0), run_dir)
+            env: Any = wrapped(StandIn(json.loads(spaces)), args)
+        else:
+            env_id, env = args.env_id, trained_env(run_dir, args)
+        envs: Any = SimpleNamespace(each=[GymEnv(env_id, args, EVAL_STREAM, env)])  # a network needs only its sizes
+        agent = make_agent([env_id], envs, args, torch.device("cpu"))
+    load_every_weight(agent, weights)
+    return GreedyPolicy(agent, env, env_id)
 
 
 def upgraded(state: dict[str, Any], learner: Learner) -> dict[str, Any]:

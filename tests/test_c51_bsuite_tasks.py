@@ -290,7 +290,7 @@ def test_image_games_train_and_resume_exactly(monkeypatch, flags, frames):
     interrupt(monkeypatch, flags, 120)
     debug(flags)
     assert_same_run("run", "unbroken")
-    assert checkpoint("run")["current.envs"]["frames"].shape[1:] == frames
+    assert c51_bsuite.load_policy("run").inputs[0].shape[1:] == frames
     assert any(Path("run").glob("videos/*.mp4")) == ("video" in flags)
 
 
