@@ -1,8 +1,10 @@
 import copy
+import json
 import math
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import probes
 import pytest
@@ -21,6 +23,7 @@ from dreamer import Agent, Episode, Shapes, UserError, make_args, make_env, pars
 CONV = "--encoder-type pixel --image-net conv --frame-stack 2 --random-shift 2"
 EVERY_KIND = [("", False), (CONV, False), ("--encoder-type pixel --latent-type gaussian --no-replay-context", True)]
 SHORT = "--learning-starts 20 --total-timesteps 80"  # for environments with no action repeat
+PUCK = f"--env-id user_envs:Puck-v0 {SHORT} --env-kwargs"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -82,7 +85,7 @@ def test_the_fast_preset_updates_every_12_environment_steps_on_any_task(flags):
         (f"{CONV} --image-size 20", "multiple of 16"),
         ("--domain-name walker --task-name fly", "walker-stand"),
         ("--env-id none", "--data-dir"),
-        ("--env-id a:b:c", "cannot make"),
+        ("--env-id a:b:c", "needs the module a:b"),
         ("--sensors smell", "no sensor 'smell'"),
         ("--data-dir nowhere", "nowhere is not a folder"),
         ("--freeze actor", "--init-from"),
@@ -118,6 +121,60 @@ def test_other_spaces_train_every_part_and_make_three_videos(flags):
     for name in ("best", "worst", "open-loop"):
         with VideoFileClip(f"run/videos/{step}-{name}.mp4") as clip:
             assert clip.get_frame(0).std() > 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "images", "vectors"),
+    [
+        (PUCK + ' {"sees":"camera","form":"floats"}', ["observation"], []),
+        (PUCK + ' {"sees":"robot"} --sensors arm.joints', ["head", "wrist"], ["arm.joints"]),
+        (PUCK + ' {"sees":"robot"} --obs-keys arm.joints', [], ["arm.joints"]),
+        (PUCK + ' {"sees":"camera"} --encoder-type state', [], ["observation"]),
+        ("--env-id MiniGrid-Empty-Random-6x6-v0", [], ["direction", "image"]),
+        ("--env-id ale_py:ALE/Pong-v5", ["observation"], []),
+        ("--domain-name walker", [], ["orientations", "height", "velocity"]),
+        ("--encoder-type pixel --sensors velocity,position", ["render"], ["velocity", "position"]),
+    ],
+)
+def test_what_is_seen_follows_from_the_observation_and_the_flags(flags, images, vectors):
+    with make_env(settings(flags)) as env:
+        assert (env.images, env.vectors) == (images, vectors)
+
+
+def test_a_run_from_before_obs_keys_still_ignores_its_sensors_beside_frames():
+    stored = vars(settings("--encoder-type pixel --sensors velocity"))
+    Path("args.json").write_text(json.dumps({name: stored[name] for name in stored if name != "obs_keys"}))
+    assert make_env(settings("--run-dir .")).vectors == make_env(settings("--init-from .")).vectors == []
+    assert make_env(settings("--init-from . --sensors velocity")).vectors == ["velocity"]
+
+
+def test_each_combination_of_actions_is_one_choice_unless_there_are_too_many():
+    env = dreamer.OneHotActions(probes.Dot(), gym.spaces.MultiDiscrete([[2, 3]], start=[[-1, 4]]))
+    assert [env.action(choice).tolist() for choice in np.eye(6)] == [[[a, b]] for a in (-1, 0) for b in (4, 5, 6)]
+    with pytest.raises(UserError, match="18,446,744,073,709,551,616 combinations"):
+        dreamer.OneHotActions(probes.Dot(), gym.spaces.MultiBinary(64))
+
+
+@pytest.mark.parametrize("image_net", ["mlp", "conv"])
+def test_frames_and_joints_both_train_the_encoder_and_the_decoder(image_net):
+    flags = f"--image-net {image_net} --frame-stack 2 --random-shift 2 --keep-every 8 --total-timesteps 40"
+    debug(PUCK + ' {"sees":"robot"} --capture-video ' + flags)
+    first, last = checkpoint("run", "snapshots/8.pt")["agent"], checkpoint("run")["agent"]
+    names = [name for name in first if name.startswith(("encoder", "decoder"))]
+    assert {name.split(".")[1] for name in names} == {"frame_net", "vector_net"}
+    assert [name for name in names if first[name].equal(last[name])] == []
+
+
+def test_a_gaussian_policy_with_no_simulator_keeps_dm_controls_order_of_sensors():
+    flags = '--domain-name walker --latent-type gaussian --env-kwargs {"time_limit":0.5} --total-timesteps 8'
+    score, policy = debug(flags), dreamer.load_policy("run")
+    env, seed, total = dreamer.user_env(policy.args), dreamer.evaluation_seed(policy.args, 0), 0
+    obs, done = env.reset(seed=seed)[0], False
+    policy.reset(seed)
+    while not done:
+        obs, reward, _, done, _ = env.step(policy(obs))
+        total += reward
+    assert total == pytest.approx(score["eval/episodic_return"], rel=1e-9)
 
 
 # ---- Networks ----
@@ -340,8 +397,37 @@ def test_saved_episodes_train_offline_with_no_step_in_the_environment(monkeypatc
     steps, step = [], probes.Cue.step
     monkeypatch.setattr(probes.Cue, "step", lambda env, action: steps.append(action) or step(env, action))
     assert debug(f"--data-dir online {SHORT}")
-    assert len(steps) == 3  # the one evaluation episode
+    assert len(steps) == 1 + 3  # the check of the environment, and the one evaluation episode
     assert checkpoint("run")["updates"] == checkpoint("online")["updates"] > 0
+
+
+def test_saved_episodes_bring_their_environments_arguments_and_keys(capsys):
+    own = '{"sees":"robot"} --obs-keys wrist --max-episode-steps 5 --action-repeat 3'
+    debug(f"{PUCK} {own} --total-timesteps 20 --save-episodes train", "online")
+    debug("--data-dir online --total-timesteps 3")
+    assert "data: 4 files, 8 agent steps" in capsys.readouterr().out
+    with pytest.raises(UserError, match="env_id"):
+        dreamer.load_policy("run")
+    args = dreamer.load_policy("run", env_id="user_envs:Puck-v0").args
+    assert (args.env_kwargs, args.obs_keys, args.max_episode_steps) == ('{"sees":"robot"}', "wrist", 5)
+    assert args.action_repeat == 3
+    assert settings("--data-dir online --env-id Cue-v0").env_kwargs == "{}"
+
+
+def test_episodes_of_frames_with_joints_are_not_saved():
+    with pytest.raises(UserError, match="drop --save-episodes"):
+        debug(PUCK + ' {"sees":"robot"} --save-episodes eval')
+    assert not Path("run").exists()
+
+
+def test_stored_sensors_go_beside_stored_frames_unless_the_run_that_saved_them_ignored_them():
+    rows, height = trajectory(12), torch.randn(12, 1)
+    save(Path("data/a.npz"), image=rows.obs.permute(0, 2, 3, 1), height=height, action=rows.action, reward=rows.reward)
+    write_episode(Path("old/a.npz"), rows, dict(sensors="height"))
+    commands = ("--preset debug --data-dir data --sensors height", "--preset debug --data-dir old")
+    both, old = (dreamer.load_data(settings(each), None, torch.device("cpu"))[1].columns["obs"] for each in commands)
+    torch.testing.assert_close(dreamer.split(both[None], 16), (rows.obs[None], height[None]), rtol=0, atol=0)
+    assert old.equal(rows.obs)
 
 
 def test_offline_replay_holds_what_the_online_replay_held():
@@ -463,7 +549,7 @@ def test_weights_that_do_not_fit_are_named(source):
 
 
 def test_an_evaluation_in_other_spaces_is_named(source):
-    with pytest.raises(UserError, match="does not fit at encoder"):
+    with pytest.raises(UserError, match="another observation space"):
         dreamer.evaluate_saved(settings(f"--run-dir {source} --eval-only --env-id Pendulum-v1"))
 
 
