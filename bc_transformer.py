@@ -1019,10 +1019,10 @@ def set_up_torch(args: Args) -> torch.device:
     return device
 
 
-def seed_generators(seed: int) -> None:
+def seed_generators(seed: int, cpu_only: bool = False) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
-    torch.manual_seed(seed)
+    (torch.default_generator if cpu_only else torch).manual_seed(seed)
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
@@ -1042,7 +1042,7 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
 def own_random_numbers(args: Args) -> typing.Iterator[None]:
     """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
     PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
-    seed_generators(args.seed + 1)
+    seed_generators(args.seed + 1, cpu_only=chosen_device(args).type == "cpu")
     try:
         yield
     finally:
@@ -1052,7 +1052,7 @@ def own_random_numbers(args: Args) -> typing.Iterator[None]:
 # -- What a checkpoint holds
 
 PLAIN = (bool, int, float, str, bytes, type(None))
-MODULE_INTERNALS = set(vars(nn.Module()))
+MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
 
 
 def leaves(value: Any) -> list[Any]:
@@ -1083,13 +1083,22 @@ def packed(value: Any) -> Any:
     return value
 
 
+def is_same(first: Any, second: Any) -> bool:
+    with suppress(AssertionError, TypeError, ValueError):
+        torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
+        return True
+    return False
+
+
 def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
-    """Unpacks data, into the current tensors and dicts where it can: an optimiser or a closure may hold those too."""
+    """Unpacks data, into the current objects where it can: an optimiser or a closure may hold those too."""
     again = partial(restored, device=device, filled=filled)
-    current = None if id(current) in filled else current  # two names that began as one object may have parted
+    if id(current) in filled:  # two names began as one object, and may have parted since
+        value = again(saved, None)
+        return current if is_data(current) and is_same(current, value) else value
     match saved, current:
         case ("<numpy>", content), _:
-            return np.load(io.BytesIO(content), allow_pickle=False)[()]
+            return again(np.load(io.BytesIO(content), allow_pickle=False)[()], current)
         case ("<set>", items), _:
             return set(again(items, None))
         case ("<deque>", items, length), _:
@@ -1101,6 +1110,11 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             if not current.equal(saved.to(current.device)):
                 current.detach().copy_(saved)
             return current
+        case np.ndarray(), np.ndarray() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
+            filled.add(id(current))
+            if not is_same(current, saved):  # it may be read-only
+                current[...] = saved
+            return current
         case Tensor(), Tensor():
             return saved.to(current.device)
         case dict(), _:
@@ -1110,8 +1124,12 @@ def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -
             refill.update(entries)
             filled.add(id(refill))
             return refill
+        case list(), list():
+            current[:] = map(again, saved, [*current, *[None] * len(saved)])
+            filled.add(id(current))
+            return current
         case list() | tuple(), _:
-            old = [*(current if isinstance(current, list | tuple) else ()), *[None] * len(saved)]
+            old = [*(current if isinstance(current, tuple) else ()), *[None] * len(saved)]
             return getattr(current, "_make", type(saved))(map(again, saved, old))
     return current if type(current) is type(saved) in PLAIN and current == saved else saved
 
@@ -1135,8 +1153,8 @@ class State:
         )
         left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
         if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
-            is_layer = type(owner).__module__.startswith("torch.") and not isinstance(owner, nn.Sequential)
-            left_out |= set(holder) if is_layer else MODULE_INTERNALS
+            is_layer = re.fullmatch(r"torch\..*(?<!container)", type(owner).__module__)  # whose sizes are no state
+            left_out |= set(holder) - {"training", "p"} if is_layer else MODULE_INTERNALS
             for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
                 self.seen.add(id(child))
                 self.look_into(child, f"{prefix}{name}.")
@@ -1169,6 +1187,7 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 state[path] = part.state_dict()
+                state[f"{path} learns"] = [weight.requires_grad for weight in part.parameters()]
             elif isinstance(part, np.random.Generator):
                 state[path] = packed(part.bit_generator.state)
             else:
@@ -1197,6 +1216,8 @@ class State:
         for path, part in self.parts.items():
             if isinstance(part, nn.Module):
                 load_every_weight(part, state[path])
+                for weight, learns in zip(part.parameters(), state.get(f"{path} learns", ()), strict=False):
+                    weight.requires_grad_(learns)
             elif isinstance(part, np.random.Generator):
                 part.bit_generator.state = unpack(state[path], None)
             else:
@@ -1372,7 +1393,7 @@ class Run:
         self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
 
     def open_logs(self, stack: ExitStack) -> None:
-        args, step = self.args, self.learner.step
+        args, step, self.settings = self.args, self.learner.step, dataclasses.asdict(self.args)
         write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
         if (log := self.dir / "metrics.jsonl").exists():  # keep the whole lines from before the checkpoint
             kept = log.read_bytes().replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf")[: self.log_bytes]
@@ -1447,6 +1468,8 @@ class Run:
         stop_signal = self.stop_signal
         if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
             require_finite(**self.learner.agent.state_dict())
+            for name in (name for name, value in vars(self.args).items() if value != self.settings.get(name)):
+                raise UserError(f"args.{name} has changed, and would not be resumed: keep a schedule on the agent")
             os.fsync(self.log_file.fileno())
             self.writer.flush()
             log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started

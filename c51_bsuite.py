@@ -665,7 +665,7 @@ class Stack:
     def __init__(self, name: str, ids: list[str], args: Args, device: torch.device) -> None:
         self.name, self.ids, self.args = name, ids, args
         self.step, self.updates, self.updates_owed, self.loss = 0, 0, 0.0, dict[str, Tensor]()
-        self.repeat = ATARI_REPEAT if suite(args.env_id) == "atari" else 1
+        self.repeat = ATARI_REPEAT if suite_of(args) == "atari" else 1
         self.envs = Envs(ids, args, TRAIN_STREAM, sticky_chance(args, 0))
         # The agents that still have episodes to play, and their places in `ids`.
         self.live, self.agents = make_agent(ids, self.envs, args, device), np.arange(len(ids))
@@ -936,7 +936,7 @@ def record_training(stack: Stack, run: "Run") -> None:
         values |= {"charts/episodic_return": total, "charts/episodic_length": length * stack.repeat}
         completed.clear()
     run.log(values)
-    if suite(args.env_id) == "bsuite":  # its budget is in episodes, so the bar follows the slowest agent's
+    if suite_of(args) == "bsuite":  # its budget is in episodes, so the bar follows the slowest agent's
         share = max(1, stack.envs.episodes.min()) / stack.envs.each[0].num_episodes
         run.bar.total = run.learner.step - stack.step + min(args.total_timesteps, int(stack.step / share))
         run.bar.set_description(stack.name, refresh=False)
@@ -958,6 +958,11 @@ def suite(env_id: str) -> str:
         gymnasium=r"-v\d+$|:",
     )
     return next((name for name, pattern in patterns.items() if re.search(pattern, env_id)), "bsuite")
+
+
+def suite_of(args: Args) -> str:
+    """Runs from before --obs-keys took `ale_py:ALE/...` for any other Gymnasium id, and their networks expect that."""
+    return "gymnasium" if args.obs_keys == OLD_KEYS and ":ALE/" in args.env_id else suite(args.env_id)
 
 
 def seed_of(args: Args, env_id: str, *stream: int) -> int:
@@ -1076,7 +1081,7 @@ def make_env(args: Args, render: bool) -> gym.Env:
 
 def user_env(args: Args) -> gym.Env:
     """As a trained policy expects it: with its own observations and actions, sticky, and for Atari preprocessed."""
-    family, options = suite(args.env_id), dict[str, float]()
+    family, options = suite_of(args), dict[str, float]()
     try:
         if family == "minatar":
             from minatar.gym import register_envs
@@ -1123,7 +1128,7 @@ def has_camera(space: gym.Space, keys: str) -> bool:
 def wrapped(env: gym.Env, args: Args) -> gym.Env:
     """A trained policy applies the observation and action wrappers that are listed here."""
     env, space = Choices(env), env.observation_space
-    if suite(args.env_id) == "atari":
+    if suite_of(args) == "atari":
         return Grid(env, "observation", args)
     if asks_for_pixels(args) or (args.encoder_type == "auto" and has_camera(space, args.obs_keys)):
         return Senses(env, args.obs_keys, args.image_size)
@@ -1189,7 +1194,7 @@ class Envs:
     NOT_SAVED = ()
 
     def __init__(self, ids: list[str], args: Args, stream: int, sticky: float) -> None:
-        self.args, kind = args, BsuiteEnv if suite(args.env_id) == "bsuite" else GymEnv
+        self.args, kind = args, BsuiteEnv if suite_of(args) == "bsuite" else GymEnv
         self.each: list[Any] = [kind(env_id, args, stream) for env_id in ids]
         first = [env.reset(sticky) for env in self.each]
         largest = max(first, key=len)
@@ -1376,7 +1381,7 @@ class Grid(Senses):
         dtype: Any = np.float32 if space.dtype.itemsize > 1 else np.int8 if space.dtype == np.int8 else np.uint8
         dtype = np.uint8 if is_old and dtype == np.int8 else dtype
         self.observation_space = gym.Space([space.shape[axis] for axis in self.axes], dtype)
-        self.fix = "play the script's user_env(policy.args)" if suite(args.env_id) == "atari" else "make them agree"
+        self.fix = "play the script's user_env(policy.args)" if suite_of(args) == "atari" else "make them agree"
 
     def observation(self, observation: Any) -> np.ndarray:
         (name,) = self.vectors
@@ -2080,7 +2085,8 @@ class Checked(gym.Wrapper):
     """Gives episodes a limit, rewards as finite floats, and `succeeded` in the info if success is reported."""
 
     def __init__(self, env: gym.Env) -> None:
-        self.adds_limit = not (env.spec and env.spec.max_episode_steps) and not hasattr(env.unwrapped, "ale")
+        ends_itself = any(hasattr(env.unwrapped, name) for name in ("ale", "gen_obs_grid"))  # Atari, MiniGrid
+        self.adds_limit = not (ends_itself or (env.spec and env.spec.max_episode_steps))
         super().__init__(gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT) if self.adds_limit else env)
         self.episode_steps, self.success = 0, dict[str, bool]()
 
@@ -2432,14 +2438,14 @@ def without_effect(args: Args) -> set[str]:
         ("lipschitz_k", "leave_smaller"): only_tracked and args.divide_by_norm == "nothing",
         ("priority_exponent", "priority_beta_steps"): args.priority == "uniform",
         ("ensemble_policy",): args.ensemble_size == 1,
-        ("image_size",): args.encoder_type == "state" or suite(args.env_id) in ("bsuite", "atari"),
+        ("image_size",): args.encoder_type == "state" or suite_of(args) in ("bsuite", "atari"),
     }
     return {name for names, idle in conditions.items() if idle for name in names}
 
 
 def checked(args: Args) -> Args:
     check_bounds(args)
-    on_bsuite, uncertain = suite(args.env_id) == "bsuite", args.ensemble_size > 1 or args.dropout > 0
+    on_bsuite, uncertain = suite_of(args) == "bsuite", args.ensemble_size > 1 or args.dropout > 0
     problems = {
         "--v-min must be below --v-max": not -math.inf < args.v_min < args.v_max < math.inf,
         "--n-atoms must be at least 2: for one value, use --agent dqn": args.n_atoms < 2,
@@ -2524,7 +2530,7 @@ def requested_ids(env_id: str) -> list[str]:
 
 def plan_stacks(args: Args) -> dict[str, list[str]]:
     """The ids that train together, by experiment. A Gymnasium environment is a stack of one."""
-    if suite(args.env_id) != "bsuite":
+    if suite_of(args) != "bsuite":
         return {"gymnasium": [args.env_id]}
     plan: dict[str, list[str]] = {}
     ids = requested_ids(args.env_id)
@@ -2704,9 +2710,9 @@ def announce(learner: Learner) -> None:
     shared = [name for name, weight in stack.live.online.named_parameters() if weight.shape[:1] != (networks,)]
     if shared and args.ensemble_size > 1:
         print(f"note: the ensemble's members share {shared[0]}. Dense and Conv have weights for each")
-    if suite(args.env_id) == "atari":
+    if suite_of(args) == "atari":
         print("sees the screen: 84 x 84 and grey, 0 to 255")
-    elif suite(args.env_id) != "bsuite":
+    elif suite_of(args) != "bsuite":
         announce_senses(task := stack.envs.each[0].env)
         if layer_of(task, Grid):
             print("as a grid with channels, rows and columns of", task.observation_space.shape)
@@ -2814,7 +2820,7 @@ def load_policy(source: str | Path) -> Policy:
     if not is_single(args.env_id):
         raise UserError(f"{run_dir} has an agent for each id of {args.env_id}: for a policy, train one id alone")
     with own_random_numbers(args):
-        if suite(args.env_id) == "bsuite":
+        if suite_of(args) == "bsuite":
             env_id, path = requested_ids(args.env_id)[0], run_dir / "spaces.json"
             spaces = path.read_bytes() if path.exists() else spaces_of_task(BsuiteEnv(env_id, args, 0), run_dir)
             env: Any = wrapped(StandIn(json.loads(spaces)), args)

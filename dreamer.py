@@ -1930,7 +1930,8 @@ class Checked(gym.Wrapper):
     """Gives episodes a limit, rewards as finite floats, and `succeeded` in the info if success is reported."""
 
     def __init__(self, env: gym.Env) -> None:
-        self.adds_limit = not (env.spec and env.spec.max_episode_steps) and not hasattr(env.unwrapped, "ale")
+        ends_itself = any(hasattr(env.unwrapped, name) for name in ("ale", "gen_obs_grid"))  # Atari, MiniGrid
+        self.adds_limit = not (ends_itself or (env.spec and env.spec.max_episode_steps))
         super().__init__(gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT) if self.adds_limit else env)
         self.episode_steps, self.success = 0, dict[str, bool]()
 

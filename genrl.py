@@ -2109,7 +2109,8 @@ class Checked(gym.Wrapper):
     """Gives episodes a limit, rewards as finite floats, and `succeeded` in the info if success is reported."""
 
     def __init__(self, env: gym.Env) -> None:
-        self.adds_limit = not (env.spec and env.spec.max_episode_steps) and not hasattr(env.unwrapped, "ale")
+        ends_itself = any(hasattr(env.unwrapped, name) for name in ("ale", "gen_obs_grid"))  # Atari, MiniGrid
+        self.adds_limit = not (ends_itself or (env.spec and env.spec.max_episode_steps))
         super().__init__(gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT) if self.adds_limit else env)
         self.episode_steps, self.success = 0, dict[str, bool]()
 
@@ -2268,7 +2269,7 @@ def announce_senses(env: gym.Env) -> None:
             print(f"note: {name} looks like an image: to see it as one, use --encoder-type pixel")
     if unseen := [name for name in senses.parts if name not in senses.images + senses.vectors]:
         print(f"does not see {', '.join(unseen)}")
-    if checked.adds_limit:
+    if checked.adds_limit and getattr(env.unwrapped, "_step_limit", math.inf) > FALLBACK_TIME_LIMIT:  # dm_control's own
         print(f"episodes are cut at {FALLBACK_TIME_LIMIT:,} steps, as the id has no limit: see --max-episode-steps")
 
 

@@ -1,6 +1,7 @@
 """Runs that a released commit stored still open, evaluate and resume. The release's code comes from git history."""
 
 import io
+import os
 import re
 import subprocess
 import tarfile
@@ -45,10 +46,18 @@ def numbers_of_last_line(output):
     return set(re.findall(r"-?\d+\.\d+", output.splitlines()[-1]))
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_stopped_run_evaluates_and_resumes_as_it_would_have_in_the_release(release, name, capsys):
-    script, flags = import_module(name), ["--preset", "debug", "--device", "cpu", *SCRIPTS[name]]
-    status, output = finish("-c", STORE, name, *flags, PYTHONPATH=str(release))
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        *SCRIPTS.items(),
+        # New runs see this camera, but the release saw render().
+        ("rad_sac", ["--env-id", "user_envs:Sideways-v0", "--total-timesteps", "500"]),
+    ],
+    ids=[*SCRIPTS, "rad_sac-channels-first"],
+)
+def test_a_stopped_run_evaluates_and_resumes_as_it_would_have_in_the_release(release, name, task, capsys):
+    script, flags = import_module(name), ["--preset", "debug", "--device", "cpu", *task]
+    status, output = finish("-c", STORE, name, *flags, PYTHONPATH=os.pathsep.join([str(release), str(ROOT / "tests")]))
     assert status == 0, output
     assert 0 < checkpoint("stopped")["step"] < checkpoint("finished")["step"]
 

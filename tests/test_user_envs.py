@@ -126,8 +126,9 @@ def test_actions_are_taken_or_another_script_is_named(script, actions):
             script.train("run", actions=actions)
 
 
-@pytest.mark.parametrize(("flags", "length"), [([], 1000), (["--max-episode-steps", 2000], 1200)])
-def test_an_added_time_limit_is_announced_and_can_be_raised(script, flags, length, capsys):
+@pytest.mark.parametrize("flags", [[], ["--max-episode-steps", 2000]])
+def test_an_added_time_limit_is_announced_and_can_be_raised(script, flags, capsys):
+    length = 1200 if flags else min(1200, script.module.FALLBACK_TIME_LIMIT)
     long = "--env-id user_envs:EndlessPuck-v0 --total-timesteps 1200 --learning-starts 1e4 --eval-every 1e4"
     script.train("run", *long.split(), "--log-every", 1200, "--num-eval-episodes", 1, *flags)
     assert ("--max-episode-steps" in capsys.readouterr().out) == (not flags)

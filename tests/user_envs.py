@@ -86,7 +86,7 @@ class Puck(gym.Env):
 
     def render(self):
         """Beside a camera it is a view for people, which shows nothing."""
-        return self.draw() if self.sees == "camera" else self.draw(self.puck, self.flag)
+        return np.zeros((SIDE, SIDE, 3), np.uint8) if self.sees == "camera" else self.draw(self.puck, self.flag)
 
 
 class Tinted(gym.Wrapper):
@@ -103,5 +103,6 @@ def own_cartpole(tinted=False, **options):
 
 
 gym.register("Puck-v0", Puck, max_episode_steps=12)
+gym.register("Sideways-v0", Puck, max_episode_steps=12, kwargs=dict(sees="camera", form="channels first"))
 gym.register("EndlessPuck-v0", Puck)
 gym.register("OwnCartpole-v0", own_cartpole, max_episode_steps=24)
