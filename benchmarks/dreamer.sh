@@ -9,6 +9,7 @@ runs() {
     done
     for seed in 1 2; do
         echo "walker-$seed --seed $seed --domain-name walker --task-name stand"
+        echo "minigrid-$seed --seed $seed --env-id MiniGrid-Empty-Random-6x6-v0 --total-timesteps 4e4 --eval-every 1e4"
     done
     echo "balance-1 --task-name balance --encoder-type pixel --total-timesteps 5e4 --eval-every 1e4"
     echo "offline-3 --seed 3 --data-dir @swingup-3/episodes/train"

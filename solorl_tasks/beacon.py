@@ -30,4 +30,4 @@ class Beacon(gym.Env):
         return dict(camera=camera, joints=self.hand)
 
 
-gym.register("Beacon-v0", Beacon, max_episode_steps=20)
+gym.register("Beacon-v0", f"{__name__}:Beacon", max_episode_steps=20)
