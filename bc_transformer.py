@@ -980,6 +980,10 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
         if not stored:
             raise UserError("--eval-only needs a --run-dir that holds a run")
         stored.update(device="auto", compile=False, track=False, capture_video=False)
+        if "env_kwargs" in stored and flags.get("env_id", stored["env_id"]) != stored["env_id"]:
+            stored["env_kwargs"] = "{}"
+        with suppress(KeyError, TypeError, ValueError):  # the arguments that are typed change only themselves
+            flags["env_kwargs"] = json.dumps(json.loads(stored["env_kwargs"]) | json.loads(flags["env_kwargs"]))
     return flags, stored
 
 
@@ -1492,7 +1496,10 @@ def settings_beside(source: str) -> dict[str, Any]:
     for folder in [Path(source), *Path(source).parents][:3]:  # as far up as from snapshots/STEP.pt
         if (folder / "args.json").exists():
             settings, added = read_settings(folder)
-            return {name: (settings | added)[name] for name in vars(Args())}
+            settings |= added
+            if settings.get("obs_keys") == "rgb-or-render":  # a new run must not take render() for a camera
+                settings["obs_keys"] = ""
+            return {name: settings[name] for name in vars(Args())}
     return {}
 
 

@@ -964,7 +964,6 @@ VIDEO_SIZE = 256
 FALLBACK_TIME_LIMIT = 1000
 NO_ENV = "none"
 MAX_COMBINATIONS = 4096
-KEYS_OF_OLD_RUNS = "rgb-or-render"  # the --obs-keys of runs and episodes that were stored without one
 ENV_OPTIONS = ("env_kwargs", "max_episode_steps")  # they hold only for the id that they came with
 EPISODE_SETTINGS = ("env_id", "action_repeat", "image_size", "render_size", "cheap_render", "sensors", "obs_keys")
 
@@ -997,12 +996,12 @@ def keep_sensor_order(env: gym.Env) -> None:
 def observed_keys(space: gym.Space, args: Args) -> str:
     """--obs-keys, followed by --sensors. From pixels, old runs ignored the latter."""
     pixels, sensors, parts = args.encoder_type == "pixel", listed(args.sensors), parts_of(space)
-    if not sensors or (pixels and args.obs_keys == KEYS_OF_OLD_RUNS):
+    if not sensors or (pixels and args.obs_keys == OLD_KEYS):
         return args.obs_keys
     for sensor in sensors:
         if not any(f"{name}.".startswith(f"{sensor}.") for name in parts):
             raise UserError(f"the environment has no sensor {sensor!r}: give --sensors some of {', '.join(parts)}")
-    keys = [] if args.obs_keys == KEYS_OF_OLD_RUNS else listed(args.obs_keys)
+    keys = [] if args.obs_keys == OLD_KEYS else listed(args.obs_keys)
     if pixels and not keys:
         keys = [name for name, (_, part) in parts.items() if is_image(part)] or [RENDER]
     return ",".join(keys + sensors)
@@ -1113,6 +1112,7 @@ class UnitActions(gym.ActionWrapper):
 # ---- End of shared text ----
 # ---- Shared text: observations ----
 RENDER = "render"
+OLD_KEYS = "rgb-or-render"  # marks a run from before --obs-keys, which goes on seeing what it saw
 
 
 def parts_of(space: gym.Space, path: tuple[Any, ...] = ()) -> dict[str, tuple[tuple[Any, ...], gym.Space]]:
@@ -1144,7 +1144,9 @@ def rgb_frame(image: Any, name: str) -> np.ndarray:
         if not 0 <= frame.min() <= frame.max() <= 255:
             raise UserError(f"{name} runs from {np.min(image)} to {np.max(image)}: give bytes, or floats from 0 to 1")
     if frame.shape[2] == 4 and frame[..., 3].min() != frame[..., 3].max():
-        raise UserError(f"{name} has a fourth channel that varies: give depth its own key, and stack no frames")
+        raise UserError(
+            f"{name} has a fourth channel that varies: give depth its own key and stack no frames, or see it as state"
+        )
     return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)), np.uint8)
 
 
@@ -1158,17 +1160,21 @@ def rescaled(frame: np.ndarray, size: int) -> np.ndarray:
 
 def chosen_sources(space: gym.Space, keys: str, pixels: bool) -> list[str]:
     """The names of what the agent sees: parts of the observation, and perhaps the rendered frame."""
-    parts = {name: part for name, (_, part) in parts_of(space).items() if part.shape is not None}  # not text
-    images = [name for name in parts if is_image(parts[name])]
-    if keys == "rgb-or-render":  # what runs saw before there was a choice
-        return [*parts] if not pixels or (space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)) else [RENDER]
+    kinds = gym.spaces.Text if keys == OLD_KEYS else ()  # of the parts that have no shape, such as a mission
+    parts = {
+        name: part for name, (_, part) in parts_of(space).items() if part.shape is not None or isinstance(part, kinds)
+    }
+    is_rgb = space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)  # which is an image however small
+    images = [name for name in parts if is_rgb or is_image(parts[name])]
+    if keys == OLD_KEYS:
+        return [*parts] if is_rgb or not pixels else [RENDER]
     chosen, offered = [], [*parts, RENDER] if pixels else [*parts]
     for key in keys.replace(",", " ").split():
         if not (found := [name for name in offered if f"{name}.".startswith(f"{key}.")]):
             raise UserError(f"nothing called {key!r} can be observed: give --obs-keys some of {', '.join(offered)}")
         chosen += found
     for name, part in parts.items() if pixels and not chosen else ():
-        if name not in images and part.dtype not in (bool, np.int8) and sum(n >= 16 for n in part.shape or ()) >= 2:
+        if name not in images and part.dtype != np.int8 and sum(n >= 8 for n in part.shape or ()) >= 2:
             fix = "declare bytes, or floats from 0 to 1, with 1, 3 or 4 channels; or name what to see with --obs-keys"
             raise UserError(f"{name}, of shape {part.shape}, may or may not be an image: {fix}")
     chosen = chosen or ([*parts] if images or not pixels else [RENDER])
@@ -1218,7 +1224,7 @@ class Senses(gym.ObservationWrapper):
             raise UserError(
                 f"the observation ({name}) is not finite at step {step} of an episode: mend the environment"
             )
-        return value
+        return value.item() if value.dtype.kind == "U" else value
 
     def render(self) -> Any:
         """For videos, so not through the agent's small camera."""
@@ -1399,6 +1405,10 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
         if not stored:
             raise UserError("--eval-only needs a --run-dir that holds a run")
         stored.update(device="auto", compile=False, track=False, capture_video=False)
+        if "env_kwargs" in stored and flags.get("env_id", stored["env_id"]) != stored["env_id"]:
+            stored["env_kwargs"] = "{}"
+        with suppress(KeyError, TypeError, ValueError):  # the arguments that are typed change only themselves
+            flags["env_kwargs"] = json.dumps(json.loads(stored["env_kwargs"]) | json.loads(flags["env_kwargs"]))
     return flags, stored
 
 
@@ -1955,6 +1965,9 @@ class Checked(gym.Wrapper):
             self.success = dict(succeeded=bool(np.any(info[key])) or self.success.get("succeeded", False))
         return obs, reward, bool(terminated), bool(truncated), info | self.success
 
+    def render(self) -> Any:
+        return self.call(self.env.render)
+
     def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
         try:
             return method(*values, **options)
@@ -2015,6 +2028,8 @@ def open_env(args: Args, camera_size: int, cheap: bool) -> gym.Env:
         if renders:
             rgb_frame(env.render(), RENDER)
         env.step(idle_action(env.action_space))
+    except OSError as error:
+        raise RuntimeError("the environment failed") from error
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
         if isinstance(error, gym.error.Error) or raised_by_libraries(error):
             raise UserError(f"cannot make {args.env_id}: {error}") from error
@@ -2057,7 +2072,7 @@ def registered_env(args: Args, **options: Any) -> gym.Env:
 
 def with_camera(env: gym.Env, domain: str, size: int, cheap: bool) -> gym.Env:
     """dm_control gets its usual camera, and a quick one for the agent, unless a user has changed what it renders."""
-    *wrappers, base = layers(env)
+    _, *wrappers, base = layers(env)  # inside `Checked`
     if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
         choose_renderer(required=True)
     is_plain = all(type(each).render in (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render) for each in wrappers)
@@ -2202,7 +2217,8 @@ class Policy:
 
     def __call__(self, observation: Any, frame: Any = None) -> Any:
         if self.steps % self.args.action_repeat == 0:
-            self.layers[-1].frame = observation if frame is None else frame
+            is_no_frame = getattr(observation, "shape", None) == self.layers[-1].observation_space.shape
+            self.layers[-1].frame = observation if frame is None and not is_no_frame else frame
             for layer in reversed(self.layers):
                 observation = (
                     layer.observation(observation) if isinstance(layer, gym.ObservationWrapper) else observation
@@ -2235,7 +2251,10 @@ def settings_beside(source: str) -> dict[str, Any]:
     for folder in [Path(source), *Path(source).parents][:3]:  # as far up as from snapshots/STEP.pt
         if (folder / "args.json").exists():
             settings, added = read_settings(folder)
-            return {name: (settings | added)[name] for name in vars(Args())}
+            settings |= added
+            if settings.get("obs_keys") == "rgb-or-render":  # a new run must not take render() for a camera
+                settings["obs_keys"] = ""
+            return {name: settings[name] for name in vars(Args())}
     return {}
 
 
@@ -2301,7 +2320,7 @@ def make_args(**flags: Any) -> Args:
     pixel_flags = flags.keys() & PIXEL_ONLY
     flags = SIZES.get(flags.pop("size", ""), {}) | flags
     args = checked(Args(**(stored or preset_defaults(flags, source)) | flags))
-    if not stored and args.obs_keys == KEYS_OF_OLD_RUNS and "sensors" in flags:
+    if not stored and args.obs_keys == OLD_KEYS and "sensors" in flags:
         args.obs_keys = ""  # a new run must not inherit the ignoring of them
     if not (stored or source or args.data_dir or "encoder_type" in flags) and sees_images(args):
         args.encoder_type = "pixel"
@@ -2318,9 +2337,9 @@ def sees_images(args: Args) -> bool:
     if RENDER in keys or dm_domain(args.env_id):
         return RENDER in keys
     with open_env(dataclasses.replace(args, obs_keys="", capture_video=False), camera_size=0, cheap=False) as env:
-        parts = parts_of(env.observation_space)
-        names = chosen_sources(env.observation_space, args.obs_keys, pixels=not keys)  # refuses a doubtful image
-    return any(is_image(parts[name][1]) for name in names if name in parts)
+        space, names = env.observation_space, args.obs_keys or args.sensors
+    parts: Any = [parts_of(space)[name][1] for name in chosen_sources(space, names, pixels=False)]
+    return any(is_image(part) and sorted(part.shape)[-2] >= 16 for part in parts)  # a smaller grid is likely a board
 
 
 def name_the_task(flags: dict[str, Any], earlier_id: str) -> None:
@@ -2377,7 +2396,7 @@ def guess_settings(data: Dataset, flags: dict[str, Any]) -> dict[str, Any]:
 
 def known_settings(data: Dataset, typed_id: str | None = None) -> dict[str, Any]:
     """Those stored in our own files. Gymnasium imports a module that an id names, which a file must not cause."""
-    old = dict(obs_keys=KEYS_OF_OLD_RUNS, env_kwargs="{}", max_episode_steps=0)
+    old = dict(obs_keys=OLD_KEYS, env_kwargs="{}", max_episode_steps=0)
 
     def optional(file: EpisodeFile) -> dict[str, Any]:
         about = json.loads(file.array("about").item()) if file.about else {}
@@ -2579,7 +2598,7 @@ def changes_its_model(env: gym.Env) -> bool:
 def load_data(args: Args, env: gym.Env | None, device: torch.device) -> tuple[Agent, SequenceReplay, int]:
     """An agent that fits the stored episodes, a replay that holds them, and their checksum."""
     pixels, data = args.encoder_type == "pixel", Dataset(Path(args.data_dir or ""), args.data_limit)
-    sensors = [] if pixels and args.obs_keys == KEYS_OF_OLD_RUNS else listed(args.sensors)
+    sensors = [] if pixels and args.obs_keys == OLD_KEYS else listed(args.sensors)
     if env and (senses := layer_of(env, Senses)):
         sensors = senses.vectors if isinstance(senses.env.observation_space, gym.spaces.Dict) else []
     keys, beside = data.obs_keys(pixels, sensors), sensors if pixels else []
@@ -2736,7 +2755,7 @@ class States(Senses):
 
 class Pixels(Senses):
     def __init__(self, env: gym.Env, size: int) -> None:
-        super().__init__(env, KEYS_OF_OLD_RUNS, size)
+        super().__init__(env, OLD_KEYS, size)
 
     def read(self, name: str, observation: Any) -> Any:
         return self.frame(observation)

@@ -869,6 +869,7 @@ class UnitActions(gym.ActionWrapper):
 # ---- End of shared text ----
 # ---- Shared text: observations ----
 RENDER = "render"
+OLD_KEYS = "rgb-or-render"  # marks a run from before --obs-keys, which goes on seeing what it saw
 
 
 def parts_of(space: gym.Space, path: tuple[Any, ...] = ()) -> dict[str, tuple[tuple[Any, ...], gym.Space]]:
@@ -900,7 +901,9 @@ def rgb_frame(image: Any, name: str) -> np.ndarray:
         if not 0 <= frame.min() <= frame.max() <= 255:
             raise UserError(f"{name} runs from {np.min(image)} to {np.max(image)}: give bytes, or floats from 0 to 1")
     if frame.shape[2] == 4 and frame[..., 3].min() != frame[..., 3].max():
-        raise UserError(f"{name} has a fourth channel that varies: give depth its own key, and stack no frames")
+        raise UserError(
+            f"{name} has a fourth channel that varies: give depth its own key and stack no frames, or see it as state"
+        )
     return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)), np.uint8)
 
 
@@ -914,17 +917,21 @@ def rescaled(frame: np.ndarray, size: int) -> np.ndarray:
 
 def chosen_sources(space: gym.Space, keys: str, pixels: bool) -> list[str]:
     """The names of what the agent sees: parts of the observation, and perhaps the rendered frame."""
-    parts = {name: part for name, (_, part) in parts_of(space).items() if part.shape is not None}  # not text
-    images = [name for name in parts if is_image(parts[name])]
-    if keys == "rgb-or-render":  # what runs saw before there was a choice
-        return [*parts] if not pixels or (space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)) else [RENDER]
+    kinds = gym.spaces.Text if keys == OLD_KEYS else ()  # of the parts that have no shape, such as a mission
+    parts = {
+        name: part for name, (_, part) in parts_of(space).items() if part.shape is not None or isinstance(part, kinds)
+    }
+    is_rgb = space.dtype == np.uint8 and (space.shape or ())[2:] == (3,)  # which is an image however small
+    images = [name for name in parts if is_rgb or is_image(parts[name])]
+    if keys == OLD_KEYS:
+        return [*parts] if is_rgb or not pixels else [RENDER]
     chosen, offered = [], [*parts, RENDER] if pixels else [*parts]
     for key in keys.replace(",", " ").split():
         if not (found := [name for name in offered if f"{name}.".startswith(f"{key}.")]):
             raise UserError(f"nothing called {key!r} can be observed: give --obs-keys some of {', '.join(offered)}")
         chosen += found
     for name, part in parts.items() if pixels and not chosen else ():
-        if name not in images and part.dtype not in (bool, np.int8) and sum(n >= 16 for n in part.shape or ()) >= 2:
+        if name not in images and part.dtype != np.int8 and sum(n >= 8 for n in part.shape or ()) >= 2:
             fix = "declare bytes, or floats from 0 to 1, with 1, 3 or 4 channels; or name what to see with --obs-keys"
             raise UserError(f"{name}, of shape {part.shape}, may or may not be an image: {fix}")
     chosen = chosen or ([*parts] if images or not pixels else [RENDER])
@@ -974,7 +981,7 @@ class Senses(gym.ObservationWrapper):
             raise UserError(
                 f"the observation ({name}) is not finite at step {step} of an episode: mend the environment"
             )
-        return value
+        return value.item() if value.dtype.kind == "U" else value
 
     def render(self) -> Any:
         """For videos, so not through the agent's small camera."""
@@ -1155,6 +1162,10 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
         if not stored:
             raise UserError("--eval-only needs a --run-dir that holds a run")
         stored.update(device="auto", compile=False, track=False, capture_video=False)
+        if "env_kwargs" in stored and flags.get("env_id", stored["env_id"]) != stored["env_id"]:
+            stored["env_kwargs"] = "{}"
+        with suppress(KeyError, TypeError, ValueError):  # the arguments that are typed change only themselves
+            flags["env_kwargs"] = json.dumps(json.loads(stored["env_kwargs"]) | json.loads(flags["env_kwargs"]))
     return flags, stored
 
 
@@ -1711,6 +1722,9 @@ class Checked(gym.Wrapper):
             self.success = dict(succeeded=bool(np.any(info[key])) or self.success.get("succeeded", False))
         return obs, reward, bool(terminated), bool(truncated), info | self.success
 
+    def render(self) -> Any:
+        return self.call(self.env.render)
+
     def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
         try:
             return method(*values, **options)
@@ -1771,6 +1785,8 @@ def open_env(args: Args, camera_size: int, cheap: bool) -> gym.Env:
         if renders:
             rgb_frame(env.render(), RENDER)
         env.step(idle_action(env.action_space))
+    except OSError as error:
+        raise RuntimeError("the environment failed") from error
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
         if isinstance(error, gym.error.Error) or raised_by_libraries(error):
             raise UserError(f"cannot make {args.env_id}: {error}") from error
@@ -1813,7 +1829,7 @@ def registered_env(args: Args, **options: Any) -> gym.Env:
 
 def with_camera(env: gym.Env, domain: str, size: int, cheap: bool) -> gym.Env:
     """dm_control gets its usual camera, and a quick one for the agent, unless a user has changed what it renders."""
-    *wrappers, base = layers(env)
+    _, *wrappers, base = layers(env)  # inside `Checked`
     if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
         choose_renderer(required=True)
     is_plain = all(type(each).render in (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render) for each in wrappers)
@@ -1958,7 +1974,8 @@ class Policy:
 
     def __call__(self, observation: Any, frame: Any = None) -> Any:
         if self.steps % self.args.action_repeat == 0:
-            self.layers[-1].frame = observation if frame is None else frame
+            is_no_frame = getattr(observation, "shape", None) == self.layers[-1].observation_space.shape
+            self.layers[-1].frame = observation if frame is None and not is_no_frame else frame
             for layer in reversed(self.layers):
                 observation = (
                     layer.observation(observation) if isinstance(layer, gym.ObservationWrapper) else observation
@@ -1991,7 +2008,10 @@ def settings_beside(source: str) -> dict[str, Any]:
     for folder in [Path(source), *Path(source).parents][:3]:  # as far up as from snapshots/STEP.pt
         if (folder / "args.json").exists():
             settings, added = read_settings(folder)
-            return {name: (settings | added)[name] for name in vars(Args())}
+            settings |= added
+            if settings.get("obs_keys") == "rgb-or-render":  # a new run must not take render() for a camera
+                settings["obs_keys"] = ""
+            return {name: settings[name] for name in vars(Args())}
     return {}
 
 
@@ -2261,7 +2281,7 @@ class Pixels(Senses):
     """For programs that use this name: the observation if it is an RGB image, and else the rendering."""
 
     def __init__(self, env: gym.Env, size: int) -> None:
-        super().__init__(env, "rgb-or-render", size)
+        super().__init__(env, OLD_KEYS, size)
 
 
 class DmControlPixels(Pixels):

@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Text
 from PIL import Image
 from runs import ROOT, assert_same_run, checkpoint, contents, finish, metrics, stopped_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -102,6 +103,21 @@ def test_both_a_camera_and_joints_reach_the_policy(script):
         seen.append(torch.cat([x.flatten() for x in (outputs if isinstance(outputs, tuple) else [outputs])]))
     assert not seen[0].equal(seen[1])
     assert not seen[0].equal(seen[2])
+
+
+@pytest.mark.parametrize(
+    ("space", "keys", "pixels", "seen"),
+    [
+        (Box(0, 255, (7, 7, 3), np.uint8), "", True, ["observation"]),
+        (Dict(x=Box(0, 1), words=Text(3)), "", False, ["x"]),
+        (Dict(x=Box(0, 1), words=Text(3)), rad_sac.OLD_KEYS, False, ["words", "x"]),
+    ],
+)
+def test_a_tiny_camera_is_seen_and_text_only_by_runs_that_saw_it(space, keys, pixels, seen):
+    (env := gym.Env()).observation_space = space
+    wrapper = rad_sac.Senses(env, keys, 8 * pixels)
+    assert sorted(wrapper.images + wrapper.vectors) == seen
+    assert wrapper.observation(space.sample()).shape == wrapper.observation_space.shape
 
 
 def test_a_board_keeps_its_values(script):
@@ -308,7 +324,7 @@ def test_eval_only_takes_other_looks_but_not_other_spaces(script):
     script.train("run", pixels=True, sees="camera")
     before, options = contents("run"), dict(sees="camera", actions=script.actions)
     for shade in (40, 200):
-        script.module.main(["--run-dir", "run", "--eval-only", "--env-kwargs", json.dumps(options | dict(shade=shade))])
+        script.module.main(["--run-dir", "run", "--eval-only", "--env-kwargs", json.dumps(dict(shade=shade))])
     same, other = map(json.loads, Path("run/evaluations.jsonl").read_text().splitlines())
     assert same["eval/episodic_return"] == metrics("run")[-1]["eval/episodic_return"]
     assert "200" in other["env_kwargs"]
@@ -318,6 +334,24 @@ def test_eval_only_takes_other_looks_but_not_other_spaces(script):
         script.module.main(
             ["--run-dir", "run", "--eval-only", "--env-kwargs", json.dumps(options | dict(sees="robot"))]
         )
+
+
+@one_script
+def test_a_board_is_not_taken_for_the_frame_that_a_policy_needs(script):
+    script.train("run", "--total-timesteps", 1, pixels=True, sees="board")
+    env = gym.make("Puck-v0", sees="board", render_mode="rgb_array")
+    obs, policy = env.reset(seed=0)[0], rad_sac.load_policy("run")
+    with pytest.raises(rad_sac.UserError, match="saw rendered frames"):
+        policy(obs)
+    assert env.action_space.contains(policy(obs, env.render()))
+
+
+def test_a_new_run_from_an_old_runs_weights_sees_the_camera():
+    Path("old").mkdir()
+    settings = vars(rad_sac.Args(env_id="Sideways-v0"))
+    Path("old/args.json").write_text(json.dumps({name: settings[name] for name in settings.keys() - {"obs_keys"}}))
+    seen = [rad_sac.make_env(rad_sac.make_args(**{flag: "old"})).images for flag in ("run_dir", "init_from")]
+    assert seen == [["render"], ["observation"]]
 
 
 @one_script
