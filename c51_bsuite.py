@@ -38,6 +38,7 @@ import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
 
+from common.replay import send
 from common.stack_replay import StackBatch, StackReplay
 from common.video import choose_renderer, write_picture, write_video
 
@@ -60,6 +61,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # the name of this experiment
     seed: Count = 1  # the seed of the whole run; -1 draws one
     device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    replay_device: Literal["same", "cpu"] = "same"  # cpu keeps the replay out of a GPU's memory, and sends it batches
     threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
     compile: bool = False  # compile the loss, with CUDA graphs on a GPU
     track: bool = False  # also log to Weights & Biases
@@ -399,7 +401,7 @@ def bald(probabilities: Tensor) -> Tensor:
 
 def effective_rank(features: Tensor) -> Tensor:
     """The fewest singular values that make 99% of their sum, [G, B, D] to [G]. Dead features give 0."""
-    values = torch.linalg.svdvals(features)
+    values = torch.linalg.svdvals(features.cpu())  # mps has no SVD
     return (values.cumsum(-1) - values < 0.99 * values.sum(-1, keepdim=True)).sum(-1)
 
 
@@ -492,9 +494,10 @@ class Agent(nn.Module):
             torch.compiler.reset()  # a sweep has more shapes than the compiler will keep
             self.loss_of = torch.compile(Agent.loss, mode="reduce-overhead", fullgraph=True)
 
-    def draw(self, *shape: int) -> Tensor:
+    def draw(self, *shape: int, device: torch.device | None = None) -> Tensor:
         """Random numbers in [0, 1), [N, *shape]."""
-        return torch.from_numpy(np.array([rng.random(shape, np.float32) for rng in self.rngs])).to(self.device)
+        draws = torch.from_numpy(np.array([rng.random(shape, np.float32) for rng in self.rngs]))
+        return send(draws, device or self.device)
 
     def dropout_masks(self, batch_size: int) -> list[Tensor]:
         """Convolutions drop whole channels."""
@@ -519,7 +522,7 @@ class Agent(nn.Module):
     def act(self, frames: np.ndarray, explore: bool, chance: float, rngs: Generators) -> np.ndarray:
         """Stacks of frames, [N, K, ...], to actions, [N], which are random with the given chance."""
         network = self.online
-        x = network.prepare(torch.as_tensor(frames[:, None], device=self.device))
+        x = network.prepare(send(torch.as_tensor(frames[:, None]), self.device))
         values = self.values(self.outputs(network, x, self.dropout_masks(1) if explore else []))  # [N, M, 1, A]
         if network.members == 1:
             best = values.argmax(3)
@@ -591,7 +594,8 @@ class Agent(nn.Module):
     def update(self, replay: StackReplay, agents: Tensor, step: int, number: int) -> dict[str, Tensor]:
         """One step for every agent. Whatever is put into `metrics` is logged."""
         args, size = self.args, self.args.batch_size
-        batch = replay.sample_each(agents, self.draw(size), beta=min(1, 0.4 + 0.6 * step / args.priority_beta_steps))
+        beta = min(1, 0.4 + 0.6 * step / args.priority_beta_steps)
+        batch = replay.sample_each(agents, self.draw(size, device=replay.device), beta)
         if args.random_shift:
             obs, next_obs = (self.augmented(x, self.draw(size, 2)) for x in (batch.obs, batch.next_obs))
             batch = batch._replace(obs=obs, next_obs=next_obs)
@@ -717,6 +721,7 @@ class Learner:
     def __init__(self, args: Args, device: torch.device) -> None:
         self.args, self.device, self.plan = args, device, plan_stacks(args)
         self.step, self.eval_due, self.best_return, self.score = 0, False, -math.inf, dict[str, float]()
+        self.mnist_checksum = mnist_checksum(self.plan, args)
         for index in reversed(range(len(self.plan))):  # a stack that does not fit should not show hours into a sweep
             self.begin(index)
 
@@ -750,6 +755,8 @@ class Learner:
                 shutil.rmtree(run_dir / "replay" / name, ignore_errors=True)
 
     def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        if state.get("mnist_checksum", self.mnist_checksum) != self.mnist_checksum:
+            raise UserError(f"{self.args.mnist_dir} has other digits than this run had: give --mnist-dir the same ones")
         self.begin(state["index"])  # afresh, since a damaged checkpoint may have been half loaded
         load_every_weight(self.stack.live, state["agent"])
         self.stack.keep(np.array(state["live_agents"] if "<parts>" in state else state["stack"]["agents"], np.int64))
@@ -796,9 +803,8 @@ def learn(stack: Stack) -> None:
     stack.updates_owed += stack.repeat / (args.train_frequency * slowness) if stack.step >= args.learning_starts else 0
     while stack.updates_owed >= 1:
         if args.adaptive_support:
-            live.unit.copy_(torch.from_numpy(stack.range.largest[stack.agents]))
-        agents = torch.from_numpy(stack.agents).to(live.device)
-        stack.loss |= live.update(stack.replay, agents, stack.step, stack.updates)
+            live.unit.copy_(send(torch.from_numpy(stack.range.largest[stack.agents]).float(), live.device))
+        stack.loss |= live.update(stack.replay, torch.from_numpy(stack.agents), stack.step, stack.updates)
         stack.updates += 1
         stack.updates_owed -= 1
 
@@ -924,8 +930,8 @@ def record_evaluation(learner: Learner, run: "Run") -> None:
 def record_training(stack: Stack, run: "Run") -> None:
     """The probes take evenly spaced states and no random numbers, so logging does not change training."""
     args, live, completed = stack.args, stack.live, stack.envs.completed
-    spaced = torch.arange(args.probe_size, device=live.device).expand(len(stack.agents), -1) / args.probe_size
-    tensors = stack.loss | live.probe(stack.replay.sample_each(torch.tensor(stack.agents).to(live.device), spaced).obs)
+    spaced = torch.arange(args.probe_size).expand(len(stack.agents), -1) / args.probe_size
+    tensors = stack.loss | live.probe(stack.replay.sample_each(torch.from_numpy(stack.agents), spaced).obs)
     values = {tag: value.item() for tag, value in tensors.items()}
     require_finite(**values)
     values |= {"charts/epsilon": epsilon(args, stack.step), "charts/updates": stack.updates}
@@ -1432,7 +1438,8 @@ from tqdm import tqdm
 FORMAT = 2
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every", "replay_device"}
+MAY_MOVE = ("data_dir", "mnist_dir")  # a learner checks their content when it loads a checkpoint
 USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
 AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
 SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
@@ -1569,6 +1576,7 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 def check_settings(args: Args, free: set[str]) -> None:
     old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    free = free | {name for name in MAY_MOVE if old.get(name) and new[name]}
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
@@ -2588,6 +2596,11 @@ def read_mnist(folder: str) -> tuple[np.ndarray, np.ndarray]:
         ) from error
 
 
+def mnist_checksum(experiments: Iterable[str], args: Args) -> list[int]:
+    is_used = args.mnist_dir and any(name.startswith("mnist") for name in experiments)
+    return [zlib.crc32(array.tobytes()) for array in read_mnist(args.mnist_dir)] if is_used else []
+
+
 def write_bsuite_csv(folder: Path, env_id: str, rows: list[dict[str, float]]) -> None:
     from bsuite.logging.csv_logging import BSUITE_PREFIX, SAFE_SEPARATOR
 
@@ -2647,6 +2660,7 @@ def make_agent(ids: list[str], envs: Envs, args: Args, device: torch.device) -> 
 def make_replay(name: str, first: np.ndarray, args: Args, device: torch.device) -> StackReplay:
     exponent = args.priority_exponent * (args.priority != "uniform")
     options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
+    options["replay_device"] = args.replay_device
     try:
         replay = StackReplay(args.buffer_size, torch.tensor(first), args.ensemble_size, exponent, **options)
     except ValueError as error:
@@ -2769,7 +2783,7 @@ def show_observations(stack: Stack, run: Run) -> None:
     live = stack.live
     with own_random_numbers(stack.args):
         draws = torch.rand(1, 8, 3, device=live.device)
-    obs = stack.replay.sample_each(torch.tensor([0], device=live.device), draws[..., 0]).obs
+    obs = stack.replay.sample_each(torch.tensor([0]), draws[..., 0]).obs
     images = live.online.unpack(live.augmented(obs, draws[..., 1:]))[0][0, :, -1]
     run.show("agent/augmented_observations", images.expand(-1, 3, -1, -1))
 

@@ -35,7 +35,7 @@ import tyro
 from torch import Tensor, nn
 
 from common.episodes import Dataset, EpisodeFile, Rows, write_episode
-from common.replay import SequenceReplay, Sequences
+from common.replay import SequenceReplay, Sequences, send
 from common.video import choose_renderer, write_picture, write_video
 
 # ---- Settings ----
@@ -57,6 +57,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # the name of this experiment
     seed: Count = 1  # the seed of the whole run; -1 draws one
     device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    replay_device: Literal["same", "cpu"] = "same"  # cpu keeps the replay out of a GPU's memory, and sends it batches
     threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
     compile: bool = False  # compile the loss, with CUDA graphs on a GPU
     track: bool = False  # also log to Weights & Biases
@@ -304,23 +305,29 @@ class RSSM(nn.Module):
         is_first: Tensor,
         generator: torch.Generator | None = None,
         noise: Tensor | None = None,
+        step: Callable[..., tuple[Tensor, ...]] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """From a state, [B, S], through sequences, [T, B, ...], to their states and their posteriors.
 
-        An exported policy cannot draw, so it brings the noise for its one step, [B, latents].
+        An exported policy cannot draw, so it brings the noise for its one step, [B, latents]. `step` stands in for
+        `observe_step`.
         """
         h, z = state.split(self.sizes, -1)
         keep = 1 - is_first[..., None].float()
         h_weight, embed_weight = self.posterior_in.weight.tensor_split(self.sizes[:1], 1)
         evidence, h_weight = F.linear(embeds, embed_weight, self.posterior_in.bias), h_weight.T
         steps = []
-        for kept, action_features, seen in zip(keep, self.embed_action(actions * keep), evidence, strict=True):
-            h = self.advance(h * kept, z * kept, action_features)
-            posterior = self.latent(self.posterior_out(self.posterior_net(torch.addmm(seen, h, h_weight))))
-            z = self.latent.sample(posterior, generator, noise)
+        for inputs in zip(keep, self.embed_action(actions * keep), evidence, strict=True):
+            h, z, posterior = (step or self.observe_step)(h, z, inputs, h_weight, generator, noise)
             steps.append((h, z, posterior))
         hs, zs, posteriors = (torch.stack(column) for column in zip(*steps, strict=True))
         return torch.cat([hs, zs], -1), posteriors
+
+    def observe_step(self, h: Tensor, z: Tensor, inputs: Any, h_weight: Tensor, *randomness: Any) -> tuple[Tensor, ...]:
+        kept, action_features, evidence = inputs
+        h = self.advance(h * kept, z * kept, action_features)
+        posterior = self.latent(self.posterior_out(self.posterior_net(torch.addmm(evidence, h, h_weight))))
+        return h, self.latent.sample(posterior, *randomness), posterior
 
     def imagine(self, state: Tensor, action: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """One step with no observation, [B, S]."""
@@ -616,7 +623,13 @@ class Agent(nn.Module):
 
         suits_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.mixed = args.precision == "bfloat16" or (args.precision == "auto" and suits_bfloat16)
-        self.compiled_loss = torch.compile(self.loss, mode="reduce-overhead", fullgraph=True) if args.compile else None
+        self.observe: Callable[..., tuple[Tensor, Tensor]] = self.rssm.observe
+        self.dream: Callable[[Tensor], tuple[Tensor, Tensor]] = self.imagine
+        compiled = partial(torch.compile, mode="reduce-overhead")
+        self.compiled_loss = compiled(self.loss) if args.compile else None
+        if args.compile:  # the loops over time stay in Python: unrolled, they take the compiler 18 minutes
+            self.observe = torch.compiler.disable(partial(self.observe, step=compiled(self.rssm.observe_step)))
+            self.dream = torch.compiler.disable(partial(self.imagine, step=compiled(self.imagine_step)))
 
     def make_optimizer(self) -> LaProp:
         """It descends `loss`, for every weight that no optimiser among the agent's attributes has taken."""
@@ -626,7 +639,8 @@ class Agent(nn.Module):
         return LaProp(list(weights.values()), rates, args.warmup)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
+        # Older versions of torch would reuse a weight that was cast under no_grad, and so lose its gradient.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.mixed else nullcontext()
 
     def embed(self, obs: Tensor, augment: bool = False) -> tuple[Tensor, Tensor]:
         """From [T, B, K, ...] to the embeddings, [T, B, E], and the decoder's targets, [T * B, ...]."""
@@ -640,7 +654,7 @@ class Agent(nn.Module):
     def act(self, episode: "Episode", generator: torch.Generator | None = None) -> Tensor:
         """Update the episode's latent state and choose an action, [A]. Evaluation brings its own random stream."""
         obs, action = (
-            x[None, None].to(self.device) for x in (episode.stack(frame_stack(self.args)), episode.actions[-1])
+            send(x[None, None], self.device) for x in (episode.stack(frame_stack(self.args)), episode.actions[-1])
         )
         is_first = torch.full((1, 1), episode.latent is None, device=self.device)
         state = action.new_zeros(1, self.state_dim) if episode.latent is None else episode.latent.to(self.device)
@@ -655,7 +669,7 @@ class Agent(nn.Module):
         args, latent = self.args, self.rssm.latent
         embeds, targets = self.embed(batch.obs, augment=True)
         start = batch.context if args.replay_context else batch.reward.new_zeros(batch.reward.shape[1], self.state_dim)
-        states, posterior = self.rssm.observe(start, embeds, batch.action, batch.is_first)
+        states, posterior = self.observe(start, embeds, batch.action, batch.is_first)
         prior = self.rssm.prior(states[..., : args.deter_dim])
         error = F.mse_loss(self.decoder(states.flatten(0, 1)).float(), targets, reduction="sum") / len(targets)
         continues = args.gamma * ~batch.is_terminal[..., None]
@@ -667,18 +681,23 @@ class Agent(nn.Module):
             representation=latent.kl(posterior, prior.detach()).clamp(min=args.free_nats).mean(),
         ), states
 
+    def imagine_step(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        action = self.actor.act(state)
+        return action, self.rssm.imagine(state, action)
+
     @torch.no_grad()
-    def imagine(self, start: Tensor) -> tuple[Tensor, Tensor]:
+    def imagine(self, start: Tensor, step: Callable[..., Any] | None = None) -> tuple[Tensor, Tensor]:
         """From [N, S] to the states, [H + 1, N, S], and the actions taken in them, [H, N, A]."""
         states, actions = [start], []
         for _ in range(self.args.imagination_horizon):
-            actions.append(self.actor.act(states[-1]))
-            states.append(self.rssm.imagine(states[-1], actions[-1]))
+            action, state = (step or self.imagine_step)(states[-1])
+            actions.append(action)
+            states.append(state)
         return torch.stack(states), torch.stack(actions)
 
     def behaviour_losses(self, batch: Sequences, real_states: Tensor) -> dict[str, Tensor]:
         args, critic = self.args, self.critic
-        states, actions = self.imagine(real_states.detach().flatten(0, 1))
+        states, actions = self.dream(real_states.detach().flatten(0, 1))
         log_probs = critic(states)
         with torch.no_grad():
             value, slow_value = critic.mean(log_probs), critic.mean(self.slow_critic(states[:-1]))
@@ -707,9 +726,9 @@ class Agent(nn.Module):
         with self.autocast():
             terms, states = self.world_model_losses(batch)
             if not self.frozen >= {"actor", "critic"}:
-                terms |= self.behaviour_losses(batch, states)
-        weights = dict(reconstruction=self.args.reconstruction_weight, representation=REPRESENTATION_WEIGHT)
-        weights |= dict(replay_critic=REPLAY_CRITIC_WEIGHT, entropy=0.0, value=0.0)
+                terms.update(self.behaviour_losses(batch, states))
+        fixed = dict(representation=REPRESENTATION_WEIGHT, replay_critic=REPLAY_CRITIC_WEIGHT, entropy=0.0, value=0.0)
+        weights = dict(reconstruction=self.args.reconstruction_weight, **fixed)
         total = torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
         return total, {name: term.detach() for name, term in terms.items()}, states.detach()
 
@@ -822,7 +841,7 @@ def collect(learner: Learner, episode: "Episode", run: "Run") -> None:
     args, replay = learner.args, learner.replay
     action = learner.agent.act(episode)
     if args.replay_context and episode.latent is not None:
-        replay.remember(torch.tensor([[replay.num_rows - 1]], device=replay.device), episode.latent[None])
+        replay.remember(torch.tensor([[replay.num_rows - 1]]), episode.latent[None])
     learner.step += episode.step(action)
     replay.add(action, episode.rewards[-1], episode.frames[-1], episode.terminated)
     if episode.done:
@@ -932,8 +951,8 @@ def show_reconstructions(agent: Agent, replay: SequenceReplay, run: "Run") -> No
     """It picks its own windows, because `replay.sample` would use up the new ones."""
     if agent.scaler.pixels and (last := replay.num_rows - replay.length) >= replay.first_usable:
         with own_random_numbers(agent.args):
-            starts = torch.randint(replay.first_usable, last + 1, (8,), device=agent.device)
-            seen, drawn = agent.reconstruct(replay.windows(starts))
+            starts = torch.randint(replay.first_usable, last + 1, (8,), device=replay.device)
+            seen, drawn = agent.reconstruct(replay.deliver(replay.windows(starts)))
         run.show("agent/augmented_observations", seen.permute(0, 3, 1, 2))
         run.show("agent/reconstructions", drawn.permute(0, 3, 1, 2))
 
@@ -944,7 +963,7 @@ def record_evaluation(learner: Learner, env: gym.Env | None, run: "Run") -> None
         if env:
             learner.score = evaluate(learner.agent, env, run.dir, str(learner.step), run.safe_point)
         elif learner.args.capture_video:
-            window = learner.replay.windows(torch.zeros(1, dtype=torch.int64, device=learner.agent.device))
+            window = learner.replay.windows(torch.zeros(1, dtype=torch.int64, device=learner.replay.device))
             with own_random_numbers(learner.args):
                 frames = learner.agent.open_loop(window.obs[:, 0], window.action[:, 0])
             save_video(run.dir / "videos" / f"{learner.step}-open-loop.mp4", frames, 10, run.safe_point)
@@ -1277,7 +1296,8 @@ from tqdm import tqdm
 FORMAT = 2
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every", "replay_device"}
+MAY_MOVE = ("data_dir", "mnist_dir")  # a learner checks their content when it loads a checkpoint
 USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
 AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
 SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
@@ -1414,6 +1434,7 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 def check_settings(args: Args, free: set[str]) -> None:
     old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    free = free | {name for name in MAY_MOVE if old.get(name) and new[name]}
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
@@ -2565,7 +2586,7 @@ def load_weights(agent: Agent, saved: dict[str, Tensor], source: Path, reset: se
 def make_replay(args: Args, agent: Agent, capacity: int, fix: str) -> SequenceReplay:
     dtype = torch.uint8 if agent.scaler.pixels else torch.float32
     options: dict[str, Any] = dict(length=args.batch_length, stack=frame_stack(args), device=agent.device)
-    options["context_dim"] = agent.state_dim if args.replay_context else 0
+    options |= dict(context_dim=agent.state_dim if args.replay_context else 0, replay_device=args.replay_device)
     try:
         replay = SequenceReplay(capacity, agent.shapes.obs, dtype, agent.shapes.action_dim, **options)
     except ValueError as error:

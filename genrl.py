@@ -37,7 +37,7 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor, nn
 
 from common.episodes import Dataset, EpisodeFile, Rows, write_episode
-from common.replay import SequenceReplay, free_bytes
+from common.replay import HOST_HINT, SequenceReplay, free_bytes
 from common.video import choose_renderer, write_picture, write_video
 from solorl_tasks.shapes import COLOURS, MORPH_GOALS, SHAPES, Morph  # noqa: F401 (programs import them from here)
 
@@ -60,6 +60,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # the name of this experiment
     seed: Count = 1  # the seed of the whole run; -1 draws one
     device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    replay_device: Literal["same", "cpu"] = "same"  # cpu keeps the data out of a GPU's memory, and sends it batches
     threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
     compile: bool = False  # compile the losses, with CUDA graphs on a GPU
     track: bool = False  # also log to Weights & Biases
@@ -651,8 +652,8 @@ class Agent(nn.Module):
         if "aligner" in self.pretrained_parts:
             noisy = F.normalize(clean.lerp(random_directions(clean), args.aligner_noise), dim=-1)
             terms["aligner"] = mean_where_embedded(1 - (self.aligner(noisy) * clean).sum(-1))
-        weights = dict(reconstruction=args.reconstruction_weight, connector=CONNECTOR_WEIGHT)
-        weights |= dict(dynamics=DYNAMICS_WEIGHT, representation=REPRESENTATION_WEIGHT)
+        kl_weights = dict(dynamics=DYNAMICS_WEIGHT, representation=REPRESENTATION_WEIGHT)
+        weights = dict(reconstruction=args.reconstruction_weight, connector=CONNECTOR_WEIGHT, **kl_weights)
         total = torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
         return total, {name: term.detach() for name, term in terms.items()}
 
@@ -798,7 +799,10 @@ class Learner:
         State(self).prune(run_dir)
 
     def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
+        given = self.data_checksum
         State(self).load(upgraded(state), run_dir)
+        if not self.finished and given is not None and self.data_checksum not in (None, given):
+            raise UserError(f"the episodes in {self.args.data_dir} have changed: restore them, or use --init-from")
 
 
 def stages(
@@ -1069,8 +1073,9 @@ class Data:
         if actions and found != actions:
             raise UserError(f"{folder} has {found}, but {args.env_id} has {actions}: fix --env-id, or give none")
         shape, length = (3, args.image_size, args.image_size), args.batch_length
+        options: dict[str, Any] = dict(length=length, device=device, replay_device=args.replay_device)
         try:
-            self.replay = SequenceReplay(dataset.rows, shape, torch.uint8, found.size, length=length, device=device)
+            self.replay = SequenceReplay(dataset.rows, shape, torch.uint8, found.size, **options)
         except ValueError as error:
             raise UserError(f"{error}. Change --data-limit, --batch-length or the episodes in {folder}.") from error
         for rows in dataset.read(self.keys, args.image_size, found.size):
@@ -1078,7 +1083,7 @@ class Data:
         self.starts = (self.replay.columns["age"][length - 1 :] >= length - 1).nonzero()[:, 0]
         if not len(self.starts):
             raise UserError(f"no episode in {folder} has {length} rows: lower --batch-length, or give longer ones")
-        self.embeddings = torch.zeros(dataset.rows, 1, dtype=torch.float16, device=device)
+        self.embeddings = torch.zeros(dataset.rows, 1, dtype=torch.float16, device=self.replay.device)
         self.cache_dir = Path(args.cache_dir or folder / "embeddings")
         print(f"data: {len(dataset.files):,} files, {dataset.rows:,} frames, {self.replay.nbytes / 1e9:.2f} GB")
         if self.replay.columns["terminated"].any():
@@ -1108,7 +1113,8 @@ class Data:
     def prepare_embeddings(self, space: Space) -> None:
         """Make room for them, and read them if they are stored. All that may fail before embedding does so here."""
         if (needed := 2 * self.dataset.rows * space.width) > free_bytes(self.embeddings.device):
-            raise UserError(f"the embeddings need {needed / 1e9:.1f} GB, more than is free: set --data-limit")
+            hint = HOST_HINT * self.embeddings.is_cuda
+            raise UserError(f"the embeddings need {needed / 1e9:.1f} GB, more than is free{hint}: set --data-limit")
         self.embeddings = self.embeddings.new_zeros(self.dataset.rows, space.width)
         if self.args.encoder == STORED:
             same_space({"this run's embeddings": space, "the data's": self.stored_space()})
@@ -1142,7 +1148,9 @@ class Data:
         chunks = self.embeddings[window.rows].float().unflatten(0, (-1, CHUNK))  # [T / CHUNK, CHUNK, B, E]
         # A stored row already describes the chunk that ends there.
         pooled = chunks[:, -1] if self.args.encoder == STORED else chunks.sum(1)
-        return Batch(window.obs[:, :, 0], window.action, window.reward, F.normalize(pooled, dim=-1))
+        return self.replay.deliver(
+            Batch(window.obs[:, :, 0], window.action, window.reward, F.normalize(pooled, dim=-1))
+        )
 
 
 # ---- Environment ----
@@ -1457,7 +1465,8 @@ from tqdm import tqdm
 FORMAT = 2
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every", "replay_device"}
+MAY_MOVE = ("data_dir", "mnist_dir")  # a learner checks their content when it loads a checkpoint
 USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
 AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
 SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
@@ -1594,6 +1603,7 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 def check_settings(args: Args, free: set[str]) -> None:
     old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    free = free | {name for name in MAY_MOVE if old.get(name) and new[name]}
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
@@ -2805,8 +2815,10 @@ def announce_env(env: gym.Env, args: Args) -> None:
 def check_memory(args: Args, device: torch.device) -> None:
     """Episodes that the replay could not hold are refused before they are collected."""
     needed = args.collect_episodes * (args.collect_length + 1) * 3 * args.image_size**2
+    device = torch.device("cpu") if args.replay_device == "cpu" else device
     if needs_data(args) and not args.data_dir and needed > free_bytes(device):
-        raise UserError(f"--collect-episodes needs over {needed / 1e9:.1f} GB, more than is free: lower it")
+        hint = HOST_HINT * (device.type == "cuda")
+        raise UserError(f"--collect-episodes needs over {needed / 1e9:.1f} GB, more than is free{hint}: lower it")
 
 
 def load_data(folder: Path, env: gym.Env | None, args: Args, device: torch.device) -> Data:
@@ -2909,7 +2921,7 @@ def make_learner(
     if data and needs_embeddings(args):
         with data_errors():
             data.prepare_embeddings(agent.space)
-    return Learner(args, agent, agent.make_optimizers()), data
+    return Learner(args, agent, agent.make_optimizers(), data.dataset.checksum if data else None), data
 
 
 def pause(learner: Learner, stage: Stage, run: Run) -> None:

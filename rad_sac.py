@@ -31,7 +31,7 @@ import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
 
-from common.replay import Batch, Replay
+from common.replay import Batch, Replay, send
 from common.video import choose_renderer, write_picture, write_video
 
 # ---- Settings ----
@@ -53,6 +53,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # the name of this experiment
     seed: Count = 1  # the seed of the whole run; -1 draws one
     device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
+    replay_device: Literal["same", "cpu"] = "same"  # cpu keeps the replay out of a GPU's memory, and sends it batches
     threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
     compile: bool = False  # compile the losses, with CUDA graphs on a GPU
     track: bool = False  # also log to Weights & Biases
@@ -568,7 +569,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, obs: Tensor, explore: bool) -> Tensor:
         """One stack, [K, ...], to one action on the CPU, [A]."""
-        action = self(*split(obs[None].to(self.device), self.frame_size), explore)[0].cpu()
+        action = self(*split(send(obs[None], self.device), self.frame_size), explore)[0].cpu()
         require_finite(action=action)
         return action
 
@@ -1034,7 +1035,8 @@ from tqdm import tqdm
 FORMAT = 2
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every", "replay_device"}
+MAY_MOVE = ("data_dir", "mnist_dir")  # a learner checks their content when it loads a checkpoint
 USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
 AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
 SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
@@ -1171,6 +1173,7 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 def check_settings(args: Args, free: set[str]) -> None:
     old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    free = free | {name for name in MAY_MOVE if old.get(name) and new[name]}
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
@@ -2225,6 +2228,7 @@ def make_learner(args: Args, env: gym.Env, device: torch.device) -> Learner:
     agent, episode = make_agent(args, env, device), Episode(env, args.frame_stack, (args.seed, TRAIN_STREAM, 0))
     frame = episode.frames[0]
     options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
+    options["replay_device"] = args.replay_device
     try:
         replay = Replay(args.buffer_size, frame.shape, frame.dtype, agent.action_dim, **options)
     except ValueError as error:

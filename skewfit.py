@@ -1143,7 +1143,8 @@ from tqdm import tqdm
 FORMAT = 2
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
-MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
+MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every", "replay_device"}
+MAY_MOVE = ("data_dir", "mnist_dir")  # a learner checks their content when it loads a checkpoint
 USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
 AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
 SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
@@ -1280,6 +1281,7 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 def check_settings(args: Args, free: set[str]) -> None:
     old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
+    free = free | {name for name in MAY_MOVE if old.get(name) and new[name]}
     changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
     if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
         raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")

@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from zipfile import BadZipFile
 
 import numpy as np
@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 CHUNK_BYTES = 64 * 2**20  # bounds the extra memory that saving and loading take
+HOST_HINT = " (--replay-device cpu uses main memory instead)"
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of a row's entry in each column
 Cell = Tensor | np.ndarray | float
 Names = tuple[str, ...]
+Tensors = TypeVar("Tensors", bound=NamedTuple)
 
 
 class Batch(NamedTuple):
@@ -60,18 +62,28 @@ def cgroup_limits(membership: Path, root: Path) -> list[int]:
     return limits
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """As `tensor.to(device)`, but a copy from the host to a GPU joins the GPU's queue, instead of waiting for it."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def put(column: Tensor, slot: int, value: Cell) -> None:
     if column.is_cpu and not isinstance(value, Tensor):
         column.numpy()[slot] = value  # a fraction of the cost of torch's indexing
+    elif isinstance(value, Tensor | np.ndarray):
+        column[slot] = send(torch.as_tensor(value).to(column.dtype), column.device)
     else:
-        column[slot] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        column[slot] = value
 
 
 class Ring:
     """One row per observation, each with the action and reward that led to it.
 
     Rows are numbered from the start of the run, and row `i` lies in slot `i % capacity`.
-    Frame stacks are put together when sampling, and never cross a reset.
+    Frame stacks are put together when sampling, and never cross a reset. Batches are on `device`, and so are the rows,
+    unless `replay_device` is "cpu". It is None for a script that has no such flag.
     """
 
     # Where in the run directory the rows are saved: by default under the attribute's own name, and if None, nowhere.
@@ -90,8 +102,10 @@ class Ring:
         device: torch.device | str,
         extra_row_bytes: int,
         other_columns: Layout | None = None,
+        replay_device: str | None = None,
     ) -> None:
-        self.capacity, self.stack, self.device = capacity, stack, torch.device(device)
+        self.capacity, self.stack, self.batch_device = capacity, stack, torch.device(device)
+        self.device = device = torch.device("cpu" if replay_device == "cpu" else device)
         layout: Layout = {
             "obs": (obs_shape, obs_dtype),
             "action": ((action_dim,), torch.float32),
@@ -103,7 +117,8 @@ class Ring:
         row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
         self.nbytes = capacity * (row_bytes + extra_row_bytes)
         if self.nbytes > (free := free_bytes(self.device)):
-            raise ValueError(f"the replay needs {self.nbytes / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free")
+            shortage = f"the replay needs {self.nbytes / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB free"
+            raise ValueError(shortage + (HOST_HINT if replay_device and device.type == "cuda" else ""))
         self.columns = {
             name: torch.empty(capacity, *shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()
         }
@@ -144,12 +159,16 @@ class Ring:
         # index_select copies whole rows; indexing with [] goes byte by byte.
         column, slots = self.columns[name], rows % self.capacity
         if column.ndim == 1:
-            return column.take(slots)
+            return column[slots]
         return column.index_select(0, slots.flatten()).view(*rows.shape, *column.shape[1:])
 
     def _stacked(self, rows: Tensor) -> Tensor:
         rows = rows[..., None]
         return self._read("obs", rows if self.stack == 1 else rows - self.back.minimum(self._read("age", rows)))
+
+    def deliver(self, batch: Tensors) -> Tensors:
+        """Moves a batch to the networks' device."""
+        return batch if self.device == self.batch_device else batch._make(send(x, self.batch_device) for x in batch)
 
     def save(self, folder: Path) -> list[tuple[int, int]]:
         """Write the rows added since the last save. Returns the chunks that `load` needs, for the checkpoint."""
@@ -206,16 +225,15 @@ class Replay(Ring):
         gamma: float = 0.99,
         device: torch.device | str = "cpu",
         other_columns: Layout | None = None,
+        replay_device: str | None = None,
     ) -> None:
         if capacity < stack + 2:
             raise ValueError(f"a replay of {capacity} is too small for this frame stack: use at least {stack + 2}")
-        super().__init__(
-            capacity, obs_shape, obs_dtype, action_dim, stack, device, extra_row_bytes=8, other_columns=other_columns
-        )
-        self.n_step, self.ahead = n_step, torch.arange(n_step, device=device)
-        self.discounts = gamma ** torch.arange(n_step + 1, device=device)
+        super().__init__(capacity, obs_shape, obs_dtype, action_dim, stack, device, 8, other_columns, replay_device)
+        self.n_step, self.ahead = n_step, torch.arange(n_step, device=self.device)
+        self.discounts = gamma ** torch.arange(n_step + 1, device=self.device)
         # A second ring lists the rows that end a transition, so that sampling needs no rejection loop.
-        self.ends, self.num_ends = torch.zeros(capacity, dtype=torch.int64, device=device), 0
+        self.ends, self.num_ends = torch.zeros(capacity, dtype=torch.int64, device=self.device), 0
         self.resets: deque[int] = deque()  # the rows from `first_usable` on that start an episode
 
     def __len__(self) -> int:
@@ -235,19 +253,20 @@ class Replay(Ring):
     def sample(self, batch_size: int) -> Batch:
         """Draw transitions uniformly, with torch's global generator."""
         picks = torch.randint(self.num_ends - len(self), self.num_ends, (batch_size,), device=self.device)
-        first = self.ends.take(picks % self.capacity)  # [B]
+        first = self.ends[picks % self.capacity]  # [B]
         rows = (first[:, None] + self.ahead).clamp(max=self.num_rows - 1)  # [B, n]
         age = self._read("age", rows)
         follows = age == age[:, :1] + self.ahead  # false past a reset, and past the newest row
         steps, before = follows.sum(1), first - 1
         last = before + steps
-        return Batch(
+        batch = Batch(
             obs=self._stacked(before),
             action=self._read("action", first),
             reward=(self._read("reward", rows).where(follows, 0.0) * self.discounts[:-1]).sum(1),
-            discount=self.discounts.take(steps) * ~self._read("terminated", last),
+            discount=self.discounts[steps] * ~self._read("terminated", last),
             next_obs=self._stacked(last),
         )
+        return self.deliver(batch)
 
     def load(self, folder: Path, chunks: list[tuple[int, int]]) -> None:
         super().load(folder, chunks)
@@ -278,12 +297,15 @@ class SequenceReplay(Ring):
         stack: int = 1,
         context_dim: int = 0,
         device: torch.device | str = "cpu",
+        replay_device: str | None = None,
     ) -> None:
         if capacity < length + stack:
             raise ValueError(f"{capacity} rows are too few for windows of {length}: {length + stack} are needed")
-        super().__init__(capacity, obs_shape, obs_dtype, action_dim, stack, device, extra_row_bytes=2 * context_dim)
+        super().__init__(
+            capacity, obs_shape, obs_dtype, action_dim, stack, device, 2 * context_dim, None, replay_device
+        )
         self.length, self.first_unseen = length, 0
-        self.contexts = torch.zeros(capacity, context_dim, dtype=torch.float16, device=device)
+        self.contexts = torch.zeros(capacity, context_dim, dtype=torch.float16, device=self.device)
 
     def extend(self, obs: Tensor, action: Tensor, reward: Tensor, is_first: Tensor, is_terminal: Tensor) -> None:
         """Store old rows, at most `capacity` at once. Unless the first starts an episode, they go on from the last."""
@@ -296,6 +318,7 @@ class SequenceReplay(Ring):
         self.first_unseen = self.num_rows
 
     def windows(self, starts: Tensor) -> Sequences:
+        """They stay where the rows are, until they are delivered."""
         rows = starts + torch.arange(self.length, device=self.device)[:, None]
         return Sequences(
             obs=self._stacked(rows),
@@ -314,12 +337,13 @@ class SequenceReplay(Ring):
         count = min(batch_size, (self.num_rows - unseen) // self.length)
         starts[:count] = unseen + self.length * torch.arange(count, device=self.device)
         self.first_unseen = unseen + self.length * count
-        return self.windows(starts)
+        return self.deliver(self.windows(starts))
 
     def remember(self, rows: Tensor, contexts: Tensor) -> None:
         """Rows are [T, B] and contexts [T, B, C]."""
+        rows, contexts = send(rows, self.device), contexts.half().to(self.device)
         # Window by window: where they overlap, a single write would leave the outcome to the threads.
-        for slots, values in zip((rows % self.capacity).unbind(1), contexts.half().unbind(1), strict=True):
+        for slots, values in zip((rows % self.capacity).unbind(1), contexts.unbind(1), strict=True):
             self.contexts.index_copy_(0, slots, values)
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.replay import Layout, Replay
+from common.replay import Layout, Replay, send
 
 
 class StackBatch(NamedTuple):
@@ -65,7 +65,7 @@ class StackReplay(Replay):
     def _take(self, name: str, slots: Tensor) -> Tensor:
         column = self.columns[name]
         if column.ndim == 2:
-            return column.take(slots)
+            return column.view(-1)[slots]
         return column.flatten(0, 1).index_select(0, slots.flatten()).view(*slots.shape, *column.shape[2:])
 
     def _frames(self, agents: Tensor, rows: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class StackReplay(Replay):
         size, first, batch_size = len(self), self.num_ends - len(self), draws.shape[1]
         if not self.exponent or beta is None:
             picks = (draws * size).long().clamp(max=size - 1)
-            return self.ends.take((first + picks) % self.capacity), torch.ones_like(draws)
+            return self.ends[(first + picks) % self.capacity], torch.ones_like(draws)
         # Summed afresh each time: a sum tree would be quicker on a large replay, but drifts.
         rows = self.ends[torch.arange(first, self.num_ends, device=self.device) % self.capacity]
         priorities = self.priorities[agents].index_select(1, rows % self.capacity)
@@ -97,10 +97,11 @@ class StackReplay(Replay):
         follows = age - self.ahead == age[..., :1]  # false past a time limit, and past the newest row
         follows &= terminated.cumsum(-1) == terminated  # and past a terminal
         steps, reward = follows.sum(-1), self._take("reward", slots).where(follows, 0.0) @ self.discounts[:-1]
-        return reward, self.discounts.take(steps) * ~(terminated & follows).any(-1), first + steps - 1
+        return reward, self.discounts[steps] * ~(terminated & follows).any(-1), first + steps - 1
 
     def sample_each(self, agents: Tensor, draws: Tensor, beta: float | None = None) -> StackBatch:
         """Turns random numbers in [0, 1), [N, B], into transitions of those agents. With no beta, they are uniform."""
+        agents, draws = send(agents, self.device), send(draws, self.device)
         first, weight = self._choose(agents, draws, beta)
         slots = self._slots(agents, first)
         if self.n_step == 1:
@@ -108,7 +109,7 @@ class StackReplay(Replay):
             last = first
         else:
             reward, discount, last = self._look_ahead(agents, first)
-        return StackBatch(
+        batch = StackBatch(
             obs=self._frames(agents, first - 1),
             action=self._take("action", slots),
             reward=reward,
@@ -117,9 +118,11 @@ class StackReplay(Replay):
             weight=self._take("mask", slots).mT * weight[:, None],
             rows=first,
         )
+        return self.deliver(batch)
 
     def prioritise(self, agents: Tensor, rows: Tensor, errors: Tensor) -> None:
         """Rows and errors are [N, B]. A row that was drawn twice keeps the larger priority."""
+        agents, rows, errors = (send(x, self.device) for x in (agents, rows, errors))
         priorities = (errors.clamp(min=0) + 1e-7) ** self.exponent
         slots = agents[:, None] * self.capacity + rows % self.capacity
         self.priorities.view(-1).scatter_reduce_(0, slots.flatten(), priorities.flatten(), "amax", include_self=False)

@@ -12,4 +12,4 @@ NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", 
 # The settings that any script lets a resumed run change. A test holds this to the scripts' own sets.
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
 MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-MAY_CHANGE |= {"cache_dir", "export_buffers", "target_return"}
+MAY_CHANGE |= {"replay_device", "cache_dir", "export_buffers", "target_return"}

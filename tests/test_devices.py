@@ -1,0 +1,116 @@
+"""Every script on stand-ins for CUDA and mps, and the benchmark that checks a real device."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from runs import assert_same_run, checkpoint, stopped_at
+from stand_in import StandIn
+
+import bc_transformer
+import c51_bsuite
+import check_device
+import dreamer
+import genrl
+import pearl
+import rad_sac
+import skewfit
+from races import loops
+
+BEACON = "--env-id solorl_tasks.beacon:Beacon-v0 --max-episode-steps 6"
+PENDULUM = "--env-id Pendulum-v1 --max-episode-steps 6 --encoder-type pixel"
+FEW_STEPS = "--total-timesteps 20 --learning-starts 14 --log-every 4"
+PRIORITISED = "--env-id CartPole-v1 --max-episode-steps 9 --priority bald --ensemble-size 2 --spectral-norm -2"
+# A short run, and a step after its first update at which to stop it.
+RUNS = {
+    rad_sac: (f"{BEACON} {FEW_STEPS} --data-augs crop-cutout-color_jitter-rand_conv", 17),
+    dreamer: (f"{PENDULUM} {FEW_STEPS} --random-shift 1 --capture-video", 18),
+    c51_bsuite: (f"{PRIORITISED} {FEW_STEPS} --dropout 0.1", 17),
+    pearl: ("--total-timesteps 500", 300),
+    bc_transformer: ("--total-timesteps 4", 2),
+    genrl: ("--pretrain-updates 2 --total-timesteps 4", 1),
+    skewfit: ("--total-timesteps 300", 200),
+}
+ON_HOST = (rad_sac, dreamer, c51_bsuite, genrl)
+CASES = [(script, kind, "") for script in RUNS for kind in ("cuda", "mps")]
+CASES += [(script, "cuda", "--replay-device cpu") for script in ON_HOST]
+
+
+def run(script, flags):
+    script.main(f"--preset debug {RUNS[script][0]} {flags}".split())
+
+
+@pytest.mark.parametrize(("script", "kind", "flags"), CASES, ids=lambda value: getattr(value, "__name__", value))
+def test_a_run_trains_resumes_exactly_and_evaluates(script, kind, flags):
+    flags += f" --device {kind} --run-dir"
+    with StandIn(kind) as gpu:
+        run(script, f"{flags} unbroken")
+        with stopped_at(script, RUNS[script][1]):
+            run(script, f"{flags} stopped")
+        early = checkpoint("stopped")["agent"]
+        run(script, f"{flags} stopped")
+        script.main(f"--eval-only --device {kind} --run-dir stopped".split())
+    assert gpu.waits  # or it never used the device
+    assert_same_run("stopped", "unbroken")
+    assert any(not weight.equal(checkpoint("stopped")["agent"][name]) for name, weight in early.items())
+    assert "eval/episodic_return" in json.loads(Path("stopped/evaluations.jsonl").read_text())
+
+
+@pytest.mark.parametrize("script", ON_HOST)
+def test_a_replay_that_does_not_fit_names_the_flag_that_mends_it(script):
+    with StandIn("cuda", free_bytes=100):
+        with pytest.raises(SystemExit, match="--replay-device cpu"):
+            run(script, "--device cuda --run-dir run")
+        run(script, "--device cuda --run-dir run --replay-device cpu")
+    assert checkpoint("run")["step"]
+
+
+@pytest.mark.parametrize("flags", ["", "--replay-device cpu"])
+def test_a_step_of_c51_waits_only_for_its_action(flags):
+    with StandIn("cuda") as gpu:
+        args = loops.settings("c51_bsuite", f"--preset debug --device cuda --learning-starts 4 {flags}")
+        stack = c51_bsuite.Learner(args, c51_bsuite.set_up_torch(args)).stack
+        gpu.waits.clear()
+        for _ in range(20):
+            c51_bsuite.collect(stack)
+            c51_bsuite.learn(stack)
+    assert stack.updates
+    assert gpu.waits == {"c51_bsuite.py:act": 20}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "message"),
+    [
+        ("cuda", lambda there: there + torch.ones(2), "and on the CPU"),
+        ("cuda", lambda there: torch.ones(2)[there.long()], "and on the CPU"),
+        ("cuda", lambda there: there.numpy(), "NumPy"),
+        ("cuda", lambda there: torch.rand(2, device="cuda", generator=torch.Generator()), "another device"),
+        ("mps", lambda there: there.double(), "float64"),
+        ("mps", lambda there: there.take(there.long()), "take"),
+        ("mps", lambda there: torch.linalg.svdvals(there[None]), "svd"),
+        ("mps", lambda there: torch.nn.utils.get_total_norm([there], foreach=True), "foreach"),
+    ],
+)
+def test_the_stand_in_refuses_what_the_device_would(kind, fault, message):
+    with StandIn(kind), pytest.raises((RuntimeError, TypeError), match=message):
+        fault(torch.ones(2, device=kind))
+
+
+@pytest.mark.parametrize("name", check_device.CHECKS)
+def test_the_benchmark_finds_the_losses_of_the_cpu_on_a_device(name):
+    with StandIn("cuda"):
+        assert check_device.gap_to_cpu(check_device.CHECKS[name], "cuda") < 1e-4
+
+
+def test_the_benchmark_notices_other_losses(monkeypatch):
+    monkeypatch.setattr(check_device, "DRAWS", ())
+    with StandIn("cuda"):
+        assert check_device.gap_to_cpu(check_device.CHECKS["dreamer"], "cuda") > check_device.TOLERANCE
+
+
+def test_the_benchmark_reports_a_failure_and_goes_on(monkeypatch, capsys):
+    monkeypatch.setattr(pearl.Agent, "update", lambda *_: 1 / 0)
+    with pytest.raises(SystemExit, match="failed: pearl$"):
+        check_device.main("pearl c51_bsuite --device cpu --preset debug --no-compile --seconds 0".split())
+    assert "| c51_bsuite | 0 | yes |" in capsys.readouterr().out
