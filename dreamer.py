@@ -725,8 +725,8 @@ class Agent(nn.Module):
         """The sum to descend, its terms with two statistics, and the posterior states. Each term is logged."""
         with self.autocast():
             terms, states = self.world_model_losses(batch)
-            if not self.frozen >= {"actor", "critic"}:
-                terms.update(self.behaviour_losses(batch, states))
+            behaviour = {} if self.frozen >= {"actor", "critic"} else self.behaviour_losses(batch, states)
+        terms = {**terms, **behaviour}
         fixed = dict(representation=REPRESENTATION_WEIGHT, replay_critic=REPLAY_CRITIC_WEIGHT, entropy=0.0, value=0.0)
         weights = dict(reconstruction=self.args.reconstruction_weight, **fixed)
         total = torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
@@ -1353,7 +1353,8 @@ def parse_flags(argv: list[str]) -> dict[str, Any]:
     registry = tyro.constructors.ConstructorRegistry()
     count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
     registry.primitive_rule(lambda field: count if field.type is int else None)
-    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    with registry:
+        values = vars(tyro.cli(Flags, args=argv))
     names = {flag(name): name for name in values}
     names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
     names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names

@@ -1092,7 +1092,8 @@ def parse_flags(argv: list[str]) -> dict[str, Any]:
     registry = tyro.constructors.ConstructorRegistry()
     count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
     registry.primitive_rule(lambda field: count if field.type is int else None)
-    values = vars(tyro.cli(Flags, args=argv, registry=registry))
+    with registry:
+        values = vars(tyro.cli(Flags, args=argv))
     names = {flag(name): name for name in values}
     names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
     names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names

@@ -521,6 +521,9 @@ def test_data_without_goals_is_scored_by_its_actions_and_changed_data_is_refused
     assert bc.load_policy("run", model := mujoco.MjModel.from_xml_string(arrays["xml"].item()))(
         mujoco.MjData(model)
     ).shape == (2,)
+    train(f"--data-dir {Path('data').rename('moved')} --run-dir run", steps=6)
+    assert checkpoint("run")["step"] == 6
+    Path("moved").rename("data")
     save(arrays | dict(ctrl=-arrays["ctrl"]))
     with pytest.raises(bc.UserError, match="slider/reach in data has changed"):
         train("--data-dir data --run-dir run", steps=8)

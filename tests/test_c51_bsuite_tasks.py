@@ -230,6 +230,17 @@ def test_a_local_mnist_reads_as_bsuites_download_does(short_ids, name, pack):
     assert "mnist_noise-0" in "".join(csv_files("run"))
 
 
+def test_moved_digits_resume_and_other_digits_are_refused(short_ids):
+    write_mnist("{}-{}-idx{}-ubyte", bytes)
+    debug("--env-id mnist/0 --mnist-dir mnist --total-timesteps 12")
+    debug(f"--mnist-dir {Path('mnist').rename('moved')} --total-timesteps 14")
+    assert checkpoint("run")["step"] == 14
+    write_mnist("{}-{}-idx{}-ubyte", lambda content: content[:-1] + b"\2")
+    read_mnist.cache_clear()
+    with pytest.raises(UserError, match="other digits"):
+        debug("--mnist-dir mnist --total-timesteps 16")
+
+
 def test_mnist_is_not_fetched_for_other_ids():
     assert plan_stacks(c51("--env-id catch/0 --mnist-dir empty")) == {"catch": ["catch/0"]}
 

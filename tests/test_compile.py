@@ -48,7 +48,10 @@ def test_compiled_updates_agree_with_eager_ones_call_after_call(make_update, dev
     (script, flags), histories = UPDATES[make_update], []
     for mode in ("--no-compile", "--compile"):
         update = make_update(loops.settings(script, f"--preset debug --device {device} {flags} {mode}"))
-        histories.append([{tag: value.item() for tag, value in update().items()} for _ in range(5)])
+        histories.append([])
+        for call in range(5):
+            with torch._dynamo.config.patch(error_on_recompile=call >= 2):
+                histories[-1].append({tag: value.item() for tag, value in update().items()})
     assert histories[0][-1] != histories[0][-2]
     tolerance = 1e-3 if device == "cpu" else 3e-2  # TF32
     assert histories[1] == [pytest.approx(losses, rel=tolerance, abs=tolerance / 10) for losses in histories[0]]

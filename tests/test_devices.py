@@ -111,6 +111,6 @@ def test_the_benchmark_notices_other_losses(monkeypatch):
 
 def test_the_benchmark_reports_a_failure_and_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(pearl.Agent, "update", lambda *_: 1 / 0)
-    with pytest.raises(SystemExit, match="failed: pearl$"):
-        check_device.main("pearl c51_bsuite --device cpu --preset debug --no-compile --seconds 0".split())
+    with pytest.raises(SystemExit, match=r"failed: pearl$"):
+        check_device.main(["pearl", "c51_bsuite", "--device=cpu", "--preset=debug", "--no-compile", "--seconds=0"])
     assert "| c51_bsuite | 0 | yes |" in capsys.readouterr().out

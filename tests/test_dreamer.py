@@ -450,10 +450,11 @@ def test_foreign_data_trains_with_no_simulator_and_resumes(layout, pixels, monke
     assert "not evaluated" in capsys.readouterr().out
     assert Path("run/videos/600-open-loop.mp4").exists()
     assert not Path("run/replay").exists()
-    min(Path("data").iterdir()).unlink()
+    debug(f"--data-dir {Path('data').rename('moved')} --total-timesteps 640")
+    min(Path("moved").iterdir()).unlink()
     debug()
-    assert "already finished" in capsys.readouterr().out
-    with pytest.raises(UserError, match="the episodes in data have changed"):
+    assert "already finished at step 640" in capsys.readouterr().out
+    with pytest.raises(UserError, match="the episodes in moved have changed"):
         debug("--total-timesteps 800")
 
 

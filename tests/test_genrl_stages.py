@@ -219,12 +219,16 @@ def test_a_real_genrl_episode_trains_from_its_stored_embeddings():
     assert checkpoint("run")["agent"]["prompt"].shape == (512,)
 
 
-def test_changed_data_is_refused_on_resume(source):
+def test_moved_data_resumes_and_changed_data_is_refused(source):
     shutil.copytree(source / "episodes", "data")
     run(f"--data-dir data {BRIEF}")
-    Path("data/train/000000.npz").unlink()
-    with pytest.raises(SystemExit, match="have changed"):
-        genrl.main(["--run-dir", "run", "--total-timesteps", "6"])
+    Path("data").rename("moved")
+    genrl.main(["--run-dir", "run", "--data-dir", "moved", "--total-timesteps", "6"])
+    assert checkpoint("run")["step"] == 6
+    Path(shutil.copytree("moved", "other"), "train/000000.npz").unlink()
+    with pytest.raises(SystemExit, match="other have changed"):
+        genrl.main(["--run-dir", "run", "--data-dir", "other", "--total-timesteps", "8"])
+    assert genrl.stored_settings("run")["data_dir"] == "moved"
 
 
 @pytest.mark.parametrize("flags", ["--env-id CartPole-v1", "--env-id dm_control/cartpole-balance-v0"])

@@ -606,7 +606,8 @@ def test_data_from_a_test_task_is_refused(exported):
         train(f"--data-dir {exported}")
 
 
-def test_changed_data_is_refused_on_resume(exported):
+def test_moved_data_resumes_and_changed_data_is_refused(exported):
+    train(f"--data-dir {shutil.copytree(exported, 'first')} --run-dir run", steps=200)
     train(f"--data-dir {exported} --run-dir run")
     rewrite(exported / "task-003.npz", reward=lambda x: x + 1)
     with pytest.raises(pearl.UserError, match="have changed"):
