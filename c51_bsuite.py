@@ -187,6 +187,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_eval_episodes=1, batch_size=8, buffer_size=1000, probe_size=32,
     ),
 }
+FAST: dict[str, dict[str, Any]] = {  # bsuite rewards haste, but elsewhere an agent must keep what it has learned
+    "gymnasium": dict(
+        hidden="128,128", n_atoms=51, double_q=True, learning_rate=5e-4, batch_size=128, buffer_size=100_000,
+        learning_starts=1_000, target_network_frequency=500, end_e=0.05, exploration_steps=10_000,
+        epsilon_decay="linear",
+    ),
+}
 PAPER: dict[str, dict[str, Any]] = {
     "bsuite": dict(
         n_atoms=9, learning_rate=1e-3, adam_eps=1e-8, start_e=0.05, end_e=0.05, target_network_frequency=4,
@@ -2447,7 +2454,7 @@ def make_args(**flags: Any) -> Args:
     """Resolve flags into settings, as in `make_args(env_id="deep_sea", ensemble_size=10)`."""
     flags, stored = typed_and_stored(flags)
     preset, family = flags.get("preset", Args.preset), suite(flags.get("env_id", Args.env_id))
-    defaults = SUITES[family] | PRESETS[preset] | (PAPER.get(family, {}) if preset == "paper" else {})
+    defaults = SUITES[family] | PRESETS[preset] | dict(fast=FAST, paper=PAPER).get(preset, {}).get(family, {})
     if flags.keys() & {"v_min", "v_max"} and flags.get("agent") != "dqn":
         defaults["adaptive_support"] = False
     args = checked(Args(**(stored or defaults) | flags))

@@ -11,8 +11,10 @@ runs() {
     echo "catch"
     echo "ensemble-small --env-id deep_sea/0-5 --total-timesteps 3e4 $ensemble"
     echo "ensemble-30 --env-id deep_sea/10 --total-timesteps 7.5e4 $ensemble"
+    echo "lander-1 --env-id LunarLander-v3" # pip install box2d
     for seed in 1 2 3; do
         echo "cartpole-$seed --seed $seed --env-id CartPole-v1"
+        echo "acrobot-$seed --seed $seed --env-id Acrobot-v1"
         for layers in -2 -2L; do
             echo "breakout$layers-$seed --seed $seed --env-id MinAtar/Breakout-v0 --spectral-norm $layers"
         done
