@@ -37,8 +37,9 @@ from common.task_replay import GROWTH, TaskBuffers, Transitions, read_task, task
 from common.video import choose_renderer, write_video
 from solorl_tasks.ant import Ant, AntDir, AntGoal  # noqa: F401 (for families that are written in a copy)
 from solorl_tasks.cheetah import CheetahDir, CheetahVel
-from solorl_tasks.family import Family, unit_vectors  # noqa: F401
+from solorl_tasks.family import Family, FamilyError, unit_vectors  # noqa: F401
 from solorl_tasks.humanoid import HumanoidDir
+from solorl_tasks.ml1 import Reach
 from solorl_tasks.mujoco_family import TWO_DIRECTIONS, Body  # noqa: F401
 from solorl_tasks.point_robot import PointRobot, SparsePointRobot, draw_paths
 from solorl_tasks.rand_params import HopperRandParams, WalkerRandParams
@@ -82,7 +83,7 @@ class Args:
     # Tasks
     env_id: str = "point-robot"
     """the family: point-robot, sparse-point-robot, cheetah-dir, cheetah-vel, ant-dir, ant-goal, humanoid-dir,
-    walker-rand-params, hopper-rand-params, or one that is added to FAMILIES"""
+    walker-rand-params, hopper-rand-params, ml1-reach, or your own as my_module:MyFamily"""
     num_train_tasks: Length = 80  # tasks to train on
     num_test_tasks: Length = 20  # other tasks, to evaluate on
     task_seed: Annotated[int, "[0, 4294967295]"] = 1337  # the seed of the tasks, which --seed does not change
@@ -626,6 +627,7 @@ class Episodes(NamedTuple):
     rows: Tensor  # [N, T, width], on the CPU
     valid: Tensor  # [N, T]; false after an episode's end
     returns: np.ndarray  # [N]
+    successes: np.ndarray | None = None  # [N], if the family reports them
 
     def add_to(self, buffers: TaskBuffers, tasks: Tensor) -> None:
         buffers.add(tasks.repeat_interleave(self.valid.sum(1)), self.rows[self.valid])
@@ -658,9 +660,11 @@ def play(
         valid.append(live)
         if frames is not None and live[0]:
             frames.append(env.draw())
-        obs, returns, live = next_obs.copy(), returns + np.where(live, reward, 0), live & np.logical_not(terminal)
+        obs, returns = next_obs.copy(), returns + np.where(live, reward, 0)
+        live = live & ~np.logical_or(terminal, env.truncated)
         each_step()
-    return Episodes(torch.from_numpy(np.stack(rows, 1)), torch.from_numpy(np.stack(valid, 1)), returns)
+    successes = copy.copy(env.succeeded)
+    return Episodes(torch.from_numpy(np.stack(rows, 1)), torch.from_numpy(np.stack(valid, 1)), returns, successes)
 
 
 # ---- Evaluation ----
@@ -670,7 +674,7 @@ def play_trials(
     agent: Agent, env: Family, tasks: np.ndarray, rng: np.random.Generator, each_step: Hook, frames: Frames = None
 ) -> tuple[list[Episodes], np.ndarray]:
     """A trial on each task, whose only context is its own episodes. Returns those, and each trial's last return."""
-    args, played, last_returns = agent.args, list[Episodes](), np.zeros(len(tasks))
+    args, played = agent.args, list[Episodes]()
     context = TaskBuffers(len(tasks), sum(agent.widths), args.trial_steps + args.horizon, agent.device)
     while len(going := torch.where(context.added < args.trial_steps)[0]):
         if len(played) < args.prior_episodes:
@@ -679,8 +683,17 @@ def play_trials(
             z = agent.posterior_z(context.rows[going], rng, context.sizes[going])
         played.append(play(agent, env, tasks[going.numpy()], z, rng, False, each_step, None if going[0] else frames))
         played[-1].add_to(context, going)
-        last_returns[going.numpy()] = played[-1].returns
-    return played, last_returns
+    return played, of_last_episodes(played, "returns", args)
+
+
+def of_last_episodes(played: list[Episodes], name: str, args: Args) -> np.ndarray:
+    """A field of each trial's last episode. A round has an episode for each trial that still lacked steps."""
+    values, steps = np.zeros((2, len(played[0].returns)))
+    for episodes in played:
+        going, found = steps < args.trial_steps, getattr(episodes, name)
+        values[going] = 0 if found is None else found
+        steps[going] += episodes.valid.sum(1).numpy()
+    return values
 
 
 def evaluate(learner: Learner, folder: Path, name: str, each_step: Hook = lambda: None) -> dict[str, float]:
@@ -694,6 +707,8 @@ def evaluate(learner: Learner, folder: Path, name: str, each_step: Hook = lambda
     score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
     score["episodic_return_sem"] = returns.std() / math.sqrt(max(1, len(returns) - 1))
     score |= {f"return_episode_{number:02d}": episodes.returns.mean() for number, episodes in enumerate(played, 1)}
+    if any(episodes.successes is not None for episodes in played):
+        score["success_rate"] = of_last_episodes(played, "successes", args).mean()
     if not env.held_out:
         score |= {f"return_task_{number}": returns[number::count].mean() for number in range(count)}
     if isinstance(env, PointRobot) and (args.capture_video or not args.eval_only):
@@ -732,7 +747,7 @@ def record_evaluation(learner: Learner, run: "Run") -> None:
 
 # ---- Environment ----
 
-# The values of --env-id. A new family is a subclass of `Family`, here or in solorl_tasks/, and a line in this table.
+# The built-in values of --env-id. Your own subclass of `Family` needs no line here: give my_module:MyFamily.
 FAMILIES: dict[str, type[Family]] = {
     "point-robot": PointRobot,
     "sparse-point-robot": SparsePointRobot,
@@ -743,13 +758,12 @@ FAMILIES: dict[str, type[Family]] = {
     "humanoid-dir": HumanoidDir,
     "walker-rand-params": WalkerRandParams,
     "hopper-rand-params": HopperRandParams,
+    "ml1-reach": Reach,
 }
 
 
 def family_of(env_id: str) -> type[Family]:
-    if env_id not in FAMILIES:
-        raise UserError(f"unknown family {env_id!r}: try {', '.join(FAMILIES)}")
-    return FAMILIES[env_id]
+    return FAMILIES[env_id] if env_id in FAMILIES else imported_family(env_id)
 
 
 def make_env(args: Args) -> Family:
@@ -1535,6 +1549,25 @@ def checked(args: Args) -> Args:
 # ---- This script's runs: starting, evaluating, exporting, and reading those of earlier releases ----
 
 
+def imported_family(env_id: str) -> type[Family]:
+    module, _, name = env_id.rpartition(":")
+    if not module:
+        raise UserError(f"unknown family {env_id!r}: try {', '.join(FAMILIES)}, or my_module:MyFamily")
+    choose_renderer(required=False)  # MuJoCo takes it on import
+    sys.path += [""] * ("" not in sys.path)  # the current folder, which Python searches only under `python -m`
+    try:
+        family = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # it is one that the user's module imports
+        raise UserError(f"{env_id} needs the module {module}: install it, or run from its folder") from None
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise UserError(f"{module} has no Family called {name}: subclass Family or GymFamily from solorl_tasks")
+    if unknown := family.defaults.keys() - vars(Args()).keys():
+        raise UserError(f"{name}.defaults has {min(unknown)!r}, which is no setting: use the names in Args")
+    return family
+
+
 def try_family(env: Family, task: np.ndarray, args: Args) -> int:
     """The size of an observation. It plays one step of one task, [1, P], so that a mistake shows before training."""
     name, obs = type(env).__name__, env.reset(task, np.random.default_rng(0))
@@ -1600,6 +1633,7 @@ def describe(learner: Learner, score: dict[str, float]) -> str:
     text = f"step {learner.step}: return {score['eval/episodic_return']:.1f} +- {score['eval/episodic_return_std']:.1f}"
     text += f" on {'held-out' if learner.env.held_out else 'the training'} tasks"
     text += f" (first episode {score['eval/return_episode_01']:.1f})"
+    text += f", success {score['eval/success_rate']:.0%}" if "eval/success_rate" in score else ""
     if learner.args.data_dir:
         stored, own = (score[f"eval/train_return_{kind}_context"] for kind in ("stored", "own"))
         text += f"; on the data's tasks, {stored:.1f} with stored context and {own:.1f} with its own"
@@ -1738,7 +1772,10 @@ def load_policy(source: str | Path) -> Policy:
 def main(argv: list[str] | None = None) -> None:
     with short_errors():
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
-        (evaluate_saved if args.eval_only else train)(args)
+        try:
+            (evaluate_saved if args.eval_only else train)(args)
+        except FamilyError as error:
+            raise UserError(error) from error
 
 
 if __name__ == "__main__":

@@ -5,6 +5,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 
+class FamilyError(Exception):
+    """Something about a family that its user can fix. It is shown without a traceback."""
+
+
 class Family:
     """A task is a vector of P numbers, which the agent never sees. A family plays N episodes at once, each with a task.
 
@@ -14,6 +18,9 @@ class Family:
     action_size: int  # actions lie between -1 and 1
     held_out = True  # false for a fixed list of tasks, which then serves for training and for testing
     defaults: ClassVar[dict[str, Any]] = {}  # of pearl.py's `Args`, for the fast preset
+    # A family may set these two at each step, [N] each: whose episode it cut short, and whose has succeeded so far.
+    truncated: np.ndarray = np.zeros(1, bool)
+    succeeded: np.ndarray | None = None
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         """[count, P]"""

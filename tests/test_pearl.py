@@ -2,7 +2,6 @@ import json
 import math
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings,
 from torch.nn.utils import parameters_to_vector
 
 import pearl
-import solorl_tasks
 from common.task_replay import Transitions
 
 
@@ -353,16 +351,10 @@ def test_options_and_families_take_gradient_steps(flags):
     assert still == (set() if "autotune" in flags else {"log_alpha"})
 
 
-@pytest.mark.parametrize("in_a_file", [True, False])
-def test_the_family_in_the_docs_trains_from_a_file_of_its_own_or_in_a_copy(monkeypatch, in_a_file):
-    family, lines = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
-    imported, entry = re.findall(r"^(?:from|    \").*\n", lines, re.MULTILINE)
-    if in_a_file:
-        Path("windy_point.py").write_text(family)
-        monkeypatch.setattr(solorl_tasks, "__path__", [*solorl_tasks.__path__, str(Path.cwd())])
+def test_the_family_in_the_docs_trains_in_a_copy():
+    family = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)[0]
     table = "FAMILIES: dict[str, type[Family]] = {\n"
-    copy = load((ROOT / "pearl.py").read_text().replace(table, (imported if in_a_file else family) + table + entry))
-    sys.modules.pop("solorl_tasks.windy_point", None)
+    copy = load((ROOT / "pearl.py").read_text().replace(table, family + table + '    "windy-point": WindyPoint,\n'))
     args = settings(copy, "--preset debug --device cpu --env-id windy-point --total-timesteps 400")
     assert args.next_obs_in_context
     assert copy.train(args)["eval/episodic_return"] < 0

@@ -38,7 +38,7 @@ def constant(env, value):
     return lambda obs: np.full((len(obs), env.action_size), value)
 
 
-@pytest.mark.parametrize("env_id", pearl.FAMILIES)
+@pytest.mark.parametrize("env_id", SIZES)
 def test_sizes_and_seeded_disjoint_tasks(env_id):
     env, train, test = family(env_id)
     obs, *_ = rollout(env, test[:2], constant(env, 0.5), 2)

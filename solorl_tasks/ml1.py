@@ -1,0 +1,45 @@
+"""Meta-World's ML1 (Yu et al., 2019, https://arxiv.org/abs/1910.10897): one skill of an arm, with a hidden goal."""
+
+import importlib.util
+import pickle
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+
+from common.video import choose_renderer
+from solorl_tasks.family import FamilyError
+from solorl_tasks.gym_family import GymFamily
+
+
+class Reach(GymFamily):
+    """A task is the benchmark's vector of the object's and the goal's places. A subclass may name another skill."""
+
+    skill = "reach-v3"
+    defaults: ClassVar = GymFamily.defaults | dict(
+        num_train_tasks=50, num_test_tasks=50, horizon=500, total_timesteps=1_000_000, eval_every=250_000,
+        initial_steps=500, prior_steps=500, extra_steps=1_000, prior_episodes=1, trial_steps=1_500, reward_scale=0.1,
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        if not importlib.util.find_spec("metaworld"):
+            raise FamilyError("ML1 needs Meta-World: pip install --no-deps metaworld")
+        choose_renderer(required=False)
+        import metaworld
+
+        self.metaworld = metaworld
+        super().__init__()
+
+    def make(self) -> gym.Env:
+        return self.metaworld.ALL_V3_ENVIRONMENTS[self.skill](render_mode="rgb_array", camera_name="corner")
+
+    def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
+        """The benchmark's 50 training goals, and then its 50 test goals. It pickles each as it draws it."""
+        benchmark = self.metaworld.ML1(self.skill, seed=int(rng.randint(2**31 - 1)))
+        if count > len(tasks := benchmark.train_tasks + benchmark.test_tasks):
+            raise FamilyError(f"ML1 has {len(tasks)} goals in all: lower --num-train-tasks or --num-test-tasks")
+        return np.stack([pickle.loads(task.data)["rand_vec"] for task in tasks[:count]])
+
+    def set_task(self, env: Any, task: np.ndarray) -> None:
+        data = pickle.dumps(dict(env_cls=type(env), rand_vec=task, partially_observable=True))
+        env.set_task(self.metaworld.Task(self.skill, data))
