@@ -33,6 +33,7 @@ from torch import Tensor, nn
 
 from common.replay import Ring
 from common.video import write_picture, write_video
+from solorl_tasks.goal_gym import GoalEnvs
 from solorl_tasks.goal_mazes import Maze, OccludedMaze
 from solorl_tasks.goal_reacher import Reacher
 from solorl_tasks.goal_world import VIDEO_SIZE, World, WorldError
@@ -71,7 +72,7 @@ class Args:
     checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Task
-    env_id: str = "maze"  # maze, occluded-maze or reacher
+    env_id: str = "maze"  # maze, occluded-maze, reacher, or a Gymnasium goal environment: my_module:MyEnv-v0
     encoder_type: Literal["pixel", "state"] = "pixel"  # what the agent observes
     image_size: Annotated[int, "[1, 4096]"] = 24  # the side of a frame
     horizon: Size = 50  # agent steps in an episode
@@ -178,7 +179,7 @@ def preset_defaults(flags: dict[str, Any]) -> dict[str, Any]:
     preset = flags.get("preset", Args.preset)
     defaults = PRESETS[preset] | (VQVAE_DEFAULTS[preset] if flags.get("goal_model") == "vqvae" else {})
     defaults |= world_of(flags.get("env_id", Args.env_id)).defaults.get(preset, {})
-    if flags.get("encoder_type") == "state":
+    if (defaults | flags).get("encoder_type") == "state":
         defaults["beta"] = "0.02"  # a state's squared error is far smaller than a frame's
     elif flags.get("lstm"):
         defaults["matching_weight"] = 50.0 if preset == "paper" else 10.0
@@ -458,7 +459,7 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
 
 def soft_target(batch: "Batch", next_value: Tensor, gamma: float) -> Tensor:
     """The reward is minus the latent distance. Episodes end only by their time limit, so every target bootstraps."""
-    return gamma * next_value - (batch.next_latent - batch.goal).norm(dim=1)
+    return gamma * next_value - (batch.next_latent[:, : batch.goal.shape[1]] - batch.goal).norm(dim=1)
 
 
 # ---- Losses: the goal model's auxiliary ones, and its beta ----
@@ -590,7 +591,7 @@ class GoalReplay(Ring):
         episode, step = integers(len(self.latents), (size,)), integers(args.horizon, (size,))
         goal_step = step + 1 + integers(2**31, (size,)) % (args.horizon - step)
         goal_step[future:] = -1
-        goal = self.latents[episode, goal_step]
+        goal = self.latents[episode, goal_step, : self.proposed.shape[1]]
         goal[future:relabelled] = self.proposed[integers(len(self.proposed), (relabelled - future,))]
         action = self.actions[self.encoded[episode], step]
         return Batch(self.latents[episode, step], action, self.latents[episode, step + 1], goal)
@@ -604,19 +605,26 @@ MODEL, CRITIC, ACTOR = range(3)  # places in the agent's lists of losses and opt
 class Agent(nn.Module):
     """A goal model, and SAC on its latents. No gradient passes between the two."""
 
-    def __init__(self, obs_shape: tuple[int, ...], action_size: int, args: Args, device: torch.device) -> None:
+    NOT_SAVED = ("modelled",)
+
+    def __init__(
+        self, obs_shape: tuple[int, ...], action_size: int, args: Args, device: torch.device, extra_size: int = 0
+    ) -> None:
+        """A state's last `extra_size` numbers, such as velocities, go round the goal model, and follow its latents."""
         super().__init__()
         self.args, self.device, self.pixels = args, device, args.encoder_type == "pixel"
-        self.model: VAE | VQVAE = (VAE if args.goal_model == "vae" else VQVAE)(obs_shape, args)
+        self.modelled = obs_shape[-1] - extra_size
+        self.model: VAE | VQVAE = (VAE if args.goal_model == "vae" else VQVAE)((*obs_shape[:-1], self.modelled), args)
         size, hidden = self.model.latent_size, (args.hidden_dim, args.second_hidden_dim)
         self.lstm = LatentLSTM(size) if args.lstm else None
         self.dynamics = nn.Linear(size + action_size, size) if args.dynamics_weight else None
         representation = list(self.parameters())  # `model_loss` trains every network above this line
-        self.policy = mlp(2 * size, *hidden, 2 * action_size)
-        self.critics = mlp(2 * size + action_size, *hidden, 1, layer=TwinLinear)
+        self.policy = mlp(2 * size + extra_size, *hidden, 2 * action_size)
+        self.critics = mlp(2 * size + extra_size + action_size, *hidden, 1, layer=TwinLinear)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
         self.background = nn.Buffer(torch.zeros(obs_shape))
+        self.spread = nn.Buffer(torch.ones(obs_shape)) if extra_size else None  # a user's states may have any units
         self.latent_mean, self.latent_scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
         self.to(device)  # networks go above this line, and their optimisers below
 
@@ -630,13 +638,31 @@ class Agent(nn.Module):
         if args.compile:
             self.losses = [torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses]
 
+    def fit(self, obs: Tensor) -> None:
+        """Takes the background and the spread from observations of random episodes, [N, ...]."""
+        if self.args.subtract_background:
+            self.background.copy_(self.centred(obs.median(0).values))
+        if self.spread is not None:
+            variance = obs.var(0)
+            variance[: self.modelled] = variance[: self.modelled].mean()  # one unit for all, which keeps distances
+            self.spread.copy_(variance.sqrt().where(variance > 1e-12, 1.0))
+
+    def centred(self, obs: Tensor) -> Tensor:
+        obs = obs.to(self.device)
+        centred = (obs.float().div_(255) if self.pixels else obs) - self.background
+        return centred if self.spread is None else centred / self.spread
+
     def frames(self, obs: Tensor) -> Tensor:
         """Observations as the goal model takes them."""
-        obs = obs.to(self.device)
-        return (obs.float().div_(255) if self.pixels else obs) - self.background
+        return self.centred(obs)[..., : self.modelled]
+
+    def with_extras(self, latents: Tensor, obs: Tensor) -> Tensor:
+        return latents if self.spread is None else torch.cat([latents, self.centred(obs)[..., self.modelled :]], dim=-1)
 
     def observations(self, frames: Tensor) -> Tensor:
-        """The reverse."""
+        """The reverse of `frames`."""
+        if self.spread is not None:
+            frames = F.pad(frames, (0, len(self.spread) - self.modelled)) * self.spread
         obs = frames + self.background
         return (255 * obs).round().clamp(0, 255).byte() if self.pixels else obs
 
@@ -653,11 +679,11 @@ class Agent(nn.Module):
     def latents(self, obs: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
         """The same, as SAC sees them."""
         latents, memory = self.raw_latents(obs, memory)
-        return (latents - self.latent_mean) / self.latent_scale, memory
+        return self.with_extras((latents - self.latent_mean) / self.latent_scale, obs), memory
 
     def goal_latents(self, obs: Tensor) -> Tensor:
         """A goal is a single observation, with no past."""
-        return self.latents(obs[:, None])[0][:, 0]
+        return self.latents(obs[:, None])[0][:, 0, : self.model.latent_size]
 
     def distribution(self, latent: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.policy(torch.cat([latent, goal], dim=1)).chunk(2, dim=1)
@@ -911,8 +937,7 @@ def collect(learner: Learner, each_step: Hook) -> None:
             each_step()
         obs, actions = torch.stack(observed), torch.from_numpy(random_actions)
         goal_obs = obs[:, -1].roll(1, dims=0)  # no model can propose any yet
-        if args.subtract_background:
-            agent.background.copy_(agent.frames(obs.flatten(0, 1).median(0).values))
+        agent.fit(obs.flatten(0, 1))
     coordinates = env.coordinates(states)
     for step in range(args.horizon + 1):
         require_finite_outputs(env, step, observation=obs[:, step], coordinate=coordinates[:, step])
@@ -959,6 +984,8 @@ def encode_replay(learner: Learner, each_chunk: Hook = lambda: None) -> None:
         agent.latent_mean.copy_(mean)
         agent.latent_scale.copy_(variance.sum().sqrt() + 1e-6)
         replay.latents.sub_(agent.latent_mean).div_(agent.latent_scale)
+    if not agent.pixels:
+        replay.latents = agent.with_extras(replay.latents, replay.obs[replay.encoded])
     first_obs = replay.obs[torch.from_numpy(rng.integers(len(replay.obs), size=args.goal_pool)), 0]
     chunks = []
     for obs in first_obs.split(CHUNK):
@@ -990,15 +1017,14 @@ SHOWN = 8  # episodes in a video, and frames in a row of an image
 
 
 def evaluation_goals(env: World, count: int) -> np.ndarray:
-    """Uniform, and the same for every seed."""
-    return env.at(np.random.default_rng(0).uniform(-1, 1, (count, 2)))
+    return env.evaluation(count, np.random.default_rng(0))[1]
 
 
 def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: None) -> dict[str, float]:
     """The agent is shown each goal, and is judged by true distances. A return is minus their sum."""
     args, rng = agent.args, np.random.default_rng([agent.args.seed, EVAL_STREAM])
     with own_random_numbers(args):
-        goals, start = evaluation_goals(env, args.num_eval_episodes), env.start(args.num_eval_episodes, rng)
+        start, goals = env.evaluation(args.num_eval_episodes, rng)
         require_finite_outputs(env, 0, goal=goals)
         states = play(agent, env, start, goal_obs := observe(env, goals, 0), None, each_step).states
         distances = env.distance(states[:, 1:], goals[:, None])  # [N, T]
@@ -1011,6 +1037,8 @@ def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: No
     score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
     score |= dict(final_distance=distances[:, -1].mean(), reconstruction=error.item())
     score["random_final_distance"] = env.distance(random_ends, goals).mean()
+    if (successes := env.succeeded(states[:, -1])) is not None:
+        score["success_rate"] = successes.mean()
     require_finite(**score)
     if args.capture_video:
         film: list[np.ndarray] = []
@@ -1068,9 +1096,9 @@ COVERAGE_BINS = 8  # along each of the two coordinates
 
 
 def world_of(env_id: str) -> type[World]:
-    if env_id not in WORLDS:
-        raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}")
-    return WORLDS[env_id]
+    if env_id not in WORLDS and not re.search(r"-v\d+$|:", env_id):
+        raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}, or a Gymnasium goal environment's id")
+    return WORLDS.get(env_id, GoalEnvs)
 
 
 def make_env(args: Args) -> World:
@@ -1841,13 +1869,16 @@ def checked(args: Args) -> Args:
 def describe(step: int, score: dict[str, float]) -> str:
     text = f"step {step}: return {score['eval/episodic_return']:.1f}, final distance {score['eval/final_distance']:.3f}"
     text += f" (random policy {score['eval/random_final_distance']:.3f})"
+    text += f", success {score['eval/success_rate']:.0%}" if "eval/success_rate" in score else ""
     if "coverage/entropy" in score:
         text += f", coverage entropy {score['coverage/entropy']:.2f} of {2 * math.log(COVERAGE_BINS):.2f}"
     return text
 
 
 def make_agent(args: Args, env: World, device: torch.device) -> Agent:
-    return Agent(env.observe(env.at(np.zeros((1, 2)))).shape[1:], env.action_size, args, device)
+    with own_random_numbers(args):
+        shape = env.observe(evaluation_goals(env, 1)).shape[1:]
+    return Agent(shape, env.action_size, args, device, env.extra_size)
 
 
 def announce(learner: Learner) -> None:
@@ -1857,6 +1888,7 @@ def announce(learner: Learner) -> None:
     print(f"{parameters:,} parameters; {args.goal_model} with latents of {agent.model.latent_size}")
     seen = "frames from 0 to 255" if agent.pixels else "features"
     print(f"the agent sees the world's {seen}, of shape {tuple(agent.background.shape)}, and a goal of the same kind")
+    print(f"an episode has {args.horizon} actions, each held for {learner.env.action_repeat} steps")
     print(f"replay: {learner.replay.capacity:,} episodes, {learner.replay.nbytes / 1e9:.2f} GB when full")
 
 
@@ -1912,6 +1944,9 @@ class Policy:
 
     def __call__(self, obs: Any, goal: Any) -> np.ndarray:
         """The goal is the observation to reach, and may change at any step. A batch of one gives a batch of one."""
+        if isinstance(obs, dict):  # a goal environment's own, with a goal like its `achieved_goal`
+            extras = np.ravel(obs["observation"])
+            obs, goal = np.append(obs["achieved_goal"], extras), np.append(goal, extras)
         self.inputs = self.as_batch("observation", obs), self.as_batch("goal", goal), *self.memory
         action, *self.memory = self.network(*self.inputs)
         return action.numpy() if np.ndim(obs) > self.network.background.ndim else action[0].numpy()
@@ -1936,8 +1971,9 @@ def sizes_in(weights: dict[str, Tensor]) -> tuple[tuple[int, ...], int]:
 def load_policy(source: str | Path) -> Policy:
     """The policy of a run directory, or of a file of weights in one. docs/skewfit.md shows its use."""
     _, args, weights = trained_run(source)
+    extra_size = weights["policy.0.weight"].shape[1] - 2 * len(weights["latent_mean"])
     with torch.random.fork_rng(devices=[]):
-        agent = Agent(*sizes_in(weights), args, torch.device("cpu"))
+        agent = Agent(*sizes_in(weights), args, torch.device("cpu"), extra_size)
     load_every_weight(agent, weights)
     return Policy(agent)
 

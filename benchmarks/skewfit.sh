@@ -3,10 +3,15 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+medium="--env-id PointMaze_Medium-v3 --total-timesteps 4.8e5 --eval-every 2.4e5"
+
 runs() {
     for seed in 1 2 3; do
         echo "maze-$seed --seed $seed"
         echo "rig-$seed --seed $seed --skew-alpha 0"
+        echo "umaze-$seed --seed $seed --env-id PointMaze_UMaze-v3"
+        echo "medium-$seed --seed $seed $medium"
+        echo "medium-rig-$seed --seed $seed $medium --skew-alpha 0"
     done
     for seed in 1 2; do
         echo "vqvae-$seed --seed $seed --goal-model vqvae"

@@ -15,6 +15,7 @@ class Settings(Protocol):
     @property
     def encoder_type(self) -> str: ...
 
+    env_id: str
     image_size: int
     horizon: int
     capture_video: bool
@@ -33,6 +34,7 @@ class World:
     action_size = 2  # actions lie between -1 and 1
     action_repeat = 1
     occluded = False
+    extra_size = 0  # the last `features` that only the policy and the critics see, and that goals are not about
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of the script's `Args`, by preset
 
     def __init__(self, args: Settings) -> None:
@@ -47,6 +49,14 @@ class World:
     def at(self, coordinates: np.ndarray) -> np.ndarray:
         """The states at rest at these coordinates, [N, 2], which lie between -1 and 1."""
         raise NotImplementedError
+
+    def evaluation(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """First states, and goal states, which are uniform and the same for every seed."""
+        return self.start(count, rng), self.at(np.random.default_rng(0).uniform(-1, 1, (count, 2)))
+
+    def succeeded(self, last_state: np.ndarray) -> np.ndarray | None:
+        """Whether each evaluation episode succeeded, [N], if the world says so."""
+        return None
 
     def coordinates(self, state: np.ndarray) -> np.ndarray:
         """[..., S] to [..., 2]. Coverage and evaluation goals are uniform in these."""

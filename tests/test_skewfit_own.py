@@ -1,0 +1,99 @@
+"""skewfit.py on Gymnasium's goal environments."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from runs import assert_same_run, assert_same_weights, metrics, settings, stopped_at
+
+import skewfit
+
+
+class Puck(gym.Env):
+    """Slides in a small box, in three dimensions. Only its velocity tells when to brake."""
+
+    def __init__(self, lies=False, ends_at=None, reports=True):
+        place = gym.spaces.Box(-np.inf, np.inf, (3,), float)
+        self.observation_space = gym.spaces.Dict(observation=place, achieved_goal=place, desired_goal=place)
+        self.action_space = gym.spaces.Box(-5, 5, (3,))
+        self.lies, self.ends_at, self.reports = lies, ends_at, reports
+
+    def observe(self):
+        return dict(observation=self.velocity, achieved_goal=self.place, desired_goal=self.goal + self.lies)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.place, self.goal), self.velocity, self.age = self.np_random.uniform(-0.01, 0.01, (2, 3)), np.zeros(3), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        assert self.age not in (self.ends_at, 40)
+        self.velocity, self.age = 0.9 * self.velocity + 4e-5 * action, self.age + 1
+        self.place = (self.place + self.velocity).clip(-0.01, 0.01)
+        success = np.linalg.norm(self.place - self.goal) < 0.003
+        info = dict(is_success=success) if self.reports else {}
+        return self.observe(), 7 * self.lies + success, self.age == self.ends_at, False, info
+
+
+for name, options in dict(Puck={}, LyingPuck=dict(lies=True), BriefPuck=dict(ends_at=5, reports=False)).items():
+    gym.register(f"{name}-v0", Puck, max_episode_steps=40, kwargs=options)
+
+
+def train(flags, run_dir="run"):
+    return skewfit.train(settings(skewfit, f"--preset debug --device cpu --run-dir {run_dir} {flags}"))
+
+
+def test_a_goal_of_three_tiny_numbers_is_learned_and_the_policy_plays_the_environment_itself():
+    sizes = "--horizon 20 --initial-episodes 20 --episodes-per-iteration 20 --warmup-model-updates 200"
+    flags = f"--env-id Puck-v0 {sizes} --total-timesteps 4800 --eval-every 0 --num-eval-episodes 20 --run-dir run"
+    score = skewfit.train(settings(skewfit, f"{flags} --device cpu --updates-per-iteration 150"))
+    assert score["eval/final_distance"] < score["eval/random_final_distance"] / 3
+    assert score["eval/success_rate"] > 0.5
+
+    policy, env, distances = skewfit.load_policy("run"), gym.make("Puck-v0"), []
+    for seed in np.random.default_rng(0).integers(2**31, size=20).tolist():
+        obs, _ = env.reset(seed=seed)
+        for step in range(40):
+            if step % 2 == 0:
+                action = 5 * policy(obs, obs["desired_goal"])
+            obs, *_ = env.step(action)
+        distances.append(np.linalg.norm(obs["achieved_goal"] - obs["desired_goal"]))
+    assert np.mean(distances) == pytest.approx(score["eval/final_distance"], rel=1e-3)
+
+
+@pytest.mark.parametrize("flags", ["", "--goal-source model --lstm --dynamics-weight 1"])
+def test_training_never_sees_the_tasks_goals_or_rewards(flags):
+    honest, lying = (train(f"--env-id {name}-v0 {flags}", name) for name in ("Puck", "LyingPuck"))
+    assert_same_weights("Puck", "LyingPuck")
+    assert lying["eval/final_distance"] > 10 * honest["eval/final_distance"]
+
+
+def test_episodes_that_end_early_resume_exactly_and_report_no_success_of_their_own():
+    train("--env-id BriefPuck-v0", "unbroken")
+    with stopped_at(skewfit, 400, after=25):
+        train("--env-id BriefPuck-v0")
+    train("")
+    assert_same_run("run", "unbroken")
+    assert "eval/success_rate" not in metrics("run")[-1]
+
+
+def test_a_module_in_the_current_folder_is_found():
+    Path("my_goals.py").write_text(f"from {__name__} import *\ngym.register('Mine-v0', Puck)")
+    assert "eval/success_rate" in train("--env-id my_goals:Mine-v0 --total-timesteps 200")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--env-id Pendulum-v1", "no goal environment"),
+        ("--env-id nowhere:Maze-v0", "needs the module nowhere"),
+        ("--env-id PointMaze_Huge-v3", "cannot make"),
+        ("--env-id Puck-v0 --encoder-type pixel", "from state only"),
+    ],
+)
+def test_a_mistake_is_named_before_training(flags, cause):
+    with pytest.raises(skewfit.UserError, match=cause):
+        train(flags)
+    assert not Path("run").exists()
