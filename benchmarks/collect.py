@@ -7,6 +7,7 @@ import csv
 import importlib
 import importlib.util
 import io
+import json
 import re
 import shlex
 import sys
@@ -20,7 +21,7 @@ import tyro
 
 from solorl_tools.curve_plot import Line, draw
 from solorl_tools.run_files import code_version, find_runs, has_finished, read_records
-from solorl_tools.scripts import CURVES, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
+from solorl_tools.scripts import CURVES, EXTRAS, MAY_CHANGE, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
 
 LAST_VALUE_ONLY = (  # patterns for the start of a tag
     "probes/",
@@ -53,12 +54,14 @@ def variant(script: ModuleType, settings: dict[str, Any], ignored: set[str] = NO
                     flags = others
         except script.UserError:
             continue  # the other flags are not valid without this one
-    words = []
+    return typed(flags)
+
+
+def typed(flags: dict[str, Any]) -> str:
+    words: list[Any] = []
     for name, value in flags.items():
-        if type(value) is bool:
-            words += [script.flag(name if value else f"no_{name}")]
-        else:
-            words += [script.flag(name), *(value if isinstance(value, tuple) else [value])]
+        words += [f"--{'no_' * (value is False)}{name}".replace("_", "-")]
+        words += [] if type(value) is bool else value if isinstance(value, tuple) else [value]
     return shlex.join(f"{word:.12g}" if type(word) is float else str(word) for word in words)
 
 
@@ -105,6 +108,20 @@ def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     ]
 
 
+def read_extra(script: ModuleType, run_dir: Path) -> list[Row]:
+    """The curves of a run of one of the extras, and all else that it logged, at its last value."""
+    settings, records, name = json.loads((run_dir / "args.json").read_bytes()), read_records(run_dir), script.__name__
+    if not has_finished(settings, records):
+        print(f"left out, not finished: {run_dir}")
+        return []
+    defaults = {key: value for key, value in vars(script.Args()).items() if key not in NOT_A_VARIANT | MAY_CHANGE}
+    flags = typed({key: settings[key] for key, value in defaults.items() if settings[key] != value})
+    run, curves = (settings["env_id"], flags, settings["seed"]), CURVES.get(name.removeprefix("extras."), (SCORE,))
+    last = {tag: record for record in records for tag in record if "/" in tag and tag not in curves}
+    values = [*((tag, record) for record in records for tag in curves), *last.items()]
+    return [Row(*run, record["step"], record["seconds"], tag, round(record[tag], 3)) for tag, record in values]
+
+
 def read_csv(path: Path) -> list[Row]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
@@ -134,17 +151,22 @@ def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent 
         add: keep the CSV file's other runs
     """
     name = Path(script).stem
-    for needed, fix in ((name, "name an installed script, such as rad_sac"), ("matplotlib", "pip install matplotlib")):
+    sys.path.append(str(Path(__file__).parent.parent))  # the extras are not installed
+    source, read = (f"extras.{name}", read_extra) if name in EXTRAS else (name, read_run)
+    for needed, fix in {
+        source: "name an installed script, such as rad_sac",
+        "matplotlib": "pip install matplotlib",
+    }.items():
         if not importlib.util.find_spec(needed):
             sys.exit(f"error: cannot import {needed}: {fix}")
     run_dirs = find_runs(folders)
-    module = importlib.import_module(name)
+    module = importlib.import_module(source)
     rows: list[Row] = []
     sources: dict[tuple[Any, ...], Path] = {}
     for run_dir in run_dirs:
         try:
-            rows += (found := read_run(module, run_dir))
-        except module.UserError as error:
+            rows += (found := read(module, run_dir))
+        except getattr(module, "UserError", ValueError) as error:
             sys.exit(f"error: {error}")
         for row in found:
             if (first := sources.setdefault(row[:3], run_dir)) != run_dir:

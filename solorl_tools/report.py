@@ -24,7 +24,7 @@ from solorl_tools.curve_plot import Line, draw
 from solorl_tools.intervals import Estimate, estimate
 from solorl_tools.reference_csv import read_reference
 from solorl_tools.run_files import code_version, find_runs, has_finished, read_records
-from solorl_tools.scripts import CURVES, MAY_CHANGE, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
+from solorl_tools.scripts import CURVES, MAY_CHANGE, NOT_A_VARIANT, SCORE, SCORES, STEPS_ARE_UPDATES
 
 ALL_TASKS = "all tasks"
 CODE = "script.py"  # stands among a run's settings for the version of its code
@@ -83,7 +83,7 @@ def read_runs(folders: list[Path], notes: list[str]) -> list[Run]:
 def choose_metric(runs: list[Run], wanted: str | None) -> str:
     """By default, the main score of the script whose scores all the evaluated runs have."""
     logged = [{tag for record in run.records for tag in record} for run in runs]
-    evaluated, known = [tags for tags in logged if SCORE in tags], sorted(set().union(*logged))
+    evaluated, known = [tags for tags in logged if SCORES & tags], sorted(set().union(*logged))
     if wanted and known and wanted not in known:
         sys.exit(f"error: no run logs {wanted}: try {', '.join(get_close_matches(wanted, known, 5, cutoff=0))}")
     shared = (tags[0] for tags in CURVES.values() if evaluated and all(tags[0] in found for found in evaluated))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from solorl_tools.scripts import SCORE
+from solorl_tools.scripts import SCORE, SCORES
 
 
 def find_runs(folders: list[Path]) -> list[Path]:
@@ -38,7 +38,7 @@ def read_records(run_dir: Path) -> list[dict[str, Any]]:
 
 def has_finished(settings: dict[str, Any], records: list[dict[str, Any]]) -> bool:
     """Whether the last evaluation came at the step budget, at --target-return, or after all of bsuite's episodes."""
-    if not (evaluations := [record for record in records if SCORE in record]):
+    if not (evaluations := [record for record in records if SCORES & record.keys()]):
         return False
     last, target = evaluations[-1], settings.get("target_return")
     reached_target = target is not None and last[SCORE] >= target

@@ -2,12 +2,16 @@
 
 SCRIPTS = ("bc_transformer", "c51_bsuite", "dreamer", "genrl", "pearl", "rad_sac", "skewfit")
 SCORE = "eval/episodic_return"
+EXTRAS = ("glimpse_lstm", "naf", "svi_classifier")
+SCORES = {SCORE, "eval/accuracy"}  # every evaluation has one of these
 CURVES = {  # the tags that are kept from every evaluation, and plotted; for other scripts, the score
     "bc_transformer": ("eval/normalized_distance", "eval_new_body/normalized_distance"),
     "genrl": ("eval/normalized_return",),
     "skewfit": ("eval/final_distance", "coverage/entropy"),
+    "glimpse_lstm": ("eval/accuracy",),
+    "svi_classifier": ("eval/accuracy", "eval/loss"),
 }
-STEPS_ARE_UPDATES = {"bc_transformer", "genrl"}
+STEPS_ARE_UPDATES = {"bc_transformer", "genrl", "glimpse_lstm", "svi_classifier"}
 NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", "log_every", "save_episodes"}
 # The settings that any script lets a resumed run change. A test holds this to the scripts' own sets.
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}

@@ -86,7 +86,7 @@ def shrunk(command):
         return f"{command} {'' if ' -- ' in command else '--'} --preset debug --no-compile"
     if command.startswith("for "):
         return re.sub(rf"(?m)^\s*{SCRIPT_COMMAND} .*", r"\g<0> --preset debug", command)
-    return f"{command} --preset debug" if command.startswith("torchrun ") else command
+    return f"{command} --preset debug" if command.startswith(("torchrun ", "python extras/")) else command
 
 
 def run(command):
@@ -106,7 +106,8 @@ def run(command):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_commands_run(page, monkeypatch):
-    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    for folder in ("benchmarks", "extras"):
+        shutil.copytree(ROOT / folder, folder)
     for name in SCRIPTS:
         shutil.copy(ROOT / name, name)
     fake_commands(monkeypatch, squeue="", scontrol="", sbatch="echo 1")
