@@ -523,7 +523,7 @@ class Agent(nn.Module):
 
     def choose_leaders(self, places: list[int]) -> None:
         for place in places:
-            self.leader[place] = int(self.rngs[place].integers(self.args.ensemble_size))
+            self.leader[place].fill_(int(self.rngs[place].integers(self.args.ensemble_size)))
 
     @torch.inference_mode()
     def act(self, frames: np.ndarray, explore: bool, chance: float, rngs: Generators) -> np.ndarray:

@@ -582,6 +582,9 @@ class LaProp(torch.optim.Optimizer):
 
 # ---- Agent ----
 
+# Whether autocast may keep its cast weights. torch 2.5 reuses those cast under no_grad, and so loses their gradients.
+CACHES = torch.__version__ >= "2.13"
+
 
 class Shapes(NamedTuple):
     obs: tuple[int, ...]
@@ -639,8 +642,7 @@ class Agent(nn.Module):
         return LaProp(list(weights.values()), rates, args.warmup)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        # Older versions of torch would reuse a weight that was cast under no_grad, and so lose its gradient.
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.mixed else nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=CACHES) if self.mixed else nullcontext()
 
     def embed(self, obs: Tensor, augment: bool = False) -> tuple[Tensor, Tensor]:
         """From [T, B, K, ...] to the embeddings, [T, B, E], and the decoder's targets, [T * B, ...]."""

@@ -1551,7 +1551,7 @@ def checked(args: Args) -> Args:
 
 def imported_family(env_id: str) -> type[Family]:
     module, _, name = env_id.rpartition(":")
-    if not module:
+    if not all(part.isidentifier() for part in module.split(".")):
         raise UserError(f"unknown family {env_id!r}: try {', '.join(FAMILIES)}, or my_module:MyFamily")
     choose_renderer(required=False)  # MuJoCo takes it on import
     sys.path += [""] * ("" not in sys.path)  # the current folder, which Python searches only under `python -m`
@@ -1560,7 +1560,7 @@ def imported_family(env_id: str) -> type[Family]:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # it is one that the user's module imports
-        raise UserError(f"{env_id} needs the module {module}: install it, or run from its folder") from None
+        raise UserError(f"{env_id} needs the module {module}: drop any .py, and run from its folder") from None
     if not (isinstance(family, type) and issubclass(family, Family)):
         raise UserError(f"{module} has no Family called {name}: subclass Family or GymFamily from solorl_tasks")
     if unknown := family.defaults.keys() - vars(Args()).keys():

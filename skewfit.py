@@ -33,7 +33,7 @@ from torch import Tensor, nn
 
 from common.replay import Ring
 from common.video import write_picture, write_video
-from solorl_tasks.goal_gym import GoalEnvs
+from solorl_tasks.goal_gym import GoalEnvs, scaled
 from solorl_tasks.goal_mazes import Maze, OccludedMaze
 from solorl_tasks.goal_reacher import Reacher
 from solorl_tasks.goal_world import VIDEO_SIZE, World, WorldError
@@ -1893,7 +1893,10 @@ def announce(learner: Learner) -> None:
 
 
 def record_observation(learner: Learner, run: Run) -> None:
-    """A picture of an episode's first frame."""
+    """A picture of an episode's first frame, or what a trained policy must know of a goal environment's actions."""
+    if isinstance(env := learner.env, GoalEnvs) and not learner.finished:
+        actions = dict(repeat=env.action_repeat, bounds=[env.box.low.tolist(), env.box.high.tolist()])
+        write_atomically(run.dir / "actions.json", json.dumps(actions | dict(dtype=env.box.dtype.name)).encode())
     if learner.agent.pixels and not (learner.finished or (path := run.dir / "observation.png").exists()):
         with own_random_numbers(learner.args):
             obs = observe(learner.env, learner.env.start(1, learner.rng(TRAIN_STREAM)), 0)
@@ -1944,9 +1947,6 @@ class Policy:
 
     def __call__(self, obs: Any, goal: Any) -> np.ndarray:
         """The goal is the observation to reach, and may change at any step. A batch of one gives a batch of one."""
-        if isinstance(obs, dict):  # a goal environment's own, with a goal like its `achieved_goal`
-            extras = np.ravel(obs["observation"])
-            obs, goal = np.append(obs["achieved_goal"], extras), np.append(goal, extras)
         self.inputs = self.as_batch("observation", obs), self.as_batch("goal", goal), *self.memory
         action, *self.memory = self.network(*self.inputs)
         return action.numpy() if np.ndim(obs) > self.network.background.ndim else action[0].numpy()
@@ -1962,6 +1962,25 @@ class Policy:
         return torch.from_numpy(np.array(array, np.uint8 if pixels else np.float32, order="C")).view(1, *shape)
 
 
+class GoalEnvPolicy(Policy):
+    """Plays a Gymnasium goal environment as it is: once a step, on its own observation, with a goal of its kind."""
+
+    def __init__(self, agent: Agent, repeat: int, bounds: list[Any], dtype: str) -> None:
+        super().__init__(agent)
+        self.repeat, self.bounds = repeat, np.array(bounds, dtype)
+
+    def reset(self) -> None:
+        super().reset()
+        self.steps = 0
+
+    def __call__(self, obs: Any, goal: Any) -> np.ndarray:
+        if self.steps % self.repeat == 0:
+            seen, wanted = (np.append(part, obs["observation"]) for part in (obs["achieved_goal"], goal))
+            self.action = scaled(super().__call__(seen, wanted), *self.bounds)
+        self.steps += 1
+        return self.action.copy()
+
+
 def sizes_in(weights: dict[str, Tensor]) -> tuple[tuple[int, ...], int]:
     """The shape of an observation, and the size of an action."""
     action_size = weights["critics.0.weight"].shape[1] - weights["policy.0.weight"].shape[1]
@@ -1970,18 +1989,23 @@ def sizes_in(weights: dict[str, Tensor]) -> tuple[tuple[int, ...], int]:
 
 def load_policy(source: str | Path) -> Policy:
     """The policy of a run directory, or of a file of weights in one. docs/skewfit.md shows its use."""
-    _, args, weights = trained_run(source)
+    run_dir, args, weights = trained_run(source)
     extra_size = weights["policy.0.weight"].shape[1] - 2 * len(weights["latent_mean"])
     with torch.random.fork_rng(devices=[]):
         agent = Agent(*sizes_in(weights), args, torch.device("cpu"), extra_size)
     load_every_weight(agent, weights)
-    return Policy(agent)
+    if args.env_id in WORLDS or not extra_size:
+        return Policy(agent)
+    return GoalEnvPolicy(agent, **json.loads((run_dir / "actions.json").read_bytes()))
 
 
 def main(argv: list[str] | None = None) -> None:
     with short_errors():
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
-        (evaluate_saved if args.eval_only else train)(args)
+        try:
+            (evaluate_saved if args.eval_only else train)(args)
+        except WorldError as error:
+            raise UserError(error) from error
 
 
 if __name__ == "__main__":

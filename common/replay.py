@@ -75,7 +75,7 @@ def put(column: Tensor, slot: int, value: Cell) -> None:
     elif isinstance(value, Tensor | np.ndarray):
         column[slot] = send(torch.as_tensor(value).to(column.dtype), column.device)
     else:
-        column[slot] = value
+        column[slot].fill_(value)  # assigning one number would copy it from the host, and wait
 
 
 class Ring:

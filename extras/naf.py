@@ -247,6 +247,8 @@ def make_env(args: Args) -> gym.Env:
         env = gym.make(str(args.env_id), disable_env_checker=True)
         if args.combine and "rgb_array" in env.metadata.get("render_modes", ()):
             env = gym.make(str(args.env_id), disable_env_checker=True, render_mode="rgb_array")
+            env.reset(seed=0)
+            env.render()  # a missing package should show before the run starts
     except (gym.error.Error, ModuleNotFoundError) as error:
         sys.exit(f"error: cannot make {args.env_id}: {error}")
     box: Any = env.action_space
@@ -348,6 +350,8 @@ class Run:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     check({"--gamma and --tau must be at most 1": max(args.gamma, args.tau) > 1})
+    is_budget = args.learning_starts < args.total_timesteps <= 1e7
+    check({"--total-timesteps must lie between --learning-starts and ten million": not is_budget})
     args.env_id = args.env_id or ("ArmCrossing-v0" if args.combine else "ArmColumn-v0")
     with make_env(args) as env:
         args.gamma = args.gamma or (0.8 if isinstance(env.unwrapped, Arm) else 0.97)

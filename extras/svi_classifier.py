@@ -162,7 +162,8 @@ def train(args: Args, digits: "Digits", validation: "Digits", run: "Run") -> Cla
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     rows = torch.randperm(len(digits.labels))[: math.ceil(args.warmup_share * len(digits.labels))]
     part = Digits(digits.images[rows], digits.labels[rows])
-    for in_use, updates, last_step in ((part, args.warmup_updates, 0), (digits, *[args.total_timesteps] * 2)):
+    stages = [(part, args.warmup_updates, 0), (digits, args.total_timesteps, args.total_timesteps)]
+    for in_use, updates, last_step in stages:
         if args.reset_optimizer:
             optimizer.state.clear()
         for owed in range(updates, 0, -1):

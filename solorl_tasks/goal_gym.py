@@ -1,8 +1,9 @@
 """Any Gymnasium goal environment as a world for skewfit.py, from state."""
 
-import importlib.util
+import importlib
 import math
 import sys
+from functools import partial
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -32,26 +33,31 @@ class GoalEnvs(World):
         super().__init__(args)
         if args.encoder_type != "state" or args.capture_video:
             raise WorldError("a goal environment is seen from state only: drop --encoder-type and --capture-video")
-        self.envs = [env := make(args.env_id)]
+        with make(args.env_id) as env:
+            self.time_limit = (env.spec and env.spec.max_episode_steps) or args.horizon
+        self.action_repeat = math.ceil(self.time_limit / args.horizon)
+        # An episode must last for the whole horizon. Success counts only within the task's own limit.
+        self.make = partial(make, args.env_id, args.horizon * self.action_repeat + 1)
+        self.envs, box = [self.make()], env.action_space
         self.spaces: Any = env.observation_space
-        box = env.action_space
         if not (isinstance(self.spaces, gym.spaces.Dict) and self.spaces.keys() >= set(KEYS)):
             raise WorldError(f"{args.env_id} is no goal environment: give it a Dict observation of {', '.join(KEYS)}")
+        if not all(isinstance(self.spaces[key], gym.spaces.Box) for key in KEYS):
+            raise WorldError(f"{args.env_id} has an observation of other spaces than Box: flatten each of its parts")
         if not (isinstance(box, gym.spaces.Box) and box.dtype.kind == "f" and box.is_bounded()):
             raise WorldError(f"{args.env_id} has the actions {box}: give it a bounded Box of floats")
         self.goal_size, self.extra_size, desired_size = (gym.spaces.flatdim(self.spaces[key]) for key in KEYS)
         if desired_size != self.goal_size:
             raise WorldError(f"{args.env_id} has {self.goal_size} numbers in achieved_goal: give desired_goal as many")
         self.box, self.action_size = box, box.low.size
-        self.action_repeat = math.ceil(((env.spec and env.spec.max_episode_steps) or 1) / args.horizon)
-        self.ended: list[bool] = []
+        if self.goal_size > args.latent_size:
+            print(f"note: a goal has {self.goal_size} numbers, so a larger --latent-size may be needed")
         starts, goals = self.evaluation(100, np.random.default_rng(0))
         places = self.position(np.concatenate([starts, goals]))[:, :2]
         self.low, self.span = places.min(0), np.ptp(places, axis=0).clip(1e-6)  # of the grid that coverage is judged on
 
     def record(self, obs: Any, seed: float, age: float, success: float) -> np.ndarray:
-        parts: Any = [gym.spaces.flatten(self.spaces[key], obs[key]) for key in KEYS]
-        return np.concatenate([[seed, age, success], *parts])
+        return np.concatenate([[seed, age, success], *(np.ravel(obs[key]) for key in KEYS)])
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """A success of -1 means that the environment has not reported any."""
@@ -59,24 +65,23 @@ class GoalEnvs(World):
         return np.stack([self.record(self.envs[0].reset(seed=seed)[0], seed, 0, -1) for seed in seeds])
 
     def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
-        """An episode that has ended stays in its last state."""
         if not state[:, AGE].any():
-            self.envs += [make(self.args.env_id) for _ in range(len(self.envs), len(state))]
-            self.ended = [False] * len(state)
+            self.envs += [self.make() for _ in range(len(self.envs), len(state))]
             for env, seed in zip(self.envs, state[:, SEED], strict=False):
                 env.reset(seed=int(seed))
-        state, low, high = state.copy(), self.box.low, self.box.high
-        controls = (low + (action.reshape(-1, *low.shape) + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
-        for index in np.flatnonzero(np.logical_not(self.ended)):
-            seed, age, success = state[index, :FIRST_PART]
+        moved = []
+        for env, (seed, age, success, *_), unit_action in zip(self.envs, state, action, strict=False):
+            control = scaled(unit_action, self.box.low, self.box.high)
             for _ in range(self.action_repeat):
-                obs, _, terminated, truncated, info = self.envs[index].step(controls[index])
-                success = max([success, *(bool(np.any(info[key])) for key in info.keys() & {"success", "is_success"})])
-                if terminated or truncated:
-                    self.ended[index] = True
-                    break
-            state[index] = self.record(obs, seed, age + 1, success)
-        return state
+                obs, _, terminated, truncated, info = env.step(control)
+                if (age := age + 1) <= self.time_limit:
+                    success = max([success, *(np.any(info[key]) for key in info.keys() & {"success", "is_success"})])
+                if (terminated or truncated) and age < self.args.horizon * self.action_repeat:
+                    # Ending at the task's goal would show that goal to training.
+                    problem = f"{self.args.env_id} ended an episode after {age:.0f} steps"
+                    raise WorldError(f"{problem}: register it so that only max_episode_steps ends one")
+            moved.append(self.record(obs, seed, age, success))
+        return np.stack(moved)
 
     def evaluation(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The task's own starts and goals, which are the same for every seed."""
@@ -104,16 +109,30 @@ class GoalEnvs(World):
             env.close()
 
 
-def make(env_id: str) -> gym.Env:
+def scaled(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """From a flat action between -1 and 1 to one between the bounds."""
+    return (low + (action.reshape(low.shape) + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
+
+
+def make(env_id: str, time_limit: int | None = None) -> gym.Env:
     """From my_module:MyEnv-v0, or from the name of one of gymnasium-robotics' tasks."""
     module, _, name = env_id.rpartition(":")
     if name not in gym.registry:
         choose_renderer(required=False)  # MuJoCo takes it on import
         sys.path += [""] * ("" not in sys.path)  # the current folder, which Python searches only under `python -m`
-        if not importlib.util.find_spec((module := module or "gymnasium_robotics").split(".")[0]):
-            raise WorldError(f"{env_id} needs the module {module}: install it, or give my_module:MyEnv-v0")
-        importlib.import_module(module)
+        if not all(part.isidentifier() for part in (module := module or "gymnasium_robotics").split(".")):
+            raise WorldError(f"{module} is no module's name: run from its folder, with my_module:MyEnv-v0")
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise  # it is one that the user's module imports
+            raise WorldError(f"{env_id} needs the module {module}: install it, or give my_module:MyEnv-v0") from None
     try:
-        return gym.make(name, disable_env_checker=True)
+        return gym.make(name, time_limit, disable_env_checker=True)
     except gym.error.Error as error:
         raise WorldError(f"cannot make {env_id}: {error}") from error
+    except AssertionError as error:
+        if not str(gym.spec(name).entry_point).startswith("gymnasium_robotics."):
+            raise
+        raise WorldError(f"{env_id} does not run on this MuJoCo: take a maze, or an older MuJoCo") from error

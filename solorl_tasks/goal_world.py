@@ -18,11 +18,12 @@ class Settings(Protocol):
     env_id: str
     image_size: int
     horizon: int
+    latent_size: int
     capture_video: bool
 
 
 class WorldError(Exception):
-    """A world cannot be made on this machine. The message names the fix."""
+    """A world cannot be made or played. The message names the fix."""
 
 
 class World:

@@ -181,6 +181,8 @@ class StandIn(TorchFunctionMode):
     def require_one_device(self, name, args, inputs):
         """Only single numbers may come from the host. Indexing takes more, and waits for them."""
         strays = [tensor for tensor in inputs if not self.holds(tensor) and tensor.ndim]
+        if name == "__setitem__" and type(args[1]) is int and args[0].ndim == 1 and not isinstance(args[2], Tensor):
+            return self.wait()  # torch makes the number a tensor on the host, and copies it
         if strays and name in INDEXES and self.holds(args[0]):
             is_copy = all(isinstance(part, int | slice) for part in (args[1] if type(args[1]) is tuple else args[1:2]))
             if is_copy or not any(stray is value for stray in strays for value in args[2:]):

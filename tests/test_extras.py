@@ -71,6 +71,7 @@ def test_a_run_repeats_and_leaves_files_that_the_tools_read(script):
         *((script, "--learning-rate nan", "--learning-rate must") for script in SCRIPTS),
         *((script, "--device tpu", "use --device cpu") for script in SCRIPTS),
         (naf, "--env-id CartPole-v1", "bounded Box"),
+        (naf, "--total-timesteps 100", "between --learning-starts and"),
         (naf, "--env-id Nothing-v0", "cannot make"),
         (naf, "--combine here there", "here has no policy"),
         (svi_classifier, "--data-dir nowhere", "no train-images"),

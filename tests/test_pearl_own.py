@@ -88,6 +88,8 @@ def test_a_gymnasium_family_resumes_exactly():
     ("env_id", "cause"),
     [
         ("nowhere:Dials", "needs the module nowhere"),
+        ("./mistakes.py:Dials", "or my_module:MyFamily"),
+        ("mistakes.py:Dials", "drop any .py"),
         ("nowhere.below:Dials", "needs the module nowhere.below"),
         (f"{__name__}:Dial", "no Family called Dial"),
         ("mistakes:Misspelt", "'horizn', which is no setting"),

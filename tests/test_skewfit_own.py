@@ -29,7 +29,7 @@ class Puck(gym.Env):
 
     def step(self, action):
         assert action in self.action_space
-        assert self.age not in (self.ends_at, 40)
+        assert self.age != self.ends_at
         self.velocity, self.age = 0.9 * self.velocity + 4e-5 * action, self.age + 1
         self.place = (self.place + self.velocity).clip(-0.01, 0.01)
         success = np.linalg.norm(self.place - self.goal) < 0.003
@@ -37,8 +37,9 @@ class Puck(gym.Env):
         return self.observe(), 7 * self.lies + success, self.age == self.ends_at, False, info
 
 
-for name, options in dict(Puck={}, LyingPuck=dict(lies=True), BriefPuck=dict(ends_at=5, reports=False)).items():
+for name, options in dict(Puck={}, LyingPuck=dict(lies=True), BriefPuck=dict(ends_at=5)).items():
     gym.register(f"{name}-v0", Puck, max_episode_steps=40, kwargs=options)
+gym.register("QuietPuck-v0", Puck, max_episode_steps=23, kwargs=dict(reports=False))
 
 
 def train(flags, run_dir="run"):
@@ -55,10 +56,9 @@ def test_a_goal_of_three_tiny_numbers_is_learned_and_the_policy_plays_the_enviro
     policy, env, distances = skewfit.load_policy("run"), gym.make("Puck-v0"), []
     for seed in np.random.default_rng(0).integers(2**31, size=20).tolist():
         obs, _ = env.reset(seed=seed)
-        for step in range(40):
-            if step % 2 == 0:
-                action = 5 * policy(obs, obs["desired_goal"])
-            obs, *_ = env.step(action)
+        policy.reset()
+        for _ in range(40):
+            obs, *_ = env.step(policy(obs, obs["desired_goal"]))
         distances.append(np.linalg.norm(obs["achieved_goal"] - obs["desired_goal"]))
     assert np.mean(distances) == pytest.approx(score["eval/final_distance"], rel=1e-3)
 
@@ -70,10 +70,21 @@ def test_training_never_sees_the_tasks_goals_or_rewards(flags):
     assert lying["eval/final_distance"] > 10 * honest["eval/final_distance"]
 
 
-def test_episodes_that_end_early_resume_exactly_and_report_no_success_of_their_own():
-    train("--env-id BriefPuck-v0", "unbroken")
+def test_every_step_is_real_when_the_horizon_does_not_divide_the_time_limit():
+    world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietPuck-v0")), np.random.default_rng(0)
+    states, _ = skewfit.random_states(world, world.start(2, rng), rng)
+    assert np.diff(world.features(states), axis=1).any(2).all()
+
+
+def test_an_episode_that_ends_itself_is_refused():
+    with pytest.raises(SystemExit, match="ended an episode after 5 steps"):
+        skewfit.main(["--preset", "debug", "--env-id", "BriefPuck-v0"])
+
+
+def test_a_run_resumes_exactly_and_reports_no_success_of_its_own():
+    train("--env-id QuietPuck-v0", "unbroken")
     with stopped_at(skewfit, 400, after=25):
-        train("--env-id BriefPuck-v0")
+        train("--env-id QuietPuck-v0")
     train("")
     assert_same_run("run", "unbroken")
     assert "eval/success_rate" not in metrics("run")[-1]
@@ -89,6 +100,7 @@ def test_a_module_in_the_current_folder_is_found():
     [
         ("--env-id Pendulum-v1", "no goal environment"),
         ("--env-id nowhere:Maze-v0", "needs the module nowhere"),
+        ("--env-id ./mine.py:Maze-v0", "no module's name"),
         ("--env-id PointMaze_Huge-v3", "cannot make"),
         ("--env-id Puck-v0 --encoder-type pixel", "from state only"),
     ],
