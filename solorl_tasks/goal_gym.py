@@ -120,7 +120,8 @@ def make(env_id: str, time_limit: int | None = None) -> gym.Env:
     if name not in gym.registry:
         choose_renderer(required=False)  # MuJoCo takes it on import
         sys.path += [""] * ("" not in sys.path)  # the current folder, which Python searches only under `python -m`
-        if not all(part.isidentifier() for part in (module := module or "gymnasium_robotics").split(".")):
+        module = module or "gymnasium_robotics"
+        if not all(part.isidentifier() for part in module.split(".")):
             raise WorldError(f"{module} is no module's name: run from its folder, with my_module:MyEnv-v0")
         try:
             importlib.import_module(module)
