@@ -10,7 +10,7 @@ from runs import assert_same_run, assert_same_weights, metrics, settings, stoppe
 import skewfit
 
 
-class Puck(gym.Env):
+class Marble(gym.Env):
     """Slides in a small box, in three dimensions. Only its velocity tells when to brake."""
 
     def __init__(self, lies=False, ends_at=None, reports=True):
@@ -37,9 +37,9 @@ class Puck(gym.Env):
         return self.observe(), 7 * self.lies + success, self.age == self.ends_at, False, info
 
 
-for name, options in dict(Puck={}, LyingPuck=dict(lies=True), BriefPuck=dict(ends_at=5)).items():
-    gym.register(f"{name}-v0", Puck, max_episode_steps=40, kwargs=options)
-gym.register("QuietPuck-v0", Puck, max_episode_steps=23, kwargs=dict(reports=False))
+for name, options in dict(Marble={}, LyingMarble=dict(lies=True), BriefMarble=dict(ends_at=5)).items():
+    gym.register(f"{name}-v0", Marble, max_episode_steps=40, kwargs=options)
+gym.register("QuietMarble-v0", Marble, max_episode_steps=23, kwargs=dict(reports=False))
 
 
 def train(flags, run_dir="run"):
@@ -48,12 +48,12 @@ def train(flags, run_dir="run"):
 
 def test_a_goal_of_three_tiny_numbers_is_learned_and_the_policy_plays_the_environment_itself():
     sizes = "--horizon 20 --initial-episodes 20 --episodes-per-iteration 20 --warmup-model-updates 200"
-    flags = f"--env-id Puck-v0 {sizes} --total-timesteps 4800 --eval-every 0 --num-eval-episodes 20 --run-dir run"
+    flags = f"--env-id Marble-v0 {sizes} --total-timesteps 4800 --eval-every 0 --num-eval-episodes 20 --run-dir run"
     score = skewfit.train(settings(skewfit, f"{flags} --device cpu --updates-per-iteration 150"))
     assert score["eval/final_distance"] < score["eval/random_final_distance"] / 3
     assert score["eval/success_rate"] > 0.5
 
-    policy, env, distances = skewfit.load_policy("run"), gym.make("Puck-v0"), []
+    policy, env, distances = skewfit.load_policy("run"), gym.make("Marble-v0"), []
     for seed in np.random.default_rng(0).integers(2**31, size=20).tolist():
         obs, _ = env.reset(seed=seed)
         policy.reset()
@@ -65,33 +65,33 @@ def test_a_goal_of_three_tiny_numbers_is_learned_and_the_policy_plays_the_enviro
 
 @pytest.mark.parametrize("flags", ["", "--goal-source model --lstm --dynamics-weight 1"])
 def test_training_never_sees_the_tasks_goals_or_rewards(flags):
-    honest, lying = (train(f"--env-id {name}-v0 {flags}", name) for name in ("Puck", "LyingPuck"))
-    assert_same_weights("Puck", "LyingPuck")
+    honest, lying = (train(f"--env-id {name}-v0 {flags}", name) for name in ("Marble", "LyingMarble"))
+    assert_same_weights("Marble", "LyingMarble")
     assert lying["eval/final_distance"] > 10 * honest["eval/final_distance"]
 
 
 def test_every_step_is_real_when_the_horizon_does_not_divide_the_time_limit():
-    world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietPuck-v0")), np.random.default_rng(0)
+    world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietMarble-v0")), np.random.default_rng(0)
     states, _ = skewfit.random_states(world, world.start(2, rng), rng)
     assert np.diff(world.features(states), axis=1).any(2).all()
 
 
 def test_an_episode_that_ends_itself_is_refused():
     with pytest.raises(SystemExit, match="ended an episode after 5 steps"):
-        skewfit.main(["--preset", "debug", "--env-id", "BriefPuck-v0"])
+        skewfit.main(["--preset", "debug", "--env-id", "BriefMarble-v0"])
 
 
 def test_a_run_resumes_exactly_and_reports_no_success_of_its_own():
-    train("--env-id QuietPuck-v0", "unbroken")
+    train("--env-id QuietMarble-v0", "unbroken")
     with stopped_at(skewfit, 400, after=25):
-        train("--env-id QuietPuck-v0")
+        train("--env-id QuietMarble-v0")
     train("")
     assert_same_run("run", "unbroken")
     assert "eval/success_rate" not in metrics("run")[-1]
 
 
 def test_a_module_in_the_current_folder_is_found():
-    Path("my_goals.py").write_text(f"from {__name__} import *\ngym.register('Mine-v0', Puck)")
+    Path("my_goals.py").write_text(f"from {__name__} import *\ngym.register('Mine-v0', Marble)")
     assert "eval/success_rate" in train("--env-id my_goals:Mine-v0 --total-timesteps 200")
 
 
@@ -102,7 +102,7 @@ def test_a_module_in_the_current_folder_is_found():
         ("--env-id nowhere:Maze-v0", "needs the module nowhere"),
         ("--env-id ./mine.py:Maze-v0", "no module's name"),
         ("--env-id PointMaze_Huge-v3", "cannot make"),
-        ("--env-id Puck-v0 --encoder-type pixel", "from state only"),
+        ("--env-id Marble-v0 --encoder-type pixel", "from state only"),
     ],
 )
 def test_a_mistake_is_named_before_training(flags, cause):
