@@ -1593,7 +1593,7 @@ def checked(args: Args) -> Args:
 ROWS = ("time", "qpos", "qvel", "act", "ctrl", "goals")  # the arrays of a file that have a row for each state
 KEYS = re.compile("|".join([*ROWS, "xml", "assets/.+", "goal_(sites|radii|axes|origins)", "horizon"]))
 # From the checksum of a recipe, to that of the first one that made the same recordings, whose file names still hold.
-SAME_RECIPES = {0xD03AB2B8: 0x83FB5EA5, 0x42E31A41: 0xA7AF5E86}  # arms, ants
+SAME_RECIPES = {0x0F7ACE16: 0x83FB5EA5, 0x2932819A: 0xA7AF5E86}  # arms, ants
 
 
 @cache
@@ -1895,6 +1895,8 @@ class Team:
         with ExitStack() as stack:
             if self.size > 1:
                 dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
+                # A gloo thread that still frees its last tensor when Python exits aborts the process.
+                stack.callback(time.sleep, 0.5)
                 stack.callback(dist.destroy_process_group)
             if self.rank:
                 stack.enter_context(redirect_stdout(io.StringIO()))

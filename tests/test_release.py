@@ -8,7 +8,7 @@ import tarfile
 from importlib import import_module
 
 import pytest
-from runs import ROOT, SCRIPTS, assert_same_run, checkpoint, finish
+from runs import ROOT, SCRIPTS, assert_same_weights, checkpoint, finish, metrics
 
 RELEASE = "0490c89"
 # In the release's own process: stop a run at three quarters, evaluate it, and finish a copy of it.
@@ -64,6 +64,8 @@ def test_a_stopped_run_evaluates_and_resumes_as_it_would_have_in_the_release(rel
     script.main(["--run-dir", "stopped", "--eval-only"])
     assert set() < numbers_of_last_line(output) <= numbers_of_last_line(capsys.readouterr().out)
     script.main([*flags, "--run-dir", "stopped"])
-    assert_same_run("stopped", "finished")
+    assert_same_weights("stopped", "finished")
+    for line, released in zip(metrics("stopped"), metrics("finished"), strict=True):
+        assert line.items() >= released.items()  # today's script may log more
     script.main(["--run-dir", "finished"])
     assert "already finished" in capsys.readouterr().out

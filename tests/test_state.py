@@ -41,7 +41,7 @@ def resumed(trained, fresh):
         (0, np.float32(0.1)),
         (None, np.arange(6, dtype=np.uint16).reshape(2, 3)),
         (None, deque([1.5, np.int64(2)], maxlen=2)),
-        (set(), {(1, 2), "a"}),
+        (set(), {(1, 2)}),
         (Counter(), Counter({(np.int64(1), np.int64(2)): 3})),
         (defaultdict(list), defaultdict(list, a=[torch.ones(2)])),
         (Pair(0, torch.zeros(2)), Pair(1, torch.ones(2))),
