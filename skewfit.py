@@ -1301,8 +1301,8 @@ def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
         if not stored:
             raise UserError("--eval-only needs a --run-dir that holds a run")
         stored.update(device="auto", compile=False, track=False, capture_video=False)
-        if "env_kwargs" in stored and flags.get("env_id", stored["env_id"]) != stored["env_id"]:
-            stored["env_kwargs"] = "{}"
+        if "env_kwargs" in stored and stored["env_id"] not in ("none", flags.get("env_id", stored["env_id"])):
+            stored["env_kwargs"] = "{}"  # they were another environment's
         with suppress(KeyError, TypeError, ValueError):  # the arguments that are typed change only themselves
             flags["env_kwargs"] = json.dumps(json.loads(stored["env_kwargs"]) | json.loads(flags["env_kwargs"]))
     return flags, stored

@@ -127,7 +127,8 @@ def test_other_spaces_train_every_part_and_make_three_videos(flags):
     ("flags", "images", "vectors"),
     [
         (PUCK + ' {"sees":"camera","form":"floats"}', ["observation"], []),
-        (PUCK + ' {"sees":"robot"} --sensors arm.joints', ["head", "wrist"], ["arm.joints"]),
+        (PUCK + ' {"sees":"robot"} --sensors arm.joints', [], ["arm.joints"]),
+        (PUCK + ' {"sees":"robot"} --sensors arm.joints --encoder-type pixel', ["head", "wrist"], ["arm.joints"]),
         (PUCK + ' {"sees":"robot"} --obs-keys arm.joints', [], ["arm.joints"]),
         (PUCK + ' {"sees":"camera"} --encoder-type state', [], ["observation"]),
         ("--env-id MiniGrid-Empty-Random-6x6-v0", [], ["direction", "image"]),

@@ -101,7 +101,7 @@ def test_stored_runs_and_episodes_keep_their_view(capsys):
     stored = json.loads(Path("old/args.json").read_text())
     Path("old/args.json").write_text(json.dumps({key: stored[key] for key in stored.keys() - {"obs_keys"}}))
     follower = settings(genrl, "--task-reward --init-from old")
-    assert (follower.obs_keys, json.loads(follower.env_kwargs)) == ("rgb-or-render", camera)
+    assert (follower.obs_keys, json.loads(follower.env_kwargs)) == ("", camera)  # a new run sees the camera
     other = settings(genrl, "--task-reward --init-from old --env-id CartPole-v1")
     assert (other.obs_keys, other.env_kwargs) == ("", "{}")
     assert "the data has" not in capsys.readouterr().out
