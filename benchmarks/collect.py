@@ -102,10 +102,11 @@ def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     curves, diagnostic = CURVES.get(script.__name__, (SCORE,)), re.compile("|".join(LAST_VALUE_ONLY))
     last = {tag: record for record in records for tag in record if diagnostic.match(tag) and tag not in curves}
     values = [*((tag, record) for record in evaluations for tag in curves if tag in record), *last.items()]
-    return [
-        Row(*run, record["step"], record["seconds"], tag, round(record[tag], 1 if tag == SCORE else 3))
-        for tag, record in values
-    ]
+    return [Row(*run, record["step"], record["seconds"], tag, rounded(tag, record[tag])) for tag, record in values]
+
+
+def rounded(tag: str, value: float) -> float:
+    return round(value, 1 if tag == SCORE and abs(value) > 1 else 3)
 
 
 def read_extra(script: ModuleType, run_dir: Path) -> list[Row]:
@@ -119,7 +120,7 @@ def read_extra(script: ModuleType, run_dir: Path) -> list[Row]:
     run, curves = (settings["env_id"], flags, settings["seed"]), CURVES.get(name.removeprefix("extras."), (SCORE,))
     last = {tag: record for record in records for tag in record if "/" in tag and tag not in curves}
     values = [*((tag, record) for record in records for tag in curves), *last.items()]
-    return [Row(*run, record["step"], record["seconds"], tag, round(record[tag], 3)) for tag, record in values]
+    return [Row(*run, record["step"], record["seconds"], tag, rounded(tag, record[tag])) for tag, record in values]
 
 
 def read_csv(path: Path) -> list[Row]:
