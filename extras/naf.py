@@ -50,10 +50,11 @@ class Args:
     hidden_dim: int = 128  # the width of the network
     batch_size: int = 128  # transitions per update
     learning_rate: float = 4e-3  # Adam's first learning rate, which falls to zero
-    gamma: float = 0.0  # the discount; 0 takes 0.8 on the arm, and 0.97 elsewhere
+    gamma: float = 0.0  # the discount; 0 takes 0.5 on the arm, and 0.97 elsewhere
     tau: float = 0.02  # how far the target moves in an update
-    mean_decay: float = 1e-3  # pulls mu toward 0. Where Q is flat, mu would drift to a bound, and stay there
-    noise: float = 0.6  # the deviation of exploration, for actions from -1 to 1
+    mean_decay: float = 0.15  # pulls mu toward 0. Where Q is flat, mu would drift to a bound, and stay there
+    epsilon: float = 0.5  # the share of uniform actions. A quadratic fitted only around a wrong mu confirms it
+    noise: float = 0.4  # the deviation of exploration, for actions from -1 to 1
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -61,7 +62,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "debug": dict(preset="debug", total_timesteps=150, learning_starts=100, num_eval_episodes=2, hidden_dim=16),
 }
 MAY_BE_ZERO, PRINTED = (
-    ("seed", "learning_starts", "gamma", "mean_decay", "noise"),
+    ("seed", "learning_starts", "gamma", "mean_decay", "epsilon", "noise"),
     ("eval/episodic_return", "eval/success_rate"),
 )
 
@@ -74,7 +75,9 @@ class NAF(nn.Module):
 
     def __init__(self, obs_dim: int, action_dim: int, width: int) -> None:
         super().__init__()
-        self.trunk = nn.Sequential(nn.Linear(obs_dim, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+        # Without the norm, large values would need large features, which saturate mu.
+        layers = nn.Linear(obs_dim, width), nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()
+        self.trunk = nn.Sequential(*layers)
         self.value, self.mean, self.factor = (nn.Linear(width, size) for size in (1, action_dim, action_dim**2))
 
     def parts(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,7 +134,7 @@ def train(args: Args, env: gym.Env, run: "Run") -> tuple[NAF, Any]:
     obs, _ = env.reset(seed=args.seed)
     replay.start_episode(torch.tensor(obs))
     for step in range(1, args.total_timesteps + 1):
-        if step <= args.learning_starts:
+        if step <= args.learning_starts or torch.rand(()) < args.epsilon:
             action = 2 * torch.rand(action_dim) - 1
         else:
             action = (act(online, obs, args) + args.noise * torch.randn(action_dim)).clamp(-1, 1)
@@ -146,7 +149,8 @@ def train(args: Args, env: gym.Env, run: "Run") -> tuple[NAF, Any]:
             optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - (step - 1) / args.total_timesteps)
             optimizer.zero_grad()
             loss = td_loss(online, target, batch := replay.sample(args.batch_size))
-            (loss + args.mean_decay * online.mean(online.trunk(batch.obs[:, 0])).square().mean()).backward()
+            drift = online.mean(online.trunk(batch.obs[:, 0])).square().mean()
+            (loss * (1 + args.mean_decay * (drift - drift.detach()))).backward()  # so one weight suits all rewards
             optimizer.step()
             for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
                 slow.data.lerp_(fast.data, args.tau)
@@ -349,12 +353,12 @@ class Run:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    check({"--gamma and --tau must be at most 1": max(args.gamma, args.tau) > 1})
+    check({"--gamma, --tau and --epsilon must be at most 1": max(args.gamma, args.tau, args.epsilon) > 1})
     is_budget = args.learning_starts < args.total_timesteps <= 1e7
     check({"--total-timesteps must lie between --learning-starts and ten million": not is_budget})
     args.env_id = args.env_id or ("ArmCrossing-v0" if args.combine else "ArmColumn-v0")
     with make_env(args) as env:
-        args.gamma = args.gamma or (0.8 if isinstance(env.unwrapped, Arm) else 0.97)
+        args.gamma = args.gamma or (0.5 if isinstance(env.unwrapped, Arm) else 0.97)
         policy: nn.Module
         if args.combine:
             (first, second), args.total_timesteps = (load_naf(run_dir, env, args) for run_dir in args.combine), 0
