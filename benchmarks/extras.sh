@@ -4,11 +4,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
-    for seed in 1 2 3; do
+    for seed in 4 5 6; do
         echo "naf-column-$seed --seed $seed --env-id ArmColumn-v0"
         echo "naf-row-$seed --seed $seed --env-id ArmRow-v0"
         echo "naf-crossing-$seed --seed $seed --combine @naf-column-$seed @naf-row-$seed"
         echo "naf-pendulum-$seed --seed $seed --env-id Pendulum-v1 --num-eval-episodes 20"
+    done
+    for seed in 1 2 3; do
         for model in glimpse dense; do
             echo "glimpse_lstm-$model-$seed extras/glimpse_lstm.py --seed $seed --model $model"
         done

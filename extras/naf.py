@@ -145,6 +145,10 @@ def train(args: Args, env: gym.Env, run: "Run") -> tuple[NAF, Any]:
             replay.start_episode(torch.tensor(obs))
 
         metrics = {}
+        if step == args.learning_starts + 1:  # V starts at its mean, or Q would get there by pushing mu to a bound
+            batch = replay.sample(1024)
+            for network in (online, target):
+                network.value.bias.data.copy_(batch.reward.mean() / (1 - batch.discount.mean()).clamp(min=0.01))
         if step > args.learning_starts:
             optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - (step - 1) / args.total_timesteps)
             optimizer.zero_grad()
