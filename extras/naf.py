@@ -360,6 +360,7 @@ def main(argv: list[str] | None = None) -> None:
     check({"--gamma, --tau and --epsilon must be at most 1": max(args.gamma, args.tau, args.epsilon) > 1})
     is_budget = args.learning_starts < args.total_timesteps <= 1e7
     check({"--total-timesteps must lie between --learning-starts and ten million": not is_budget})
+    check({"--rule has no effect without --combine: add that, or drop it": args.rule != "sum" and not args.combine})
     args.env_id = args.env_id or ("ArmCrossing-v0" if args.combine else "ArmColumn-v0")
     with make_env(args) as env:
         args.gamma = args.gamma or (0.5 if isinstance(env.unwrapped, Arm) else 0.97)

@@ -72,6 +72,7 @@ def test_a_run_repeats_and_leaves_files_that_the_tools_read(script):
         *((script, "--device tpu", "use --device cpu") for script in SCRIPTS),
         (naf, "--env-id CartPole-v1", "bounded Box"),
         (naf, "--total-timesteps 100", "between --learning-starts and"),
+        (naf, "--rule average", "without --combine"),
         (naf, "--env-id Nothing-v0", "cannot make"),
         (naf, "--combine here there", "here has no policy"),
         (svi_classifier, "--data-dir nowhere", "no train-images"),

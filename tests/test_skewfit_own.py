@@ -76,6 +76,15 @@ def test_every_step_is_real_when_the_horizon_does_not_divide_the_time_limit():
     assert np.diff(world.features(states), axis=1).any(2).all()
 
 
+@pytest.mark.parametrize(("first_success", "counts"), [(23, True), (24, False)])
+def test_success_counts_only_within_the_tasks_own_time_limit(first_success, counts, monkeypatch):
+    step = Marble.step
+    monkeypatch.setattr(Marble, "step", lambda env, a: (*step(env, a)[:4], dict(success=env.age >= first_success)))
+    world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietMarble-v0")), np.random.default_rng(0)
+    states, _ = skewfit.random_states(world, world.start(1, rng), rng)
+    assert world.succeeded(states[:, -1]).tolist() == [counts]
+
+
 def test_an_episode_that_ends_itself_is_refused():
     with pytest.raises(SystemExit, match="ended an episode after 5 steps"):
         skewfit.main(["--preset", "debug", "--env-id", "BriefMarble-v0"])
