@@ -39,6 +39,7 @@ from common.video import choose_renderer, write_video
 from solorl_tasks.bodies import VARIANTS, WORLD, Arrays, Family, Scene, at_rest, cross, shrink
 from solorl_tasks.bodies_ant import Ant
 from solorl_tasks.bodies_arm import Arm
+from solorl_tasks.gym_data import Demonstrations, find_datasets
 
 # ---- Settings ----
 
@@ -75,7 +76,7 @@ class Args:
     # Data
     env_id: str = "arms"  # arms, ants, arms+ants, or pairs of a body and a task, as in arm4/reach,ant5-missing/touch
     test_pairs: str | None = None  # pairs or suites that are only evaluated; by default, those that --env-id holds out
-    data_dir: str | None = None  # your own .npz files instead, each a pair; --env-id then only names the run
+    data_dir: str | None = None  # your own .npz, Minari or D4RL data instead; --env-id then only names the run
     cache_dir: str | None = None  # for the experts' recordings; by default $SOLORL_CACHE, or else ~/.cache/solorl
     transitions: Size = 4_000  # the most rows to train on from each pair
     expert_noise: Weight = 0.4  # the deviation of noise on the actions executed while recording; the labels stay clean
@@ -425,10 +426,8 @@ def examine(agent: Agent, pair: "Pair", each_step: Hook) -> tuple[dict[str, Arra
         return agent.act(tokenizer, scene)
 
     errors = [np.square(learned(pair.robot.observe(test.states, test.goals)) - test.actions) for test in pair.tests]
-    played, imitation = pair.attempt(learned), dict(action_error=np.concatenate(errors))
-    if not len(pair.radii):  # without goals, there is no reward to score it by
-        return dict(eval=imitation), played[0]
-    return dict(eval=pair.outcomes(played) | imitation) | pair.references, played[0]
+    (outcomes, shown), imitation = pair.trial(learned), dict(action_error=np.concatenate(errors))
+    return dict(eval=outcomes | imitation) | (pair.references if outcomes else {}), shown
 
 
 def evaluate(agent: Agent, pairs: list["Pair"], video: Path | None, each_step: Hook = lambda: None) -> dict[str, float]:
@@ -621,12 +620,40 @@ class Pair:
             rows.append((gaps[end] / max(usual_gap, self.radii.sum()), not gaps[end], total, end))
         return dict(zip(MEASURES, np.array(rows).T, strict=True))
 
+    def trial(self, policy: Policy) -> tuple[Arrays, Episode]:
+        """A policy's outcomes, of which there are none without goals, and an episode to show."""
+        played = self.attempt(policy)
+        return self.outcomes(played) if len(self.radii) else {}, played[0]
+
+    def expert_outcomes(self) -> Arrays:
+        return self.outcomes(self.tests)
+
     @cached_property
     def references(self) -> dict[str, Arrays]:
-        """The outcomes of the tests as they were recorded, and under random actions."""
+        """The outcomes as they were recorded, and under random actions."""
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), RANDOM_STREAM])
-        played = self.attempt(lambda scene: rng.uniform(-1, 1, (len(scene.sites), self.robot.model.nu)))
-        return dict(expert=self.outcomes(self.tests), random=self.outcomes(played))
+        random, _ = self.trial(lambda scene: rng.uniform(-1, 1, (len(scene.sites), self.robot.model.nu)))
+        return dict(expert=self.expert_outcomes(), random=random)
+
+
+class GymPair(Pair):
+    """One of Gymnasium's bodies. It has no goals, and is scored by its environment's own rewards."""
+
+    def __init__(self, name: str, data: Demonstrations) -> None:
+        super().__init__(name, Robot(data.model), np.empty(0), data.substeps, data.horizon)
+        self.data = data
+
+    def episode(self, states: np.ndarray, ctrl: np.ndarray, *_: Any) -> Episode:
+        actions = (ctrl - self.robot.ctrl_middle) / self.robot.ctrl_reach
+        return Episode(states, actions.clip(-1, 1), np.empty((len(states), 0, 3)), np.empty((len(states), 0)))
+
+    def trial(self, policy: Policy) -> tuple[Arrays, Episode]:
+        robot = self.robot
+        played = self.data.play(lambda states: robot.to_ctrl(policy(robot.observe(states, np.empty((1, 0, 3))))))
+        return self.data.outcomes(played), self.episode(*played[0])
+
+    def expert_outcomes(self) -> Arrays:
+        return self.data.outcomes(self.data.whole)
 
 
 def family_of(pair: str) -> Family:
@@ -1712,11 +1739,15 @@ def read_arrays(path: Path) -> Arrays:
 
 def read_pair(name: str, path: Path, trains: bool, args: Args) -> Pair:
     try:
-        pair, episodes = parse_pair(name, read_arrays(path))
+        if path.suffix.lower() == ".npz":
+            pair, episodes = parse_pair(name, read_arrays(path))
+        else:
+            pair = GymPair(name, data := Demonstrations(path, args.num_eval_episodes))
+            episodes = [pair.episode(*trajectory) for trajectory in data.episodes]
         Tokenizer(pair.robot, args)
         if trains and len(episodes) < 2:
             raise UserError("training needs two episodes or more, as one is kept for tests: start time again for each")
-    except UserError as error:
+    except (UserError, ValueError) as error:
         raise UserError(f"{path}: {error}") from error
     # The boundary in a user's file depends on no flag, so that no later evaluation can cross it.
     reserved = math.ceil(len(episodes) / 5) if args.data_dir else args.num_eval_episodes
@@ -1724,8 +1755,11 @@ def read_pair(name: str, path: Path, trains: bool, args: Args) -> Pair:
     # A built-in expert may pass on its tests alone, since its lessons are played with noise.
     samples = [episodes] if args.data_dir else [episodes, pair.tests]
     success = max(pair.outcomes(sample)["success_rate"].mean() for sample in samples) if len(pair.radii) else None
-    period, verdict = pair.substeps * pair.robot.model.opt.timestep, f"expert success {success or 0:.0%}"
-    print(f"{name}: {len(episodes)} episodes, steps of {period:g} s, {'no goals' if success is None else verdict}")
+    verdict = "no goals" if success is None else f"expert success {success:.0%}"
+    if isinstance(pair, GymPair):
+        verdict = f"return {pair.expert_outcomes()['episodic_return'].mean():.1f} on {pair.data.spec.id}"
+    period = pair.substeps * pair.robot.model.opt.timestep
+    print(f"{name}: {len(episodes)} episodes, steps of {period:g} s, {verdict}")
     if trains and success is not None and success < args.min_expert_success:
         raise UserError(
             f"the expert of {name} succeeds in {success:.0%} of its episodes: mend it, end each episode with the state "
@@ -1752,6 +1786,20 @@ def pair_names(text: str) -> list[str]:
     return list(dict.fromkeys(text.replace(",", " ").split()))
 
 
+def data_files(folder: Path) -> dict[str, Path]:
+    """By the names of their pairs. HDF5 files beside .npz ones may be what those were made from."""
+    datasets = find_datasets(folder)
+    try:
+        paths = find_archives(folder)
+    except ValueError as error:
+        if not datasets:
+            raise UserError(f"{error}, or Minari datasets, or D4RL's .hdf5 files") from error
+        return datasets
+    if datasets:
+        print(f"note: {folder} has .npz files, so its other data, such as {min(datasets)}, is not read")
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
+
+
 def load_pairs(args: Args) -> list[Pair]:
     """Those that are only evaluated have no lessons."""
     seen, unseen = SUITES.get(args.env_id, (pair_names(args.env_id), []))
@@ -1759,10 +1807,9 @@ def load_pairs(args: Args) -> list[Pair]:
         unseen = pair_names(args.test_pairs or "")
     if args.data_dir:
         try:
-            paths = find_archives(folder := Path(args.data_dir))
+            files = data_files(folder := Path(args.data_dir))
         except ValueError as error:
             raise UserError(str(error)) from error
-        files = {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
         if missing := set(unseen) - files.keys():
             raise UserError(f"{folder} has no pair {min(missing)}: give --test-pairs some of {', '.join(files)}")
         seen = [name for name in files if name not in unseen]
@@ -1986,7 +2033,7 @@ def grid(films: list[list[np.ndarray]]) -> list[np.ndarray]:
 
 
 def describe(step: int, score: dict[str, float]) -> str:
-    measure = MEASURES[0] if any(tag.endswith(MEASURES[0]) for tag in score) else "action_error"
+    measure = next(name for name in (MEASURES[0], "return_share", "action_error") if name in "".join(score))
     tags = {split: f"eval_{split}/{measure}".replace("_seen", "") for split in SPLITS}
     by_split = ", ".join(f"{split} {score[tag]:.3f}" for split, tag in tags.items() if tag in score)
     total = f"return {score['eval/episodic_return']:.1f}; " if "eval/episodic_return" in score else ""

@@ -186,10 +186,8 @@ def is_replay_chunk(path: Path) -> bool:
     return names == {"rows.npy"} or names >= {"obs.npy", "age.npy", "terminated.npy"}
 
 
-def find_archives(folder: Path) -> list[Path]:
-    """Every .npz file below the folder, in natural order."""
-    if not folder.is_dir():
-        raise ValueError(f"{folder} is not a folder: give one that holds .npz episodes")
+def files_below(folder: Path, endings: tuple[str, ...]) -> list[Path]:
+    """Every file with one of these endings, in natural order."""
     # Hidden files are left by archivers and notebooks.
     paths, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -198,11 +196,16 @@ def find_archives(folder: Path) -> list[Path]:
             continue
         seen.add(place)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        names = [name for name in names if name.lower().endswith(".npz") and not name.startswith(".")]
-        paths += [path for name in names if not is_replay_chunk(path := Path(parent, name))]
-    if not paths:
-        raise ValueError(f"{folder} holds no .npz episodes: give a folder that does")
+        paths += [Path(parent, name) for name in names if name.lower().endswith(endings) and not name.startswith(".")]
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
+
+
+def find_archives(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder: give one that holds .npz episodes")
+    if not (paths := [path for path in files_below(folder, (".npz",)) if not is_replay_chunk(path)]):
+        raise ValueError(f"{folder} holds no .npz episodes: give a folder that does")
+    return paths
 
 
 def find_files(folder: Path) -> list[EpisodeFile]:

@@ -1,0 +1,86 @@
+"""Play trained policies, and store their episodes as Minari datasets.
+
+python -m solorl_tools.record runs/hopper runs/walker --out data
+"""
+
+import dataclasses
+import importlib
+import os
+import re
+import sys
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import tyro
+
+
+@dataclasses.dataclass
+class Options:
+    runs: tyro.conf.Positional[tuple[Path, ...]]  # run directories, or files of weights in them, trained from state
+    out: Path  # Minari's root folder. A run on Hopper-v5 becomes the dataset hopper/NAME-v0
+    name: str = "expert"  # the datasets' NAME
+    episodes: int = 50  # for each dataset
+    script: Literal["rad_sac", "dreamer"] = "rad_sac"  # which trained the runs
+
+
+def play(policy: Any, env: gym.Env, seed: int) -> dict[str, Any]:
+    """The fields of Minari's `EpisodeBuffer`."""
+    obs, _ = env.reset(seed=seed)
+    policy.reset(seed)
+    columns, done = defaultdict(list, observations=[np.array(obs)]), False
+    while not done:
+        obs, reward, terminated, truncated, _ = env.step(action := policy(obs))
+        step = dict(observations=obs, actions=action, rewards=reward, terminations=terminated, truncations=truncated)
+        for name, value in step.items():
+            columns[name].append(np.array(value))
+        done = terminated or truncated
+    return dict(seed=seed) | {name: np.stack(column) for name, column in columns.items()}
+
+
+def prepare(script: Any, run: Path, options: Options) -> tuple[str, Any, gym.Env]:
+    """A dataset's id, its policy and its environment."""
+    policy = script.load_policy(run)
+    env = script.registered_env(policy.args)
+    if policy.frame_size or not isinstance(env.observation_space, gym.spaces.Box):
+        raise script.UserError(f"{run} does not observe one vector: record a run with --encoder-type state on a Box")
+    if env.spec.max_episode_steps is None:
+        env = gym.wrappers.TimeLimit(env, script.FALLBACK_TIME_LIMIT)
+    body = re.sub(r"[^\w-]", "_", env.spec.name.lower())
+    return f"{body}/{options.name}-v0", policy, env
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = tyro.cli(Options, args=argv, description=__doc__)
+    if options.episodes < 1 or not options.runs or not re.fullmatch(r"[\w-]+", options.name):
+        sys.exit("error: give at least one run, --episodes of 1 or more, and a --name of letters, digits, - and _")
+    try:
+        import h5py  # noqa: F401 (Minari would ask for it only after the episodes were played)
+        import minari
+    except ImportError as error:
+        sys.exit(f"error: recording needs {error.name}: pip install minari h5py")
+    script = importlib.import_module(options.script)
+    os.environ["MINARI_DATASETS_PATH"] = str(options.out.resolve())
+    with script.short_errors():
+        jobs = [prepare(script, run, options) for run in options.runs]
+        names = [name for name, _, _ in jobs]
+        if taken := [name for name in names if (options.out / name).exists() or names.count(name) > 1]:
+            raise script.UserError(f"{options.out / taken[0]} would be overwritten: record under another --name")
+        for name, policy, env in jobs:
+            episodes = [play(policy, env, seed) for seed in range(options.episodes)]
+            buffers = [minari.data_collector.EpisodeBuffer(**episode) for episode in episodes]
+            with warnings.catch_warnings(action="ignore"):  # that it has no author
+                minari.create_dataset_from_buffers(
+                    name, buffers, env, algorithm_name=options.script, data_format="hdf5"
+                )
+            returns = [episode["rewards"].sum() for episode in episodes]
+            print(
+                f"{options.out / name}: {len(returns)} episodes, return {np.mean(returns):.1f} +- {np.std(returns):.1f}"
+            )
+
+
+if __name__ == "__main__":
+    main()
