@@ -109,7 +109,7 @@ class Args:
     batch_size: Annotated[int, "[1, 1e6]"] = 32  # transitions per update
     updates_per_step: Positive = 1.5  # updates per agent step; may be a fraction
     gamma: Annotated[Share, tyro.conf.arg(aliases=["--discount"])] = 0.97  # the discount per agent step
-    n_step: Annotated[int, "[1, 1e4]"] = 3  # agent steps of reward in each target
+    n_step: Annotated[int, "[1, 1e4]"] = 1  # agent steps of reward in each target
     average_rewards: bool = True  # learn from the mean reward over the action repeat, so one temperature suits all
     q_reduction: Literal["mean", "min"] = "mean"  # how the two Q values are joined
     quiet_start: bool = True  # start with Q values of zero and a wide, centred policy
@@ -119,9 +119,9 @@ class Args:
     critic_beta: Annotated[float, "[0, 1)"] = 0.9  # Adam's first beta for the critic
     actor_beta: Annotated[float, "[0, 1)"] = 0.9  # Adam's first beta for the actor
     alpha_beta: Annotated[float, "[0, 1)"] = 0.5  # Adam's first beta for the temperature
-    init_temperature: Positive = 0.02  # the first value of alpha, the weight of the entropy bonus
+    init_temperature: Positive = 0.05  # the first value of alpha, the weight of the entropy bonus
     min_temperature: Weight = 0.008  # a floor, without which alpha and exploration vanish while no reward is found
-    actor_update_freq: Size = 1  # critic updates per actor update
+    actor_update_freq: Size = 2  # critic updates per actor update
     critic_target_update_freq: Size = 2  # critic updates per target update
     critic_tau: Annotated[float, "(0, 1]"] = 0.3  # how far a target update moves the Q heads
     encoder_tau: Annotated[float, "(0, 1]"] = 0.3  # how far it moves the target's projection and convolutions
@@ -145,11 +145,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
         pre_transform_image_size=26, image_size=24, num_filters=8, hidden_dim=32, batch_size=8, buffer_size=1000,
-        updates_per_step=1.0,
+        updates_per_step=1.0, n_step=3, actor_update_freq=1, init_temperature=0.02,
     ),
 }
 DOMAIN_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     ("fast", "ball_in_cup"): dict(action_repeat=8),
+    ("fast", "finger"): dict(action_repeat=4),
+    ("fast", "walker"): dict(action_repeat=4),
     ("paper", "cheetah"): dict(critic_lr=2e-4, actor_lr=2e-4),
     ("paper", "walker"): dict(data_augs="crop"),
 }
@@ -214,9 +216,9 @@ class MomentEncoder(nn.Module):
         self.waves = nn.Buffer(torch.stack(waves, dim=1) / side, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        frames = images.contiguous().float().flatten(0, 1)  # a cropped view converts three times more slowly
+        frames = F.pad(images, [2] * 4).float().flatten(0, 1)  # a convolution that pads is three times as slow on a CPU
         # Scaling the small kernels saves a pass over the images.
-        maps = F.conv2d(frames, self.kernels / 64, self.bias, stride=4, padding=2).relu_()
+        maps = F.conv2d(frames, self.kernels / 64, self.bias, stride=4).relu_()
         for layer in self.rest:
             maps = layer(maps).relu_()
         maps = maps.flatten(2)  # [B * K, filters, cells]
