@@ -150,7 +150,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 DOMAIN_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     ("fast", "ball_in_cup"): dict(action_repeat=8),
-    ("fast", "finger"): dict(action_repeat=4),
     ("fast", "walker"): dict(action_repeat=4),
     ("paper", "cheetah"): dict(critic_lr=2e-4, actor_lr=2e-4),
     ("paper", "walker"): dict(data_augs="crop"),

@@ -4,16 +4,22 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
-    for seed in 1 3 4 5; do
-        echo "cartpole-$seed --seed $seed --domain-name cartpole"
+    echo "cartpole-1 --seed 1 --domain-name cartpole"
+    for domain in finger reacher cheetah walker ball_in_cup; do
+        echo "$domain-1 --seed 1 --domain-name $domain --total-timesteps 1e5"
     done
+    for seed in 1 2 3; do
+        for domain in cartpole finger reacher cheetah walker ball_in_cup; do
+            echo "state-$domain-$seed --seed $seed --domain-name $domain --encoder-type state --total-timesteps 1e5"
+        done
+    done
+    three_step_runs | sed 's/$/ --n-step 3 --init-temperature 0.02 --actor-update-freq 1/'
+}
+
+three_step_runs() {
     for seed in 3 4; do
+        echo "crop-$seed --seed $seed --domain-name cartpole"
         echo "no_aug-$seed --seed $seed --domain-name cartpole --data-augs no_aug"
-        echo "state-$seed --seed $seed --domain-name cartpole --encoder-type state --total-timesteps 1e5"
-    done
-    for seed in 5 6; do
-        echo "cup-$seed --seed $seed --domain-name ball_in_cup --total-timesteps 1e5"
-        echo "finger-$seed --seed $seed --domain-name finger --total-timesteps 5e4 --eval-every 1e4"
     done
     beacon="--env-id solorl_tasks.beacon:Beacon-v0 --total-timesteps 12e3 --eval-every 2e3 --num-eval-episodes 50"
     for seed in 1 2; do

@@ -8,7 +8,8 @@ import tarfile
 from importlib import import_module
 
 import pytest
-from runs import ROOT, SCRIPTS, assert_same_weights, checkpoint, finish, metrics
+import torch
+from runs import ROOT, SCRIPTS, checkpoint, finish, metrics
 
 RELEASE = "0490c89"
 # In the release's own process: stop a run at three quarters, evaluate it, and finish a copy of it.
@@ -64,8 +65,10 @@ def test_a_stopped_run_evaluates_and_resumes_as_it_would_have_in_the_release(rel
     script.main(["--run-dir", "stopped", "--eval-only"])
     assert set() < numbers_of_last_line(output) <= numbers_of_last_line(capsys.readouterr().out)
     script.main([*flags, "--run-dir", "stopped"])
-    assert_same_weights("stopped", "finished")
+    rounding = 1e-5 if name == "rad_sac" else 0  # it runs another of torch's convolution kernels than the release
+    torch.testing.assert_close(*(checkpoint(run)["agent"] for run in ("stopped", "finished")), rtol=0, atol=rounding)
     for line, released in zip(metrics("stopped"), metrics("finished"), strict=True):
-        assert line.items() >= released.items()  # today's script may log more
+        shared = {tag: line[tag] for tag in released}  # today's script may log more
+        assert shared == pytest.approx(released, rel=rounding, abs=rounding)
     script.main(["--run-dir", "finished"])
     assert "already finished" in capsys.readouterr().out
