@@ -68,11 +68,11 @@ def read_d4rl(path: Path) -> tuple[Any, list[tuple[Any, ...]]]:
     import h5py
 
     bodies = {body.lower(): body for body in HIDDEN_POSITIONS}
-    if not (
-        named := re.findall(rf"(?<![a-z])({'|'.join(bodies)})(?![a-z])", f"{path.parent.name} {path.stem}".lower())
-    ):
-        raise ValueError("its name tells no body: name it as in hopper_medium-v2.hdf5, or Hopper-v5.hdf5")
-    spec = gym.spec(f"{bodies[named[-1]]}-v{5 if 'v5' in path.stem.lower() else 4}")
+    pattern = re.compile(rf"(?<![a-z])({'|'.join(bodies)})(?![a-z])")
+    # HalfCheetah's and Walker2d's arrays have the same widths, so a wrong guess would not show.
+    if len(named := set(pattern.findall(path.stem.lower()) or pattern.findall(path.parent.name.lower()))) != 1:
+        raise ValueError("its name tells no body, or several: name it as in hopper_medium-v2.hdf5, or Hopper-v5.hdf5")
+    spec = gym.spec(f"{bodies[named.pop()]}-v{5 if 'v5' in path.stem.lower() else 4}")
     with h5py.File(path, "r") as file:
         keys = ["observations", "actions", "rewards", "terminals", *["timeouts"] * ("timeouts" in file)]
         if missing := [key for key in keys if not isinstance(file.get(key), h5py.Dataset)]:

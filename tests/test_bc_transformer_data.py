@@ -134,6 +134,7 @@ def test_datasets_are_found_from_any_folder_above_them(write_minari, monkeypatch
     ("name", "changes", "cause"),
     [
         ("antmaze-umaze.hdf5", {}, "its name tells no body"),
+        ("walker2d_after_hopper.hdf5", {}, "or several"),
         ("walker2d.hdf5", {}, "Walker2d-v4 has 17 numbers"),
         ("hopper.hdf5", dict(actions=lambda _: None), "no array actions"),
         ("hopper.hdf5", dict(rewards=lambda array: array[1:]), "differ in length"),
