@@ -114,6 +114,7 @@ class Args:
     classes: Annotated[int, "[1, 1e6]"] = 4  # the values that each takes, if categorical
     latent_type: Literal["categorical", "gaussian"] = "categorical"  # their distribution
     layer_norm: bool = True  # use LayerNorm for the paper's RMSNorm, which has no fused kernel on a CPU
+    standardise: bool = field(default=True, metadata=dict(before=False))  # scale a state by the first steps' spread
     image_net: Literal["mlp", "conv"] = "mlp"  # conv is the paper's; mlp reads and draws frames less their mean
     conv_depth: Annotated[int, "[1, 1e6]"] = 4  # the convolutions have 2, 3, 4 and 4 times this many channels
     bins: Annotated[int, "[3, 255]"] = 127  # an odd number of two-hot bins: 255 reach 4.9e8, and 127 reach 20,000
@@ -148,6 +149,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         threads=0, checkpoint_seconds=600.0, action_repeat=2, cheap_render=False, total_timesteps=500_000,
         learning_starts=2048, buffer_size=600_000, batch_length=64, train_ratio=512.0, learning_rate=4e-5, warmup=1000,
         actor_rate=1.0, reconstruction_weight=1.0, imagination_horizon=15, gamma=1 - 1 / 333, entropy_weight=3e-4,
+        standardise=False,
     ),
     "debug": dict(
         action_repeat=8, total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
@@ -408,15 +410,21 @@ class Scaler(nn.Module):
         self.vector_dim = 0 if vectors is None else vectors.numel()
         self.scaled_shape = (*obs.shape[3:], 3 * self.stack) if self.convolves else (obs.numel(),)
         self.centre = nn.Buffer(torch.full(obs.shape[2:], 0.5)) if self.pixels else None
-        self.fitted = nn.Buffer(torch.tensor(self.convolves or not self.pixels))
+        unchanged = torch.stack([torch.zeros(shape), torch.ones(shape)])
+        self.mean_and_unit = nn.Buffer(unchanged) if args.standardise and not self.pixels else None
+        self.fitted = nn.Buffer(torch.tensor(self.convolves if self.pixels else not args.standardise))
 
     def fit(self, frames: Tensor) -> None:
         """An MLP sees the difference from the mean frame, which leaves little but what moves."""
         if self.centre is not None:
             self.centre.copy_(frames.float().mean(0) / 255)
-            self.fitted.fill_(True)
+        if self.mean_and_unit is not None:  # or the decoder would see to large velocities, and neglect small positions
+            self.mean_and_unit.copy_(torch.stack([frames.mean(0), 2 * frames.std(0).clamp(min=0.01)]))
+        self.fitted.fill_(True)
 
     def forward(self, obs: Tensor, vectors: Tensor | None = None) -> Tensor:
+        if self.mean_and_unit is not None:
+            obs = (obs - self.mean_and_unit[0]) / self.mean_and_unit[1]
         if self.centre is None:
             return symlog(obs).flatten(1)
         centred = obs / 255 - self.centre
@@ -2311,7 +2319,7 @@ def has_checkpoint(run_dir: str | None) -> bool:
 # fmt: off
 PIXEL_ONLY = {"image_size", "render_size", "cheap_render", "frame_stack", "random_shift", "image_net", "conv_depth"}
 WEIGHT_SETTINGS = {*SIZES["1M"], *EPISODE_SETTINGS, "latent_type", "encoder_type", "frame_stack", "gamma"}
-WEIGHT_SETTINGS |= {*ENV_OPTIONS}
+WEIGHT_SETTINGS |= {*ENV_OPTIONS, "standardise"}
 USUAL_TASKS = dict(
     acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
     hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",

@@ -197,6 +197,17 @@ def test_walker_has_the_published_parameter_counts(flags, obs, count):
     assert sum(p.numel() for p in Agent(shapes, args, torch.device("cpu")).parameters() if p.requires_grad) == count
 
 
+@pytest.mark.parametrize(("flags", "alike"), [("", True), ("--no-standardise", False), ("--preset paper", False)])
+def test_a_state_is_read_alike_in_any_units_and_a_constant_stays_finite(flags, alike):
+    states = torch.randn(50, 1, 3, generator=torch.Generator().manual_seed(0)) * torch.tensor([1.0, 0.1, 0.0])
+    scaled = []
+    for seen in (states, 1000 * states + 7):
+        scaler = dreamer.Scaler((3,), settings(flags))
+        scaler.fit(seen[:, -1])
+        scaled.append(scaler(seen))
+    assert torch.allclose(*scaled, atol=1e-4) == alike
+
+
 def test_first_weights_are_truncated_at_two_deviations():
     weight = dreamer.linear(400, 400).weight
     assert weight.std().item() == pytest.approx(1 / 20, rel=0.01)
