@@ -33,6 +33,7 @@ from torch import Tensor, nn
 
 from common.replay import Ring
 from common.video import write_picture, write_video
+from solorl_tasks.goal_camera import resized
 from solorl_tasks.goal_gym import GoalEnvs, scaled
 from solorl_tasks.goal_mazes import Maze, OccludedMaze
 from solorl_tasks.goal_reacher import Reacher
@@ -1033,12 +1034,13 @@ def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: No
         returns, frames = -distances.sum(1), agent.frames(goal_obs)
         with torch.no_grad():
             error = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean()
-        random_ends = random_states(env, start, rng)[0][:, -1]
+        wandered = random_states(env, start, rng)[0]
     score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
     score |= dict(final_distance=distances[:, -1].mean(), reconstruction=error.item())
-    score["random_final_distance"] = env.distance(random_ends, goals).mean()
-    if (successes := env.succeeded(states[:, -1])) is not None:
-        score["success_rate"] = successes.mean()
+    score["random_final_distance"] = env.distance(wandered[:, -1], goals).mean()
+    for tag, episodes in dict(success_rate=states, random_success_rate=wandered).items():
+        if (successes := env.succeeded(episodes, goals)) is not None:
+            score[tag] = successes.mean()
     require_finite(**score)
     if args.capture_video:
         film: list[np.ndarray] = []
@@ -1092,11 +1094,12 @@ def record_evaluation(learner: Learner, run: "Run") -> None:
 # ---- Environment ----
 
 WORLDS: dict[str, type[World]] = {"maze": Maze, "occluded-maze": OccludedMaze, "reacher": Reacher}
+GYM_ID = r"-v\d+$|:"
 COVERAGE_BINS = 8  # along each of the two coordinates
 
 
 def world_of(env_id: str) -> type[World]:
-    if env_id not in WORLDS and not re.search(r"-v\d+$|:", env_id):
+    if env_id not in WORLDS and not re.search(GYM_ID, env_id):
         raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}, or a Gymnasium goal environment's id")
     return WORLDS.get(env_id, GoalEnvs)
 
@@ -1963,7 +1966,7 @@ class Policy:
 
 
 class GoalEnvPolicy(Policy):
-    """Plays a Gymnasium goal environment as it is: once a step, on its own observation, with a goal of its kind."""
+    """Plays a Gymnasium goal environment as it is: once a step, on its observation or frame, with a goal alike."""
 
     def __init__(self, agent: Agent, repeat: int, bounds: list[Any], dtype: str) -> None:
         super().__init__(agent)
@@ -1975,7 +1978,10 @@ class GoalEnvPolicy(Policy):
 
     def __call__(self, obs: Any, goal: Any) -> np.ndarray:
         if self.steps % self.repeat == 0:
-            seen, wanted = (np.append(part, obs["observation"]) for part in (obs["achieved_goal"], goal))
+            if self.network.pixels:
+                seen, wanted = (resized(frame, self.args.image_size) for frame in (obs, goal))
+            else:
+                seen, wanted = (np.append(part, obs["observation"]) for part in (obs["achieved_goal"], goal))
             self.action = scaled(super().__call__(seen, wanted), *self.bounds)
         self.steps += 1
         return self.action.copy()
@@ -1994,7 +2000,7 @@ def load_policy(source: str | Path) -> Policy:
     with torch.random.fork_rng(devices=[]):
         agent = Agent(*sizes_in(weights), args, torch.device("cpu"), extra_size)
     load_every_weight(agent, weights)
-    if args.env_id in WORLDS or not extra_size:
+    if args.env_id in WORLDS or not re.search(GYM_ID, args.env_id):
         return Policy(agent)
     return GoalEnvPolicy(agent, **json.loads((run_dir / "actions.json").read_bytes()))
 

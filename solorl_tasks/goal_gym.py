@@ -1,4 +1,4 @@
-"""Any Gymnasium goal environment as a world for skewfit.py, from state."""
+"""Any Gymnasium goal environment as a world for skewfit.py, from state or from pixels."""
 
 import importlib
 import math
@@ -10,14 +10,17 @@ import gymnasium as gym
 import numpy as np
 
 from common.video import choose_renderer
+from solorl_tasks.goal_camera import MazeFromAbove, resized
 from solorl_tasks.goal_world import Settings, World, WorldError
 
 KEYS = ("achieved_goal", "observation", "desired_goal")
-SEED, AGE, SUCCESS, FIRST_PART = range(4)  # columns of a state. The three parts of an observation follow
+SEED, AGE, SUCCESS, FIRST_PART = range(
+    4
+)  # columns of a state. The three parts of an observation follow, then any frame
 
 
 class GoalEnvs(World):
-    """The agent observes `achieved_goal`, which its goals are about, followed by `observation`.
+    """The agent observes `achieved_goal`, which its goals are about, followed by `observation`. Or else `render()`.
 
     A state is a record of one of N live environments. So it can be stepped only in the batch that it came in, and only
     once, unless it starts an episode: those are rebuilt from their seeds.
@@ -31,13 +34,14 @@ class GoalEnvs(World):
 
     def __init__(self, args: Settings) -> None:
         super().__init__(args)
-        if args.encoder_type != "state" or args.capture_video:
-            raise WorldError("a goal environment is seen from state only: drop --encoder-type and --capture-video")
+        self.frame_size = args.image_size if args.encoder_type == "pixel" else 0
+        if args.capture_video and not self.frame_size:
+            raise WorldError("a goal environment is filmed only from pixels: add --encoder-type pixel")
         with make(args.env_id) as env:
             self.time_limit = (env.spec and env.spec.max_episode_steps) or args.horizon
         self.action_repeat = math.ceil(self.time_limit / args.horizon)
         # An episode must last for the whole horizon. Success counts only within the task's own limit.
-        self.make = partial(make, args.env_id, args.horizon * self.action_repeat + 1)
+        self.make = partial(make, args.env_id, args.horizon * self.action_repeat + 1, self.frame_size)
         self.envs, box = [self.make()], env.action_space
         self.spaces: Any = env.observation_space
         if not (isinstance(self.spaces, gym.spaces.Dict) and self.spaces.keys() >= set(KEYS)):
@@ -46,23 +50,26 @@ class GoalEnvs(World):
             raise WorldError(f"{args.env_id} has an observation of other spaces than Box: flatten each of its parts")
         if not (isinstance(box, gym.spaces.Box) and box.dtype.kind == "f" and box.is_bounded()):
             raise WorldError(f"{args.env_id} has the actions {box}: give it a bounded Box of floats")
-        self.goal_size, self.extra_size, desired_size = (gym.spaces.flatdim(self.spaces[key]) for key in KEYS)
+        self.goal_size, rest_size, desired_size = (gym.spaces.flatdim(self.spaces[key]) for key in KEYS)
         if desired_size != self.goal_size:
             raise WorldError(f"{args.env_id} has {self.goal_size} numbers in achieved_goal: give desired_goal as many")
         self.box, self.action_size = box, box.low.size
+        self.extra_size = 0 if self.frame_size else rest_size
+        self.desired = slice(at := FIRST_PART + self.goal_size + rest_size, at + self.goal_size)
         if self.goal_size > args.latent_size:
             print(f"note: a goal has {self.goal_size} numbers, so a larger --latent-size may be needed")
-        starts, goals = self.evaluation(100, np.random.default_rng(0))
-        places = self.position(np.concatenate([starts, goals]))[:, :2]
+        starts = self.start(100, np.random.default_rng(0))
+        places = np.concatenate([self.position(starts), starts[:, self.desired]])[:, :2]
         self.low, self.span = places.min(0), np.ptp(places, axis=0).clip(1e-6)  # of the grid that coverage is judged on
 
-    def record(self, obs: Any, seed: float, age: float, success: float) -> np.ndarray:
-        return np.concatenate([[seed, age, success], *(np.ravel(obs[key]) for key in KEYS)])
+    def record(self, env: gym.Env, obs: Any, seed: float, age: float, success: float) -> np.ndarray:
+        frame = resized(env.render(), self.frame_size).ravel() if self.frame_size else np.zeros(0)
+        return np.concatenate([[seed, age, success], *(np.ravel(obs[key]) for key in KEYS), frame])
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """A success of -1 means that the environment has not reported any."""
-        seeds = rng.integers(2**31, size=count).tolist()
-        return np.stack([self.record(self.envs[0].reset(seed=seed)[0], seed, 0, -1) for seed in seeds])
+        env, seeds = self.envs[0], rng.integers(2**31, size=count).tolist()
+        return np.stack([self.record(env, env.reset(seed=seed)[0], seed, 0, -1) for seed in seeds])
 
     def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
         if not state[:, AGE].any():
@@ -70,7 +77,7 @@ class GoalEnvs(World):
             for env, seed in zip(self.envs, state[:, SEED], strict=False):
                 env.reset(seed=int(seed))
         moved = []
-        for env, (seed, age, success, *_), unit_action in zip(self.envs, state, action, strict=False):
+        for env, (seed, age, success), unit_action in zip(self.envs, state[:, :FIRST_PART], action, strict=False):
             control = scaled(unit_action, self.box.low, self.box.high)
             for _ in range(self.action_repeat):
                 obs, _, terminated, truncated, info = env.step(control)
@@ -80,29 +87,49 @@ class GoalEnvs(World):
                     # Ending at the task's goal would show that goal to training.
                     problem = f"{self.args.env_id} ended an episode after {age:.0f} steps"
                     raise WorldError(f"{problem}: register it so that only max_episode_steps ends one")
-            moved.append(self.record(obs, seed, age, success))
+            moved.append(self.record(env, obs, seed, age, success))
         return np.stack(moved)
 
     def evaluation(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The task's own starts and goals, which are the same for every seed."""
-        starts = self.start(count, np.random.default_rng(0))
-        goals = starts.copy()
-        self.position(goals)[:] = starts[:, -self.goal_size :]
+        """The task's own starts and goals. No frame shows those goals reached, so pixels take other episodes' ends."""
+        rng = np.random.default_rng(0)  # the same for every seed
+        starts = self.start(count, rng)
+        if not self.frame_size:
+            goals = starts.copy()
+            self.position(goals)[:] = starts[:, self.desired]
+            return starts, goals
+        goals = self.start(count, rng)
+        for action in rng.uniform(-1, 1, (self.args.horizon, count, self.action_size)):
+            goals = self.step(goals, action)
         return starts, goals
 
     def position(self, state: np.ndarray) -> np.ndarray:
         return state[..., FIRST_PART : FIRST_PART + self.goal_size]
 
     def features(self, state: np.ndarray) -> np.ndarray:
-        return state[..., FIRST_PART : -self.goal_size]
+        return state[..., FIRST_PART : self.desired.start]
+
+    def draw(self, state: np.ndarray, size: int) -> np.ndarray:
+        frames = state[:, self.desired.stop :].reshape(-1, self.frame_size, self.frame_size, 3).astype(np.uint8)
+        return frames if size == self.frame_size else np.stack([resized(frame, size) for frame in frames])
 
     def coordinates(self, state: np.ndarray) -> np.ndarray:
         """The first two numbers of `achieved_goal`. A goal of one number lies on the diagonal."""
         places = (2 * (self.position(state)[..., :2] - self.low) / self.span - 1).clip(-1, 1)
         return np.broadcast_to(places, (*places.shape[:-1], 2))
 
-    def succeeded(self, last_state: np.ndarray) -> np.ndarray | None:
-        return last_state[:, SUCCESS] > 0 if (last_state[:, SUCCESS] >= 0).any() else None
+    def succeeded(self, states: np.ndarray, goals: np.ndarray) -> np.ndarray | None:
+        if not self.frame_size:
+            return states[:, -1, SUCCESS] > 0 if (states[:, -1, SUCCESS] >= 0).any() else None
+        # What the environment reports is about its own goal. A sparse reward can judge another.
+        if not (reward := getattr(self.envs[0].unwrapped, "compute_reward", None)):
+            return None
+        shape, rewards = self.spaces["achieved_goal"].shape, []
+        for places, goal in zip(self.position(states[:, 1:]), self.position(goals), strict=True):
+            rewards.append([reward(place.reshape(shape), goal.reshape(shape), {}) for place in [goal, *places]])
+        table = np.reshape(rewards, (len(goals), -1))  # [N, 1 + T]
+        hits = (table[:, 1:] == table[:, :1]) & (states[:, 1:, AGE] <= self.time_limit)
+        return hits.any(1) if len(np.unique(table)) <= 2 else None
 
     def close(self) -> None:
         for env in self.envs:
@@ -114,8 +141,8 @@ def scaled(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return (low + (action.reshape(low.shape) + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
 
 
-def make(env_id: str, time_limit: int | None = None) -> gym.Env:
-    """From my_module:MyEnv-v0, or from the name of one of gymnasium-robotics' tasks."""
+def make(env_id: str, time_limit: int | None = None, frame_size: int = 0) -> gym.Env:
+    """From my_module:MyEnv-v0, or from the name of one of gymnasium-robotics' tasks. With a frame size, it renders."""
     module, _, name = env_id.rpartition(":")
     if name not in gym.registry:
         choose_renderer(required=False)  # MuJoCo takes it on import
@@ -130,10 +157,22 @@ def make(env_id: str, time_limit: int | None = None) -> gym.Env:
                 raise  # it is one that the user's module imports
             raise WorldError(f"{env_id} needs the module {module}: install it, or give my_module:MyEnv-v0") from None
     try:
-        return gym.make(name, time_limit, disable_env_checker=True)
+        env = gym.make(name, time_limit, disable_env_checker=True)
     except gym.error.Error as error:
         raise WorldError(f"cannot make {env_id}: {error}") from error
     except AssertionError as error:
         if not str(gym.spec(name).entry_point).startswith("gymnasium_robotics."):
             raise
         raise WorldError(f"{env_id} does not run on this MuJoCo: take a maze, or an older MuJoCo") from error
+    if frame_size and type(env.unwrapped).__module__.startswith("gymnasium_robotics.envs.maze."):
+        try:
+            choose_renderer(required=True)
+        except ValueError as error:
+            raise WorldError(str(error)) from error
+        return MazeFromAbove(env, frame_size)
+    if frame_size and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.close()
+        env = gym.make(name, time_limit, disable_env_checker=True, render_mode="rgb_array")
+    if frame_size and type(env.unwrapped).render is gym.Env.render:
+        raise WorldError(f"{env_id} cannot be seen from pixels: give it a render(), or drop --encoder-type")
+    return env

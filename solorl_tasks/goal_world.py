@@ -55,8 +55,8 @@ class World:
         """First states, and goal states, which are uniform and the same for every seed."""
         return self.start(count, rng), self.at(np.random.default_rng(0).uniform(-1, 1, (count, 2)))
 
-    def succeeded(self, last_state: np.ndarray) -> np.ndarray | None:
-        """Whether each evaluation episode succeeded, [N], if the world says so."""
+    def succeeded(self, states: np.ndarray, goals: np.ndarray) -> np.ndarray | None:
+        """Whether each evaluation episode, [N, T + 1, S], reached its goal, if the world can tell: [N]."""
         return None
 
     def coordinates(self, state: np.ndarray) -> np.ndarray:

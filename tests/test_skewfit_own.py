@@ -5,9 +5,12 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 from runs import assert_same_run, assert_same_weights, metrics, settings, stopped_at
 
 import skewfit
+from solorl_tasks import goal_gym
+from solorl_tools import goals
 
 
 class Marble(gym.Env):
@@ -42,6 +45,30 @@ for name, options in dict(Marble={}, LyingMarble=dict(lies=True), BriefMarble=di
 gym.register("QuietMarble-v0", Marble, max_episode_steps=23, kwargs=dict(reports=False))
 
 
+class FilmedMarble(Marble):
+    metadata = dict(render_modes=["rgb_array"], render_fps=20)  # noqa: RUF012
+
+    def __init__(self, render_mode=None, dense=False, dtype=np.uint8, **options):
+        super().__init__(**options)
+        self.render_mode, self.dense, self.dtype = render_mode, dense, dtype
+
+    def render(self):
+        assert self.render_mode == "rgb_array"
+        frame, (row, column) = np.zeros((48, 72, 3), self.dtype), (2000 * (self.place[:2] + 0.01)).astype(int)
+        frame[row : row + 8, column : column + 8] = 255
+        return frame
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        distance = np.linalg.norm(achieved_goal - desired_goal)
+        return -distance if self.dense else -float(distance > 0.008)
+
+
+FILMED = dict(Filmed={}, LyingFilmed=dict(lies=True), DenseFilmed=dict(dense=True), FloatFilmed=dict(dtype=float))
+for name, options in FILMED.items():
+    gym.register(f"{name}-v0", FilmedMarble, max_episode_steps=40, kwargs=options)
+PIXELS = "--encoder-type pixel --env-id"
+
+
 def train(flags, run_dir="run"):
     return skewfit.train(settings(skewfit, f"--preset debug --device cpu --run-dir {run_dir} {flags}"))
 
@@ -70,6 +97,64 @@ def test_training_never_sees_the_tasks_goals_or_rewards(flags):
     assert lying["eval/final_distance"] > 10 * honest["eval/final_distance"]
 
 
+def test_from_pixels_the_tasks_goals_play_no_part_and_the_policy_takes_frames():
+    honest, lying = (train(f"{PIXELS} {name}-v0 --capture-video", name) for name in ("Filmed", "LyingFilmed"))
+    assert_same_weights("Filmed", "LyingFilmed")
+    assert all(honest[tag] == lying[tag] for tag in honest if tag.startswith("eval/"))
+
+    policy, env, distances, hits = skewfit.load_policy("Filmed"), FilmedMarble("rgb_array"), [], []
+    world = skewfit.make_env(policy.args)
+    starts, goals = world.evaluation(3, None)
+    for start, picture, place in zip(starts, world.draw(goals, 48), world.position(goals), strict=True):
+        env.reset(seed=int(start[0]))
+        policy.reset()
+        path = [np.linalg.norm(env.step(policy(env.render(), picture))[0]["achieved_goal"] - place) for _ in range(40)]
+        distances.append(path[-1])
+        hits.append(min(path[1::2]) <= 0.008)
+    assert np.mean(distances) == pytest.approx(honest["eval/final_distance"], rel=1e-3)
+    assert np.mean(hits) == honest["eval/success_rate"]
+
+
+@pytest.mark.parametrize(("name", "successes"), [("Filmed", [True, False]), ("DenseFilmed", None)])
+def test_from_pixels_only_a_sparse_reward_judges_success(name, successes):
+    world = skewfit.make_env(settings(skewfit, f"--preset debug {PIXELS} {name}-v0"))
+    states, _ = skewfit.random_states(world, world.start(2, rng := np.random.default_rng(0)), rng)
+    goals = states[:, 5].copy()
+    world.position(goals)[1] += 1
+    np.testing.assert_equal(world.succeeded(states, goals), successes)
+
+
+def test_a_mazes_frame_shows_the_point_and_not_its_goal():
+    env, frames = goal_gym.make("PointMaze_UMaze-v3", frame_size=24), []
+    for start, goal in [((1, 1), (1, 3)), ((1, 1), (3, 3)), ((3, 1), (3, 3))]:
+        env.reset(seed=0, options=dict(reset_cell=start, goal_cell=goal))
+        frames.append(env.render())
+    assert [np.array_equal(frames[1], other) for other in frames[::2]] == [True, False]
+
+
+def test_pictures_as_people_save_them_are_tried_as_the_frames_that_they_show(monkeypatch):
+    train("--total-timesteps 100")
+    world, goals_seen, play = skewfit.make_env(skewfit.load_policy("run").args), [], skewfit.play
+    frame = world.draw(world.at(np.array([[0.5, -0.5]])), 24)[0]
+    (folder := Path("my [goals]")).mkdir()
+    picture, exif = Image.fromarray(frame), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    picture.save(folder / "a.png")
+    picture.resize((96, 48), Image.Resampling.NEAREST).convert("RGBA").save(folder / "b c.PNG")
+    picture.rotate(180).save(folder / "d.webp", exif=exif, lossless=True)
+    for name in ("._a.png", "notes.txt", "paper.pdf"):
+        (folder / name).write_text("no picture")
+    monkeypatch.setattr(skewfit, "play", lambda *inputs: goals_seen.append(inputs[3]) or play(*inputs))
+    goals.main(["run", str(folder)])
+    assert sorted(path.name for path in Path("tries").iterdir()) == ["a.png.mp4", "b c.PNG.mp4", "d.webp.mp4"]
+    np.testing.assert_array_equal(np.concatenate(goals_seen), [frame.transpose(2, 0, 1)] * 3)
+
+    (folder / "e.jpg").write_text("no picture")
+    for pictures, cause in [(folder, "cannot read .*e.jpg"), ("nowhere", "holds no pictures")]:
+        with pytest.raises(SystemExit, match=cause):
+            goals.main(["run", str(pictures)])
+
+
 def test_every_step_is_real_when_the_horizon_does_not_divide_the_time_limit():
     world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietMarble-v0")), np.random.default_rng(0)
     states, _ = skewfit.random_states(world, world.start(2, rng), rng)
@@ -82,7 +167,7 @@ def test_success_counts_only_within_the_tasks_own_time_limit(first_success, coun
     monkeypatch.setattr(Marble, "step", lambda env, a: (*step(env, a)[:4], dict(success=env.age >= first_success)))
     world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietMarble-v0")), np.random.default_rng(0)
     states, _ = skewfit.random_states(world, world.start(1, rng), rng)
-    assert world.succeeded(states[:, -1]).tolist() == [counts]
+    assert world.succeeded(states, None).tolist() == [counts]
 
 
 def test_an_episode_that_ends_itself_is_refused():
@@ -107,11 +192,13 @@ def test_a_module_in_the_current_folder_is_found():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        (f"{PIXELS} FloatFilmed-v0", "a frame is float64"),
         ("--env-id Pendulum-v1", "no goal environment"),
         ("--env-id nowhere:Maze-v0", "needs the module nowhere"),
         ("--env-id ./mine.py:Maze-v0", "no module's name"),
         ("--env-id PointMaze_Huge-v3", "cannot make"),
-        ("--env-id Marble-v0 --encoder-type pixel", "from state only"),
+        ("--env-id Marble-v0 --encoder-type pixel", "give it a render"),
+        ("--env-id Marble-v0 --capture-video", "filmed only from pixels"),
     ],
 )
 def test_a_mistake_is_named_before_training(flags, cause):

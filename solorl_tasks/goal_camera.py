@@ -1,0 +1,63 @@
+"""Frames for skewfit.py from Gymnasium's goal environments, and from pictures."""
+
+import functools
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from solorl_tasks.goal_world import WorldError
+
+MAZE_FRAME = 48  # the least side at which a maze is drawn
+
+
+def resized(frame: Any, size: int) -> np.ndarray:
+    """A whole picture, averaged to [size, size, 3]."""
+    frame = np.asarray(frame)
+    if frame.dtype != np.uint8 or frame.ndim < 2 or frame.shape[2:] not in ((), (3,), (4,)):
+        found = f"{frame.dtype} of shape {frame.shape}" if frame.ndim else frame
+        raise WorldError(f"a frame is {found}: make render() return uint8 of shape (H, W, 3) in the mode rgb_array")
+    return np.array(Image.fromarray(frame).convert("RGB").resize((size, size), Image.Resampling.BOX))
+
+
+class MazeFromAbove(gym.Wrapper):
+    """One of gymnasium-robotics' mazes without its goal's marker, which would show that goal to training.
+
+    All copies of a maze share a renderer, since a hundred of them are live at once.
+    """
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        import mujoco
+
+        super().__init__(env)
+        task: Any = env.unwrapped
+        self.size, self.camera = max(size, MAZE_FRAME), mujoco.MjvCamera()
+        task.model.site("target").rgba[3] = 0
+        side = (max(task.maze.map_length, task.maze.map_width) - 1) * task.maze.maze_size_scaling  # to mid-wall
+        self.camera.distance = side / 2 / math.tan(math.radians(task.model.vis.global_.fovy / 2))
+        self.camera.elevation = -90
+
+    def render(self) -> Any:
+        import mujoco
+
+        task: Any = self.env.unwrapped
+        renderer, everything = maze_renderer(task.spec.id, self.size), mujoco.mjtCatBit.mjCAT_ALL
+        mujoco.mj_kinematics(task.model, task.data)  # a step leaves the bodies where they were before it
+        mujoco.mjv_updateScene(task.model, task.data, mujoco.MjvOption(), None, self.camera, everything, renderer.scene)
+        return renderer.render()
+
+
+@functools.cache
+def maze_renderer(env_id: str, size: int) -> Any:
+    import mujoco
+
+    model = gym.make(env_id).get_wrapper_attr("model")
+    visual = model.vis
+    visual.global_.offwidth = visual.global_.offheight = size
+    visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
+    renderer = mujoco.Renderer(model, size, size)
+    for effect in ("SHADOW", "REFLECTION", "SKYBOX"):
+        renderer.scene.flags[getattr(mujoco.mjtRndFlag, f"mjRND_{effect}")] = False
+    return renderer
