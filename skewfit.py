@@ -600,6 +600,7 @@ class GoalReplay(Ring):
 
 # ---- Agent ----
 
+MAZE_CONTRAST = 0.15  # a pixel's deviation in the maze. In far fainter frames, the latent would not pay for its KL
 MODEL, CRITIC, ACTOR = range(3)  # places in the agent's lists of losses and optimisers
 
 
@@ -625,7 +626,8 @@ class Agent(nn.Module):
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
         self.background = nn.Buffer(torch.zeros(obs_shape))
-        self.spread = nn.Buffer(torch.ones(obs_shape)) if extra_size else None  # a user's states may have any units
+        # A user's states may have any units, and frames any contrast.
+        self.spread = nn.Buffer(torch.ones(obs_shape)) if extra_size or is_gymnasium(args.env_id) else None
         self.latent_mean, self.latent_scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
         self.to(device)  # networks go above this line, and their optimisers below
 
@@ -644,7 +646,7 @@ class Agent(nn.Module):
         if self.args.subtract_background:
             self.background.copy_(self.centred(obs.median(0).values))
         if self.spread is not None:
-            variance = obs.var(0)
+            variance = (obs / (255 * MAZE_CONTRAST) if self.pixels else obs).var(0)
             variance[: self.modelled] = variance[: self.modelled].mean()  # one unit for all, which keeps distances
             self.spread.copy_(variance.sqrt().where(variance > 1e-12, 1.0))
 
@@ -658,12 +660,12 @@ class Agent(nn.Module):
         return self.centred(obs)[..., : self.modelled]
 
     def with_extras(self, latents: Tensor, obs: Tensor) -> Tensor:
-        return latents if self.spread is None else torch.cat([latents, self.centred(obs)[..., self.modelled :]], dim=-1)
+        return latents if self.pixels else torch.cat([latents, self.centred(obs)[..., self.modelled :]], dim=-1)
 
     def observations(self, frames: Tensor) -> Tensor:
         """The reverse of `frames`."""
         if self.spread is not None:
-            frames = F.pad(frames, (0, len(self.spread) - self.modelled)) * self.spread
+            frames = F.pad(frames, (0, self.spread.shape[-1] - self.modelled)) * self.spread
         obs = frames + self.background
         return (255 * obs).round().clamp(0, 255).byte() if self.pixels else obs
 
@@ -1094,12 +1096,15 @@ def record_evaluation(learner: Learner, run: "Run") -> None:
 # ---- Environment ----
 
 WORLDS: dict[str, type[World]] = {"maze": Maze, "occluded-maze": OccludedMaze, "reacher": Reacher}
-GYM_ID = r"-v\d+$|:"
 COVERAGE_BINS = 8  # along each of the two coordinates
 
 
+def is_gymnasium(env_id: str) -> bool:
+    return env_id not in WORLDS and bool(re.search(r"-v\d+$|:", env_id))
+
+
 def world_of(env_id: str) -> type[World]:
-    if env_id not in WORLDS and not re.search(GYM_ID, env_id):
+    if not (env_id in WORLDS or is_gymnasium(env_id)):
         raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}, or a Gymnasium goal environment's id")
     return WORLDS.get(env_id, GoalEnvs)
 
@@ -2000,7 +2005,7 @@ def load_policy(source: str | Path) -> Policy:
     with torch.random.fork_rng(devices=[]):
         agent = Agent(*sizes_in(weights), args, torch.device("cpu"), extra_size)
     load_every_weight(agent, weights)
-    if args.env_id in WORLDS or not re.search(GYM_ID, args.env_id):
+    if not is_gymnasium(args.env_id):
         return Policy(agent)
     return GoalEnvPolicy(agent, **json.loads((run_dir / "actions.json").read_bytes()))
 

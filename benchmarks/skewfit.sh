@@ -14,6 +14,7 @@ runs() {
         echo "medium-rig-$seed --seed $seed $medium --skew-alpha 0"
     done
     for seed in 1 2; do
+        echo "umaze-pixel-$seed --seed $seed --env-id PointMaze_UMaze-v3 --encoder-type pixel --eval-every 0"
         echo "vqvae-$seed --seed $seed --goal-model vqvae"
         echo "occluded-$seed --seed $seed --env-id occluded-maze"
         echo "lstm-$seed --seed $seed --env-id occluded-maze --lstm"

@@ -5,6 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from PIL import ExifTags, Image
 from runs import assert_same_run, assert_same_weights, metrics, settings, stopped_at
 
@@ -122,6 +123,17 @@ def test_from_pixels_only_a_sparse_reward_judges_success(name, successes):
     goals = states[:, 5].copy()
     world.position(goals)[1] += 1
     np.testing.assert_equal(world.succeeded(states, goals), successes)
+
+
+def test_faint_frames_reach_the_goal_model_as_strong_ones_do():
+    args, scaled = settings(skewfit, f"--preset debug {PIXELS} Filmed-v0"), []
+    marks = torch.rand(50, 3, 24, 24, generator=torch.Generator().manual_seed(0)) < 0.01
+    for contrast in (5, 255):
+        agent, obs = skewfit.Agent((3, 24, 24), 3, args, torch.device("cpu")), (marks * contrast).byte()
+        agent.fit(obs)
+        scaled.append(agent.frames(obs))
+        assert agent.observations(scaled[-1]).equal(obs)
+    torch.testing.assert_close(*scaled)
 
 
 def test_a_mazes_frame_shows_the_point_and_not_its_goal():
