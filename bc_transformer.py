@@ -74,7 +74,7 @@ class Args:
     checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Data
-    env_id: str = "arms"  # arms, ants, arms+ants, or pairs of a body and a task, as in arm4/reach,ant5-missing/touch
+    env_id: str = "arms"  # arms, ants, arms+ants, pushers, or pairs of a body and a task, as in arm4/reach,ant5/touch
     test_pairs: str | None = None  # pairs or suites that are only evaluated; by default, those that --env-id holds out
     data_dir: str | None = None  # your own .npz, Minari or D4RL data instead; --env-id then only names the run
     cache_dir: str | None = None  # for the experts' recordings; by default $SOLORL_CACHE, or else ~/.cache/solorl
@@ -143,6 +143,7 @@ SUITES = {  # pairs to train on, and pairs to hold out
         [*each_pair("ant2 ant3 ant4 ant6 ant3-missing ant3-mass ant4-size", ANT_TASKS), "ant6-mass/touch"],
         [*each_pair("ant5 ant5-missing ant6-size", ANT_TASKS), "ant6-mass/reach"],
     ),
+    "pushers": (each_pair("ant4 ant5 ant4-size", "push"), each_pair("ant8 ant10-size ant12", "push")),
 }
 SUITES["arms+ants"] = (SUITES["arms"][0] + SUITES["ants"][0], SUITES["arms"][1] + SUITES["ants"][1])
 
@@ -1621,7 +1622,7 @@ def checked(args: Args) -> Args:
 ROWS = ("time", "qpos", "qvel", "act", "ctrl", "goals")  # the arrays of a file that have a row for each state
 KEYS = re.compile("|".join([*ROWS, "xml", "assets/.+", "goal_(sites|radii|axes|origins)", "horizon"]))
 # From the checksum of a recipe, to that of the first one that made the same recordings, whose file names still hold.
-SAME_RECIPES = {0x0F7ACE16: 0x83FB5EA5, 0x2932819A: 0xA7AF5E86}  # arms, ants
+SAME_RECIPES = {0x0F7ACE16: 0x83FB5EA5, 0xB10131D3: 0xA7AF5E86}  # arms, ants
 
 
 @cache

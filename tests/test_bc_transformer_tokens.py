@@ -171,7 +171,16 @@ def test_each_variant_changes_what_it_names(family, size):
 
 
 @pytest.mark.parametrize(
-    "name", ["arm2/reach", "arm8/elbow", "arm5-missing/twister", "arm4/twister-wrist", "ant2/reach", "ant6-size/touch"]
+    "name",
+    [
+        "arm2/reach",
+        "arm8/elbow",
+        "arm5-missing/twister",
+        "arm4/twister-wrist",
+        "ant2/reach",
+        "ant6-size/touch",
+        "ant12/push",
+    ],
 )
 def test_experts_succeed_where_random_actions_do_not(name):
     pair, pair.tests = recorded(name)
