@@ -1581,6 +1581,11 @@ def new_run_defaults(flags: dict[str, Any]) -> dict[str, Any]:
     defaults = dict(PRESETS[flags.get("preset", Args.preset)])
     if flags.keys() & {"env_id", "data_dir"}:
         defaults |= dict(test_pairs=None, env_id=Path(flags.get("data_dir", "")).resolve().name)
+    try:
+        if flags.get("data_dir"):
+            find_archives(Path(flags["data_dir"]))
+    except ValueError:  # so it is Minari's or D4RL's data, which has no time: a policy must not be shown one later
+        defaults["clock_hz"] = 0.0
     if "init_from" not in flags:
         return defaults
     source = design_in(*read_weights(flags["init_from"]))

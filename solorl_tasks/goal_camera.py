@@ -10,16 +10,28 @@ from PIL import Image
 
 from solorl_tasks.goal_world import WorldError
 
+CHANNELS = (1, 3, 4)
 MAZE_FRAME = 48  # the least side at which a maze is drawn
+
+
+def is_picture(shape: tuple[int, ...]) -> bool:
+    """A grid of at least 8 x 8, with any channels last or first."""
+    if len(shape) == 3:
+        shape = shape[:2] if shape[2] in CHANNELS else shape[1:] if shape[0] in CHANNELS else ()
+    return len(shape) == 2 and min(shape) >= 8
 
 
 def resized(frame: Any, size: int) -> np.ndarray:
     """A whole picture, averaged to [size, size, 3]."""
-    frame = np.asarray(frame)
-    if frame.dtype != np.uint8 or frame.ndim < 2 or frame.shape[2:] not in ((), (3,), (4,)):
-        found = f"{frame.dtype} of shape {frame.shape}" if frame.ndim else frame
-        raise WorldError(f"a frame is {found}: make render() return uint8 of shape (H, W, 3) in the mode rgb_array")
-    return np.array(Image.fromarray(frame).convert("RGB").resize((size, size), Image.Resampling.BOX))
+    if not is_picture(np.shape(frame)):
+        raise WorldError(f"a frame is a {type(frame).__name__} of shape {np.shape(frame)}: give one of (H, W, 3)")
+    values = np.atleast_3d(frame)
+    values = values if values.shape[2] in CHANNELS else np.moveaxis(values, 0, 2)
+    values = np.rint(255 * values) if values.dtype.kind == "f" else values
+    if not 0 <= values.min() <= values.max() <= 255:
+        raise WorldError(f"a frame runs from {np.min(frame)} to {np.max(frame)}: give bytes, or floats from 0 to 1")
+    rgb = np.broadcast_to(values[..., :3], (*values.shape[:2], 3)).astype(np.uint8)
+    return np.array(Image.fromarray(rgb).resize((size, size), Image.Resampling.BOX))
 
 
 class MazeFromAbove(gym.Wrapper):

@@ -1,26 +1,25 @@
 """Any Gymnasium goal environment as a world for skewfit.py, from state or from pixels."""
 
 import importlib
+import inspect
 import math
 import sys
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import gymnasium as gym
 import numpy as np
 
 from common.video import choose_renderer
-from solorl_tasks.goal_camera import MazeFromAbove, resized
+from solorl_tasks.goal_camera import MazeFromAbove, is_picture, resized
 from solorl_tasks.goal_world import Settings, World, WorldError
 
 KEYS = ("achieved_goal", "observation", "desired_goal")
-SEED, AGE, SUCCESS, FIRST_PART = range(
-    4
-)  # columns of a state. The three parts of an observation follow, then any frame
+SEED, AGE, SUCCESS, FIRST_PART = range(4)  # columns of a state. The parts of an observation follow
 
 
 class GoalEnvs(World):
-    """The agent observes `achieved_goal`, which its goals are about, followed by `observation`. Or else `render()`.
+    """The agent observes `achieved_goal`, which its goals are about, followed by `observation`. Or else a frame.
 
     A state is a record of one of N live environments. So it can be stepped only in the batch that it came in, and only
     once, unless it starts an episode: those are rebuilt from their seeds.
@@ -41,9 +40,8 @@ class GoalEnvs(World):
             self.time_limit = (env.spec and env.spec.max_episode_steps) or args.horizon
         self.action_repeat = math.ceil(self.time_limit / args.horizon)
         # An episode must last for the whole horizon. Success counts only within the task's own limit.
-        self.make = partial(make, args.env_id, args.horizon * self.action_repeat + 1, self.frame_size)
-        self.envs, box = [self.make()], env.action_space
-        self.spaces: Any = env.observation_space
+        self.make = partial(make, args.env_id, args.horizon * self.action_repeat + 1)
+        self.spaces, box = cast(Any, env.observation_space), env.action_space
         if not (isinstance(self.spaces, gym.spaces.Dict) and self.spaces.keys() >= set(KEYS)):
             raise WorldError(f"{args.env_id} is no goal environment: give it a Dict observation of {', '.join(KEYS)}")
         if not all(isinstance(self.spaces[key], gym.spaces.Box) for key in KEYS):
@@ -55,16 +53,20 @@ class GoalEnvs(World):
             raise WorldError(f"{args.env_id} has {self.goal_size} numbers in achieved_goal: give desired_goal as many")
         self.box, self.action_size = box, box.low.size
         self.extra_size = 0 if self.frame_size else rest_size
-        self.desired = slice(at := FIRST_PART + self.goal_size + rest_size, at + self.goal_size)
+        self.has_camera = is_picture(self.spaces["observation"].shape or ())
+        self.make = partial(self.make, frame_size=0 if self.has_camera else self.frame_size)
+        self.envs = [self.make()]
         if self.goal_size > args.latent_size:
             print(f"note: a goal has {self.goal_size} numbers, so a larger --latent-size may be needed")
         starts = self.start(100, np.random.default_rng(0))
-        places = np.concatenate([self.position(starts), starts[:, self.desired]])[:, :2]
+        places = np.concatenate([self.position(starts), starts[:, -self.goal_size :]])[:, :2]
         self.low, self.span = places.min(0), np.ptp(places, axis=0).clip(1e-6)  # of the grid that coverage is judged on
 
     def record(self, env: gym.Env, obs: Any, seed: float, age: float, success: float) -> np.ndarray:
-        frame = resized(env.render(), self.frame_size).ravel() if self.frame_size else np.zeros(0)
-        return np.concatenate([[seed, age, success], *(np.ravel(obs[key]) for key in KEYS), frame])
+        if self.frame_size:
+            frame = obs["observation"] if self.has_camera else env.render()
+            obs = dict(obs, observation=resized(frame, self.frame_size))
+        return np.concatenate([[seed, age, success], *(np.ravel(obs[key]) for key in KEYS)])
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """A success of -1 means that the environment has not reported any."""
@@ -96,7 +98,7 @@ class GoalEnvs(World):
         starts = self.start(count, rng)
         if not self.frame_size:
             goals = starts.copy()
-            self.position(goals)[:] = starts[:, self.desired]
+            self.position(goals)[:] = starts[:, -self.goal_size :]
             return starts, goals
         goals = self.start(count, rng)
         for action in rng.uniform(-1, 1, (self.args.horizon, count, self.action_size)):
@@ -107,10 +109,11 @@ class GoalEnvs(World):
         return state[..., FIRST_PART : FIRST_PART + self.goal_size]
 
     def features(self, state: np.ndarray) -> np.ndarray:
-        return state[..., FIRST_PART : self.desired.start]
+        return state[..., FIRST_PART : -self.goal_size]
 
     def draw(self, state: np.ndarray, size: int) -> np.ndarray:
-        frames = state[:, self.desired.stop :].reshape(-1, self.frame_size, self.frame_size, 3).astype(np.uint8)
+        values = self.features(state)[:, self.goal_size :].astype(np.uint8)
+        frames = values.reshape(-1, self.frame_size, self.frame_size, 3)
         return frames if size == self.frame_size else np.stack([resized(frame, size) for frame in frames])
 
     def coordinates(self, state: np.ndarray) -> np.ndarray:
@@ -125,11 +128,14 @@ class GoalEnvs(World):
         if not (reward := getattr(self.envs[0].unwrapped, "compute_reward", None)):
             return None
         shape, rewards = self.spaces["achieved_goal"].shape, []
-        for places, goal in zip(self.position(states[:, 1:]), self.position(goals), strict=True):
-            rewards.append([reward(place.reshape(shape), goal.reshape(shape), {}) for place in [goal, *places]])
+        try:
+            for places, goal in zip(self.position(states[:, 1:]), self.position(goals), strict=True):
+                rewards.append([reward(place.reshape(shape), goal.reshape(shape), {}) for place in [goal, *places]])
+        except (KeyError, NotImplementedError):  # it needs a step's `info`, or is a stub
+            return None
         table = np.reshape(rewards, (len(goals), -1))  # [N, 1 + T]
         hits = (table[:, 1:] == table[:, :1]) & (states[:, 1:, AGE] <= self.time_limit)
-        return hits.any(1) if len(np.unique(table)) <= 2 else None
+        return hits.any(1) if len(np.unique(table)) == 2 else None
 
     def close(self) -> None:
         for env in self.envs:
@@ -164,15 +170,23 @@ def make(env_id: str, time_limit: int | None = None, frame_size: int = 0) -> gym
         if not str(gym.spec(name).entry_point).startswith("gymnasium_robotics."):
             raise
         raise WorldError(f"{env_id} does not run on this MuJoCo: take a maze, or an older MuJoCo") from error
-    if frame_size and type(env.unwrapped).__module__.startswith("gymnasium_robotics.envs.maze."):
+    return rendering(env, name, time_limit, frame_size) if frame_size else env
+
+
+def rendering(env: gym.Env, name: str, time_limit: int | None, frame_size: int) -> gym.Env:
+    """The same task, with a `render()` that gives frames."""
+    if (module := type(env.unwrapped).__module__).startswith("gymnasium_robotics."):
+        if ".maze." not in module:
+            raise WorldError(f"{name} draws its goal, which training must not see: take a maze, or drop --encoder-type")
         try:
             choose_renderer(required=True)
         except ValueError as error:
             raise WorldError(str(error)) from error
         return MazeFromAbove(env, frame_size)
-    if frame_size and "rgb_array" in env.metadata.get("render_modes", ()):
-        env.close()
-        env = gym.make(name, time_limit, disable_env_checker=True, render_mode="rgb_array")
-    if frame_size and type(env.unwrapped).render is gym.Env.render:
-        raise WorldError(f"{env_id} cannot be seen from pixels: give it a render(), or drop --encoder-type")
-    return env
+    if type(env.unwrapped).render is gym.Env.render:
+        raise WorldError(f"{name} cannot be seen from pixels: give it a render(), or drop --encoder-type")
+    takes_a_mode = inspect.signature(type(env.unwrapped)).parameters.keys() & {"render_mode", "kwargs"}
+    if not (takes_a_mode and "rgb_array" in env.metadata.get("render_modes", ())):
+        return env
+    env.close()
+    return gym.make(name, time_limit, disable_env_checker=True, render_mode="rgb_array")

@@ -50,6 +50,8 @@ def read_minari(path: Path) -> tuple[Any, list[tuple[Any, ...]]]:
     """The environment's spec, and each episode's observations, actions, rewards and whether it ended."""
     import minari
 
+    if not json.loads((path / "metadata.json").read_bytes()).keys() >= {"observation_space", "action_space"}:
+        raise ValueError("it does not describe its spaces: record it anew")  # Minari would import what the file names
     dataset = minari.MinariDataset(path)
     if dataset.env_spec is None:
         raise ValueError("it does not name its environment: record it with `env`")
@@ -86,6 +88,11 @@ def read_d4rl(path: Path) -> tuple[Any, list[tuple[Any, ...]]]:
         if ended or end == len(rewards):
             episodes.append((observations[start:end], actions[start:end], rewards[start:end], ended))
             start = end
+    # The time limit is not stored, but shows as several longest episodes that timed out.
+    lengths = np.array([len(episode[2]) for episode in episodes])
+    timed_out = lengths[flags[-1].ravel()[lengths.cumsum() - 1] > 0] if "timeouts" in keys and episodes else []
+    if len(timed_out) and (timed_out == lengths.max()).sum() > 1:
+        spec = dataclasses.replace(spec, max_episode_steps=int(lengths.max()))
     return spec, episodes
 
 
@@ -96,7 +103,9 @@ class Demonstrations:
         try:
             spec, episodes = (read_minari if path.is_dir() else read_d4rl)(path)
         except ImportError as error:
-            raise ValueError(f"reading it needs {error.name}: pip install minari h5py") from error
+            raise ValueError(
+                f"reading it needs {error.name}: pip install minari h5py" if error.name else error
+            ) from error
         except (OSError, KeyError, AssertionError, json.JSONDecodeError) as error:
             raise ValueError(f"it is damaged ({error!r}): replace or remove it") from error
         body = re.fullmatch(r"gymnasium\.envs\.mujoco\.\w+_v[4-9]:(\w+)Env", str(spec.entry_point))

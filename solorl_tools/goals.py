@@ -39,7 +39,7 @@ def read_pictures(folder: Path) -> dict[str, np.ndarray]:
             except OSError as error:
                 raise skewfit.UserError(f"cannot read {path} ({error}): save it as an 8-bit PNG") from error
     if not pictures:
-        raise skewfit.UserError(f"{folder} holds no pictures: give a folder of PNG or JPEG files")
+        raise skewfit.UserError(f"{folder} holds no pictures: give a folder of PNG files")
     return pictures
 
 
@@ -47,6 +47,7 @@ def film(options: Options) -> None:
     pictures, agent = read_pictures(options.pictures), skewfit.load_policy(options.run).network
     if not agent.pixels:
         raise skewfit.UserError(f"{options.run} sees states: give a run that was trained with --encoder-type pixel")
+    options.out.mkdir(parents=True, exist_ok=True)
     with closing(skewfit.make_env(agent.args)) as world:
         for name, picture in pictures.items():
             goal = torch.from_numpy(resized(picture, agent.args.image_size)).permute(2, 0, 1)[None]
@@ -65,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
             raise skewfit.UserError("--seed must be 0 or more")
         try:
             film(options)
-        except WorldError as error:
+        except (WorldError, OSError) as error:
             raise skewfit.UserError(error) from error
 
 

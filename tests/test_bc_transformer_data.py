@@ -120,6 +120,30 @@ def test_d4rl_episodes_end_at_the_time_limit_and_an_unfinished_one_is_not_scored
     assert "return_share" not in data.outcomes(data.whole)  # of a negative return
 
 
+def test_d4rl_data_is_scored_within_its_own_time_limit():
+    episodes = played(gym.make("HalfCheetah-v4", max_episode_steps=20), count=2)
+    data = Demonstrations(write_d4rl("halfcheetah.hdf5", episodes), 1)
+    assert [len(episode.ctrl) for episode in data.play(lambda _: np.zeros((1, 6)))] == [20]
+
+
+def test_a_clone_of_data_without_time_acts_alike_at_any_time(write_minari):
+    write_minari(env := gym.make("InvertedPendulum-v5", max_episode_steps=5))
+    train("--run-dir run")
+    policy, data = bc.load_policy("run", env.unwrapped.model), env.unwrapped.data
+    later = policy(data)
+    assert data.time > 0
+    data.time = 0
+    np.testing.assert_array_equal(policy(data), later)
+
+
+def test_a_dataset_is_refused_before_minari_would_build_what_it_names(write_minari, monkeypatch):
+    path = write_minari(gym.make("Hopper-v5")) / "metadata.json"
+    path.write_text(path.read_text().replace('"action_space"', '"actions"'))
+    monkeypatch.delattr(gym, "make")
+    with pytest.raises(bc.UserError, match="does not describe its spaces"):
+        train()
+
+
 def test_datasets_are_found_from_any_folder_above_them(write_minari, monkeypatch):
     write_minari(gym.make("Hopper-v5"))
     write_d4rl("d4rl/hopper.H5", played(gym.make("Hopper-v4")))

@@ -49,9 +49,9 @@ gym.register("QuietMarble-v0", Marble, max_episode_steps=23, kwargs=dict(reports
 class FilmedMarble(Marble):
     metadata = dict(render_modes=["rgb_array"], render_fps=20)  # noqa: RUF012
 
-    def __init__(self, render_mode=None, dense=False, dtype=np.uint8, **options):
+    def __init__(self, render_mode=None, scale=None, dtype=np.uint8, **options):
         super().__init__(**options)
-        self.render_mode, self.dense, self.dtype = render_mode, dense, dtype
+        self.render_mode, self.scale, self.dtype = render_mode, scale, dtype
 
     def render(self):
         assert self.render_mode == "rgb_array"
@@ -61,12 +61,29 @@ class FilmedMarble(Marble):
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         distance = np.linalg.norm(achieved_goal - desired_goal)
-        return -distance if self.dense else -float(distance > 0.008)
+        return -float(distance > 0.008) if self.scale is None else -distance * self.scale
 
 
-FILMED = dict(Filmed={}, LyingFilmed=dict(lies=True), DenseFilmed=dict(dense=True), FloatFilmed=dict(dtype=float))
+class WithCamera(gym.ObservationWrapper):
+    """The same frames, as floats with their channel first. Its own rendering shows nothing."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        camera = gym.spaces.Box(0, 1, (1, 48, 72))
+        self.observation_space = gym.spaces.Dict(env.observation_space.spaces | dict(observation=camera))
+
+    def observation(self, obs):
+        return obs | dict(observation=self.env.render()[None, ..., 0] / 255)
+
+    def render(self):
+        return np.zeros((48, 72, 3), np.uint8)
+
+
+FILMED = dict(Filmed={}, LyingFilmed=dict(lies=True), DenseFilmed=dict(scale=1), FloatFilmed=dict(dtype=float))
+FILMED |= dict(UnpaidFilmed=dict(scale=0))
 for name, options in FILMED.items():
     gym.register(f"{name}-v0", FilmedMarble, max_episode_steps=40, kwargs=options)
+gym.register("CameraMarble-v0", lambda: WithCamera(FilmedMarble("rgb_array")), max_episode_steps=40)
 PIXELS = "--encoder-type pixel --env-id"
 
 
@@ -116,13 +133,21 @@ def test_from_pixels_the_tasks_goals_play_no_part_and_the_policy_takes_frames():
     assert np.mean(hits) == honest["eval/success_rate"]
 
 
-@pytest.mark.parametrize(("name", "successes"), [("Filmed", [True, False]), ("DenseFilmed", None)])
+@pytest.mark.parametrize(
+    ("name", "successes"), [("Filmed", [True, False]), ("DenseFilmed", None), ("UnpaidFilmed", None)]
+)
 def test_from_pixels_only_a_sparse_reward_judges_success(name, successes):
     world = skewfit.make_env(settings(skewfit, f"--preset debug {PIXELS} {name}-v0"))
     states, _ = skewfit.random_states(world, world.start(2, rng := np.random.default_rng(0)), rng)
     goals = states[:, 5].copy()
     world.position(goals)[1] += 1
     np.testing.assert_equal(world.succeeded(states, goals), successes)
+
+
+def test_a_camera_in_the_observation_is_seen_instead_of_the_rendering():
+    for name in ("Filmed", "CameraMarble"):
+        train(f"{PIXELS} {name}-v0 --total-timesteps 200", name)
+    assert_same_weights("Filmed", "CameraMarble")
 
 
 def test_faint_frames_reach_the_goal_model_as_strong_ones_do():
@@ -204,7 +229,7 @@ def test_a_module_in_the_current_folder_is_found():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (f"{PIXELS} FloatFilmed-v0", "a frame is float64"),
+        (f"{PIXELS} FloatFilmed-v0", "a frame runs from 0.0 to 255.0"),
         ("--env-id Pendulum-v1", "no goal environment"),
         ("--env-id nowhere:Maze-v0", "needs the module nowhere"),
         ("--env-id ./mine.py:Maze-v0", "no module's name"),
