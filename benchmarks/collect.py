@@ -26,10 +26,12 @@ from solorl_tools.scripts import CURVES, EXTRAS, MAY_CHANGE, NOT_A_VARIANT, SCOR
 LAST_VALUE_ONLY = (  # patterns for the start of a tag
     "probes/",
     "eval/imagined_return",
-    "coverage/|eval/random_final_distance",
+    "coverage/|eval/random_(final_distance|success_rate)",
     "eval/(episodic_return_sem|return_episode_01|return_task_|train_return_)",
     "(eval|expert|random)(_(new|seen)_[a-z]+)?/(normalized_distance|success_rate)",
 )
+EXPLORING = "charts/episodic_return"
+PUBLISHED_WHILE_EXPLORING = {"dreamer", "c51_bsuite"}  # so their training return is kept too, over the last tenth
 
 
 class Row(NamedTuple):
@@ -102,11 +104,16 @@ def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     curves, diagnostic = CURVES.get(script.__name__, (SCORE,)), re.compile("|".join(LAST_VALUE_ONLY))
     last = {tag: record for record in records for tag in record if diagnostic.match(tag) and tag not in curves}
     values = [*((tag, record) for record in evaluations for tag in curves if tag in record), *last.items()]
+    late = [
+        record[EXPLORING] for record in records if EXPLORING in record and record["step"] > 0.9 * records[-1]["step"]
+    ]
+    if late and script.__name__ in PUBLISHED_WHILE_EXPLORING:
+        values.append((EXPLORING, records[-1] | {EXPLORING: sum(late) / len(late)}))
     return [Row(*run, record["step"], record["seconds"], tag, rounded(tag, record[tag])) for tag, record in values]
 
 
 def rounded(tag: str, value: float) -> float:
-    return round(value, 1 if tag == SCORE and abs(value) > 1 else 3)
+    return round(value, 1 if tag in (SCORE, EXPLORING) and abs(value) > 1 else 3)
 
 
 def read_extra(script: ModuleType, run_dir: Path) -> list[Row]:

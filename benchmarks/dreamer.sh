@@ -4,15 +4,17 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
-    for seed in 1 2 3; do
-        echo "swingup-$seed --seed $seed --save-episodes train"
-    done
     for seed in 1 2; do
-        echo "walker-$seed --seed $seed --domain-name walker --task-name stand"
-        echo "minigrid-$seed --seed $seed --env-id MiniGrid-Empty-Random-6x6-v0 --total-timesteps 4e4 --eval-every 1e4"
+        for domain in cartpole finger reacher cheetah walker ball_in_cup; do
+            echo "$domain-$seed --seed $seed --domain-name $domain"
+        done
+    done
+    echo "minigrid-1 --env-id MiniGrid-Empty-Random-6x6-v0 --total-timesteps 4e4 --eval-every 1e4"
+    for seed in 1 2 3; do
+        echo "swingup-$seed --seed $seed --no-standardise --save-episodes train"
     done
     echo "balance-1 --task-name balance --encoder-type pixel --total-timesteps 5e4 --eval-every 1e4"
-    echo "offline-3 --seed 3 --data-dir @swingup-3/episodes/train"
+    echo "offline-3 --seed 3 --no-standardise --data-dir @swingup-3/episodes/train"
 }
 
 runs | python -m solorl_tools.sweep dreamer.py --then "python benchmarks/collect.py dreamer {} --out {}" "$@"

@@ -7,6 +7,7 @@ from runs import metrics
 
 import bc_transformer
 import collect
+import dreamer
 import rad_sac
 
 
@@ -46,6 +47,18 @@ def test_finished_runs_become_rows_and_a_plot(capsys):
     ]
     assert Path("out/rad_sac.png").read_bytes().startswith(b"\x89PNG")
     assert "broken" in capsys.readouterr().out
+
+
+def test_dreamer_also_keeps_its_training_return_over_the_last_tenth():
+    fake_run("run", steps=[])
+    Path("run/args.json").write_text(json.dumps(vars(dreamer.make_args(total_timesteps=100))))
+    lines = [{"step": step, "seconds": 1, collect.EXPLORING: step} for step in (90, 95, 100)]
+    lines[-1][collect.SCORE] = 7
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert [row[-2:] for row in collect.read_run(dreamer, Path("run"))] == [
+        (collect.SCORE, 7),
+        (collect.EXPLORING, 97.5),
+    ]
 
 
 def test_a_run_from_before_a_setting_has_the_variant_that_behaves_as_it_did():

@@ -543,10 +543,9 @@ def source(tmp_path_factory):
 def test_parts_are_kept_reset_and_frozen_by_name(source, reset, freeze):
     debug(f"--env-id Cue-v0 {SHORT} --seed 2 --keep-every 8 --init-from {source} --reset {reset} --freeze {freeze}")
     old, first, last = (checkpoint(*path)["agent"] for path in [(source,), ("run", "snapshots/8.pt"), ("run",)])
-    assert differing_parts(first, old) == dreamer.modules_of(reset) - {"scaler"}
-    assert differing_parts(first, last) == dreamer.modules_of("world_model,actor,critic") - dreamer.modules_of(
-        freeze
-    ) - {"scaler"}
+    assert differing_parts(first, old) == dreamer.modules_of(reset)
+    learning = dreamer.modules_of("world_model,actor,critic") - dreamer.modules_of(freeze)
+    assert differing_parts(first, last) == learning - ({"scaler"} - dreamer.modules_of(reset))  # it is fitted once
 
 
 def test_init_from_says_which_parts_it_took(source, capsys):
@@ -557,7 +556,7 @@ def test_init_from_says_which_parts_it_took(source, capsys):
 
 
 def test_weights_that_do_not_fit_are_named(source):
-    with pytest.raises(UserError, match="does not fit at encoder"):
+    with pytest.raises(UserError, match="does not fit at scaler"):
         debug(f"--init-from {source}/best.pt --domain-name cartpole")
 
 
