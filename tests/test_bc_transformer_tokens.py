@@ -204,7 +204,7 @@ def test_the_tests_do_not_depend_on_the_amount_of_data():
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("arm9/reach", "2 to 8"), ("ant2-missing/reach", "3 to 6"), ("ant4/elbow", "touch"), ("arm4-tall/reach", "mass")],
+    [("arm9/reach", "2 to 8"), ("ant2-missing/reach", "3 to 12"), ("ant4/elbow", "touch"), ("arm4-tall/reach", "mass")],
 )
 def test_an_unknown_pair_is_refused_with_the_choices(name, cause):
     with pytest.raises(bc.UserError, match=f"{re.escape(name)}.*{cause}"):
