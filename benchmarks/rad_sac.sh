@@ -8,6 +8,9 @@ runs() {
     for domain in finger reacher cheetah walker ball_in_cup; do
         echo "$domain-1 --seed 1 --domain-name $domain --total-timesteps 1e5"
     done
+    for seed in 2 3; do
+        echo "ball_in_cup-$seed --seed $seed --domain-name ball_in_cup --total-timesteps 1e5"
+    done
     for seed in 1 2 3; do
         for domain in cartpole finger reacher cheetah walker ball_in_cup; do
             echo "state-$domain-$seed --seed $seed --domain-name $domain --encoder-type state --total-timesteps 1e5"
