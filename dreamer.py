@@ -2359,6 +2359,8 @@ def make_args(**flags: Any) -> Args:
         args.encoder_type = "pixel"
     if args.encoder_type == "state" and pixel_flags:
         print(f"note: {', '.join(map(flag, sorted(pixel_flags)))}: no effect without --encoder-type pixel")
+    if args.encoder_type == "pixel" and "standardise" in flags:
+        print("note: --standardise: no effect without --encoder-type state")
     if args.learning_starts >= args.total_timesteps:
         print("note: the budget ends before --learning-starts, so nothing will be learned")
     return checked(args)

@@ -208,6 +208,12 @@ def test_a_state_is_read_alike_in_any_units_and_a_constant_stays_finite(flags, a
     assert torch.allclose(*scaled, atol=1e-4) == alike
 
 
+@pytest.mark.parametrize("encoder", ["pixel", "state"])
+def test_standardising_is_called_idle_only_from_pixels(encoder, capsys):
+    settings(f"--encoder-type {encoder} --standardise")
+    assert ("--standardise: no effect" in capsys.readouterr().out) == (encoder == "pixel")
+
+
 def test_first_weights_are_truncated_at_two_deviations():
     weight = dreamer.linear(400, 400).weight
     assert weight.std().item() == pytest.approx(1 / 20, rel=0.01)
