@@ -9,6 +9,9 @@ runs() {
             echo "$domain-$seed --seed $seed --domain-name $domain"
         done
     done
+    for domain in cartpole walker; do
+        echo "pixel-$domain-1 --domain-name $domain --encoder-type pixel"
+    done
     echo "minigrid-1 --env-id MiniGrid-Empty-Random-6x6-v0 --total-timesteps 4e4 --eval-every 1e4"
     for seed in 1 2 3; do
         echo "swingup-$seed --seed $seed --no-standardise --save-episodes train"

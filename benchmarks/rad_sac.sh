@@ -4,14 +4,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
-    echo "cartpole-1 --seed 1 --domain-name cartpole"
-    for domain in finger reacher cheetah walker ball_in_cup; do
-        echo "$domain-1 --seed 1 --domain-name $domain --total-timesteps 1e5"
-    done
-    for seed in 2 3; do
-        echo "ball_in_cup-$seed --seed $seed --domain-name ball_in_cup --total-timesteps 1e5"
-    done
+    echo "stand-1 --domain-name walker --task-name stand --total-timesteps 1e5"
+    echo "pendulum_swingup-1 --domain-name pendulum --task-name swingup --total-timesteps 1e5"
     for seed in 1 2 3; do
+        echo "cartpole-$seed --seed $seed --domain-name cartpole"
+        for domain in finger reacher cheetah walker ball_in_cup; do
+            echo "$domain-$seed --seed $seed --domain-name $domain --total-timesteps 1e5"
+        done
         for domain in cartpole finger reacher cheetah walker ball_in_cup; do
             echo "state-$domain-$seed --seed $seed --domain-name $domain --encoder-type state --total-timesteps 1e5"
         done
