@@ -141,6 +141,9 @@ class Args:
     exploration_steps: Count = 2_000  # the step at which it gets there
     epsilon_decay: Literal["linear", "geometric"] = "geometric"  # how it gets there
     eval_epsilon: Share = 0.0  # the chance of a random action in evaluation
+    novelty_bonus: Weight = 0.0
+    """what an untried action is worth, on the support's scale: leave it room with --v-max. It falls with the square
+    of the number of tries, and until it has faded --n-step counts as 1"""
     ensemble_size: Annotated[int, "[1, 1e6]"] = 1  # networks per agent
     ensemble_policy: Literal["sample", "vote"] = "sample"
     """explore by following one member for an episode, or by majority vote; evaluation always votes"""
@@ -234,6 +237,15 @@ def per_network(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
+def matrix_product(x: Tensor, weight: Tensor) -> Tensor:
+    """[G, B, inputs] times [G, inputs, outputs]. Integers, [G, B, K], are the places of ones, and pick rows."""
+    if x.is_floating_point():
+        return x.bmm(weight)
+    count, rows, _ = weight.shape
+    offsets = torch.arange(0, count * rows, rows, device=x.device)
+    return F.embedding(x + per_network(offsets, x), weight.flatten(0, 1)).sum(2)
+
+
 class Layer(nn.Module):
     """An affine map that can track its spectral norm, which is the most that it stretches any input."""
 
@@ -271,12 +283,7 @@ class Layer(nn.Module):
 
 class Dense(Layer):
     def product(self, x: Tensor) -> Tensor:
-        if x.is_floating_point():
-            return x.bmm(self.weight)
-        # Indices of ones, [G, B, K], pick rows.
-        count, rows, _ = self.weight.shape
-        offsets = torch.arange(0, count * rows, rows, device=x.device)
-        return F.embedding(x + per_network(offsets, x), self.weight.flatten(0, 1)).sum(2)
+        return matrix_product(x, self.weight)
 
     def transposed_product(self, y: Tensor) -> Tensor:
         return y.bmm(self.weight.mT)
@@ -373,6 +380,37 @@ class Network(nn.Module):
         """[N, M, B, A, Z]"""
         outputs = self.in_order[-1].forward(self.features(x, masks))
         return outputs.view(x.shape[0], self.members, x.shape[1], self.num_actions, -1)
+
+
+class Novelty(nn.Module):
+    """How little each action has been tried, from 0 to 1: about 1 / (1 + tries) ** 2.
+
+    Tries are counted for each input that is not zero, so it soon vanishes unless the inputs are sparse.
+    """
+
+    NEGLIGIBLE = 1e-3
+
+    def __init__(self, count: int, inputs: int, num_actions: int) -> None:
+        super().__init__()
+        self.squares = nn.Buffer(torch.full((count, inputs, num_actions), 1e-6))  # of each input, summed over the tries
+        self.peak = nn.Buffer(torch.zeros(count))  # the highest novelty in the last batch
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The network's input, [N, B, ...], to [N, 1, B, A]."""
+        x = x.flatten(2)
+        active: Any = x.shape[2]
+        if x.is_floating_point():
+            x, active = x.square(), x.count_nonzero(2)[..., None].clamp(min=1)
+        rarity = matrix_product(x, 1 / self.squares) / active  # the mean of 1 / tries
+        return (rarity / (1 + rarity)).square()[:, None]
+
+    def record(self, x: Tensor, actions: Tensor) -> None:
+        """One try for each agent: [N, 1, ...] and [N]."""
+        x, chosen = x.flatten(1)[..., None], F.one_hot(actions, self.squares.shape[2])[:, None].float()
+        if x.is_floating_point():
+            self.squares.addcmul_(x.square(), chosen)
+        else:
+            self.squares.scatter_add_(1, *torch.broadcast_tensors(x, chosen))
 
 
 # ---- C51's formulas, and those of its variants ----
@@ -482,6 +520,8 @@ class Agent(nn.Module):
         self.rngs = [np.random.default_rng(seed_of(args, env_id, AGENT_STREAM)) for env_id in ids]
         self.online = Network(envs, self.rngs, args)
         self.prior = Network(envs, self.rngs, args).requires_grad_(False) if args.prior_scale else None
+        inputs = max(env.size for env in envs.each) * args.frame_stack
+        self.novelty = Novelty(len(ids), inputs, self.online.num_actions) if args.novelty_bonus else None
         tracked = {} if args.spectral_norm is None else tracked_layers(args.spectral_norm, len(self.online.layers))
         if args.divide_by_norm != "nothing" and all(tracked.values()):
             raise UserError("--divide-by-norm needs layers that are only tracked, as in --spectral-norm -2L")
@@ -531,6 +571,8 @@ class Agent(nn.Module):
         network = self.online
         x = network.prepare(send(torch.as_tensor(frames[:, None]), self.device))
         values = self.values(self.outputs(network, x, self.dropout_masks(1) if explore else []))  # [N, M, 1, A]
+        if explore and self.novelty:
+            values += self.args.novelty_bonus * self.novelty(x)
         if network.members == 1:
             best = values.argmax(3)
         elif explore and self.args.ensemble_policy == "sample":
@@ -541,6 +583,8 @@ class Agent(nn.Module):
         for place, rng in enumerate(rngs):
             if rng.random() < chance:
                 actions[place] = rng.integers(network.num_actions)
+        if explore and self.novelty:
+            self.novelty.record(x, send(torch.from_numpy(actions), self.device))
         return actions
 
     def augmented(self, obs: Tensor, draws: Tensor) -> Tensor:
@@ -555,8 +599,13 @@ class Agent(nn.Module):
         with torch.no_grad():
             next_outputs = self.outputs(self.target, next_x, [])
             chooser = self.outputs(self.online, next_x, []) if args.double_q else next_outputs
-            next_outputs = pick(next_outputs, self.values(chooser).argmax(-1))
             reward, discount = (batch.reward / self.unit[:, None])[:, None, :, None], batch.discount[:, None, :, None]
+            next_values = self.values(chooser)
+            if self.novelty:  # the bonus is part of the next action's value, so it draws the agent from afar
+                self.novelty.peak.copy_((novelty := self.novelty(next_x)).amax((1, 2, 3)))
+                next_values = next_values + (bonus := args.novelty_bonus * novelty)
+                reward = reward + discount * bonus.take_along_dim(next_values.argmax(-1, keepdim=True), 3)
+            next_outputs = pick(next_outputs, next_values.argmax(-1))
         outputs = pick(self.outputs(self.online, x, masks), batch.action[:, None])
         if args.agent == "c51":
             target = project(next_outputs.softmax(-1), reward + discount * self.atoms, args.v_min, args.v_max)
@@ -602,7 +651,9 @@ class Agent(nn.Module):
         """One step for every agent. Whatever is put into `metrics` is logged."""
         args, size = self.args, self.args.batch_size
         beta = min(1, 0.4 + 0.6 * step / args.priority_beta_steps)
-        batch = replay.sample_each(agents, self.draw(size, device=replay.device), beta)
+        # A longer return follows old actions, which passed by what is now worth trying.
+        one_step = self.novelty.peak > Novelty.NEGLIGIBLE if self.novelty else None
+        batch = replay.sample_each(agents, self.draw(size, device=replay.device), beta, one_step)
         if args.random_shift:
             obs, next_obs = (self.augmented(x, self.draw(size, 2)) for x in (batch.obs, batch.next_obs))
             batch = batch._replace(obs=obs, next_obs=next_obs)
@@ -613,6 +664,7 @@ class Agent(nn.Module):
             replay.prioritise(agents, batch.rows, self.priorities(batch, errors, outputs))
         self.descend(loss)
         metrics = dict(loss=loss.detach() / (len(self.rngs) * args.ensemble_size))
+        metrics |= {} if one_step is None else dict(one_step_share=one_step.float().mean())
         if number % max(1, args.target_network_frequency // args.train_frequency) == 0:
             target, online = self.target_and_online
             with torch.no_grad():

@@ -89,18 +89,25 @@ class StackReplay(Replay):
         weight = priorities.gather(1, picks) ** -beta
         return rows[picks], weight / weight.amax(1, keepdim=True)
 
-    def _look_ahead(self, agents: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _look_ahead(self, agents: Tensor, first: Tensor, one_step: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The n-step rewards, the discounts and the last rows."""
         rows = (first[..., None] + self.ahead).clamp(max=self.num_rows - 1)  # [N, B, n]
         age, slots = self._read("age", rows), self._slots(agents, rows)
         terminated = self._take("terminated", slots)
         follows = age - self.ahead == age[..., :1]  # false past a time limit, and past the newest row
         follows &= terminated.cumsum(-1) == terminated  # and past a terminal
+        if one_step is not None:
+            follows[..., 1:] &= ~send(one_step, self.device)[:, None, None]
         steps, reward = follows.sum(-1), self._take("reward", slots).where(follows, 0.0) @ self.discounts[:-1]
         return reward, self.discounts[steps] * ~(terminated & follows).any(-1), first + steps - 1
 
-    def sample_each(self, agents: Tensor, draws: Tensor, beta: float | None = None) -> StackBatch:
-        """Turns random numbers in [0, 1), [N, B], into transitions of those agents. With no beta, they are uniform."""
+    def sample_each(
+        self, agents: Tensor, draws: Tensor, beta: float | None = None, one_step: Tensor | None = None
+    ) -> StackBatch:
+        """Turns random numbers in [0, 1), [N, B], into transitions of those agents. With no beta, they are uniform.
+
+        The agents that are marked in `one_step`, [N], get returns of one step instead of n.
+        """
         agents, draws = send(agents, self.device), send(draws, self.device)
         first, weight = self._choose(agents, draws, beta)
         slots = self._slots(agents, first)
@@ -108,7 +115,7 @@ class StackReplay(Replay):
             reward, discount = self._take("reward", slots), self.discounts[1] * ~self._take("terminated", slots)
             last = first
         else:
-            reward, discount, last = self._look_ahead(agents, first)
+            reward, discount, last = self._look_ahead(agents, first, one_step)
         batch = StackBatch(
             obs=self._frames(agents, first - 1),
             action=self._take("action", slots),

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from runs import c51, checkpoint, metrics
 
 from c51_bsuite import (
+    Novelty,
     QuickAdam,
     ReturnRange,
     Stack,
@@ -29,10 +30,11 @@ from c51_bsuite import (
 
 BREAKOUT = "--env-id MinAtar/Breakout-v0"
 EVERY_KIND = [
-    "--env-id catch/0-1 --double-q --spectral-norm full --priority loss --frame-stack 2",
-    "--env-id deep_sea/0-1 --ensemble-size 3 --prior-scale 2 --mask-probability 0.5 --priority bald --frame-stack 2",
+    "--env-id catch/0-1 --double-q --spectral-norm full --priority loss --frame-stack 2 --novelty-bonus 1",
+    "--env-id deep_sea/0-1 --ensemble-size 3 --prior-scale 2 --mask-probability 0.5 --priority bald --frame-stack 2 "
+    "--novelty-bonus 1",
     f"{BREAKOUT} --agent dqn --dropout 0.1 --priority variance --random-shift 1 --spectral-norm 0,-2L "
-    "--divide-by-norm learning_rate",
+    "--divide-by-norm learning_rate --novelty-bonus 1",
 ]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -274,6 +276,43 @@ def test_probes_are_logged_and_do_not_change_training():
 def test_epsilon_holds_through_the_warm_up_and_arrives_at_its_step(decay, halfway):
     args = c51(f"--epsilon-decay {decay} --start-e 1 --end-e 0.01 --learning-starts 100 --exploration-steps 300")
     assert [epsilon(args, step) for step in (0, 100, 200, 300, 999)] == pytest.approx([1, 1, halfway, 0.01, 0.01])
+
+
+@pytest.mark.parametrize("encode", [lambda places: places[..., None], lambda places: 5.0 * F.one_hot(places, 4)])
+def test_novelty_counts_each_agents_tries_of_an_action_whatever_the_inputs_scale(encode):
+    novelty = Novelty(count=2, inputs=4, num_actions=2)
+    for places, actions in (([0, 1], [0, 1]), ([0, 1], [0, 0]), ([3, 1], [1, 1])):
+        novelty.record(encode(torch.tensor(places)[:, None]), torch.tensor(actions))
+    tries = torch.tensor([[[2, 0], [0, 0], [0, 0], [0, 1]], [[0, 0], [1, 2], [0, 0], [0, 0]]])
+    torch.testing.assert_close(novelty(encode(torch.arange(4).expand(2, 4)))[:, 0], 1 / (1 + tries) ** 2)
+
+
+def test_novelty_fades_as_fast_on_a_picture_as_on_one_input():
+    novelty, picture = Novelty(count=1, inputs=3 * 8 * 8, num_actions=2), torch.rand(1, 1, 3, 8, 8) + 0.1
+    for _ in range(9):
+        novelty.record(picture, torch.tensor([0]))
+    assert novelty(picture).flatten().tolist() == pytest.approx([0.01, 1], rel=1e-3)
+
+
+def test_the_bonus_chooses_the_next_action_and_adds_to_its_value(monkeypatch):
+    monkeypatch.setattr(Novelty, "forward", lambda _, x: torch.tensor([0.1, 0.9]).expand(1, 1, x.shape[1], 2))
+    loss = with_outputs("--agent dqn --novelty-bonus 10", online=[1, 2], target=[6, 4], reward=3)
+    assert loss == pytest.approx((3 + (4 + 9) / 2 - 1) ** 2)
+
+
+def test_only_exploring_sees_the_bonus_and_counts_a_try():
+    stack = stack_after(0, "--env-id bandit/0 --novelty-bonus 10")
+    greedy, curious = (
+        [stack.live.act(stack.envs.frames, explore, 0, []).item() for _ in range(11)] for explore in (False, True)
+    )
+    assert len(set(greedy)) == 1
+    assert sorted(curious) == list(range(11))
+
+
+def test_the_bonus_finds_deep_seas_treasure_and_keeps_to_it():
+    flags = "--novelty-bonus 5 --v-max 3 --adaptive-support --target-network-frequency 8 --exploration-steps 100"
+    stack = stack_after(3500, f"--env-id deep_sea/0 --hidden 64 --batch-size 32 --train-frequency 4 {flags}")
+    assert np.mean([total for total, _ in stack.envs.completed[-50:]]) > 0.3  # random actions get 0.001
 
 
 def test_the_majority_wins_a_vote_and_the_mean_breaks_a_tie():

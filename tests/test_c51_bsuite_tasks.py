@@ -73,6 +73,7 @@ def test_an_env_id_names_ids_experiments_or_the_sweep(env_id, experiments, ids, 
     ("experiment", "flags"),
     [
         ("deep_sea_stochastic", "--ensemble-size 2 --prior-scale 2 --mask-probability 0.5 --priority variance"),
+        ("deep_sea", "--novelty-bonus 2"),
         ("umbrella_distract", "--spectral-norm full --frame-stack 2 --dropout 0.1 --priority loss"),
         ("memory_len", "--agent dqn --double-q --spectral-norm -2L --divide-by-norm learning_rate"),
     ],

@@ -90,6 +90,16 @@ def test_each_agent_samples_its_own_transitions_before_and_after_a_save(ticks, c
             assert list(everything(replay, agent)) == list(model.transitions(agent))
 
 
+def test_a_marked_agent_gets_returns_of_one_step_and_its_neighbour_of_n():
+    short, long = Model(n_step=1), Model(n_step=3)
+    for model in (short, long):
+        model.play([(False, False), (True, False), *[(False, False)] * 4])
+    mixed = long.replay.sample_each(AGENTS, evenly(6), one_step=torch.tensor([True, False]))
+    for agent, model in enumerate((short, long)):
+        for found, expected in zip(mixed, model.replay.sample_each(AGENTS, evenly(6)), strict=True):
+            assert torch.equal(found[agent], expected[agent])
+
+
 def test_priorities_set_the_odds_and_the_weights_undo_them():
     model = Model(priority_exponent=0.5)
     model.play([(False, False)] * 2)
