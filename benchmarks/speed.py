@@ -35,7 +35,9 @@ PAPER, CATCH = "--preset paper", "--preset paper --env-id catch/0"
 RACES = {
     "rad_sac-pixels": Race("rad_sac", f"{PAPER} --buffer-size 2000", updates(loops.rad_sac_update),
                            {"SB3 SAC": peers.sb3_pixel_updates}),
-    "rad_sac-state": Race("rad_sac", "--encoder-type state --n-step 3 --actor-update-freq 1", loops.rad_sac_steps,
+    "rad_sac-fast": Race("rad_sac", "--buffer-size 2000", updates(loops.rad_sac_update),
+                         {"SB3 SAC": peers.sb3_pixel_updates}),
+    "rad_sac-state": Race("rad_sac", "--encoder-type state --actor-update-freq 1", loops.rad_sac_steps,
                           {"SB3 SAC": peers.sb3_state_steps}),
     "c51_bsuite-one": Race("c51_bsuite", CATCH, loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
     "c51_bsuite-dqn": Race("c51_bsuite", f"{CATCH} --agent dqn", loops.c51_bsuite_steps,

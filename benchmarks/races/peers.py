@@ -39,7 +39,11 @@ def sb3_sac(args: rad_sac.Args, env: gym.Env, policy: dict[str, Any], **options:
 
     options |= dict(buffer_size=args.buffer_size, batch_size=args.batch_size, n_steps=args.n_step, device=args.device)
     options |= dict(target_update_interval=args.critic_target_update_freq, seed=args.seed)
-    return SAC("MlpPolicy", env, policy_kwargs=policy | dict(net_arch=[args.hidden_dim] * 2), **options)
+    model = SAC("MlpPolicy", env, policy_kwargs=policy | dict(net_arch=[args.hidden_dim] * 2), **options)
+    for network in [*model.critic.q_networks, *model.critic_target.q_networks] * args.critic_layer_norm:
+        for place in (3, 1):
+            network.insert(place, nn.LayerNorm(args.hidden_dim, elementwise_affine=False))
+    return model
 
 
 def sb3_steps(model: Any) -> Loop:
@@ -57,7 +61,10 @@ def sb3_pixel_updates(args: rad_sac.Args) -> Loop:
     class Encoder(BaseFeaturesExtractor):
         def __init__(self, space: gym.spaces.Box) -> None:
             super().__init__(space, size := args.encoder_feature_dim)
-            self.layers = rad_sac.FlatEncoder(args).layers.append(nn.Flatten())
+            if args.conv_net == "moments":
+                self.layers = nn.Sequential(nn.Unflatten(1, (-1, 3)), rad_sac.MomentEncoder(args))
+            else:
+                self.layers = rad_sac.FlatEncoder(args).layers.append(nn.Flatten())
             self.layers.extend(
                 [nn.Linear(self.layers(torch.zeros(1, *space.shape)).shape[1], size), nn.LayerNorm(size)]
             )
@@ -79,11 +86,7 @@ def sb3_state_steps(args: rad_sac.Args) -> Loop:
         train_freq=steps, gradient_steps=updates, learning_starts=args.learning_starts // args.action_repeat
     )
     with rad_sac.make_env(args) as env:
-        model = sb3_sac(args, env, {}, **schedule)
-        for network in [*model.critic.q_networks, *model.critic_target.q_networks] * args.critic_layer_norm:
-            for place in (3, 1):
-                network.insert(place, nn.LayerNorm(args.hidden_dim, elementwise_affine=False))
-        yield from sb3_steps(model)
+        yield from sb3_steps(sb3_sac(args, env, {}, **schedule))
 
 
 class Catch(gym.Env):
