@@ -39,7 +39,7 @@ def sb3_sac(args: rad_sac.Args, env: gym.Env, policy: dict[str, Any], **options:
 
     options |= dict(buffer_size=args.buffer_size, batch_size=args.batch_size, n_steps=args.n_step, device=args.device)
     options |= dict(target_update_interval=args.critic_target_update_freq, seed=args.seed)
-    model = SAC("MlpPolicy", env, policy_kwargs=policy | dict(net_arch=[args.hidden_dim] * 2), **options)
+    model: Any = SAC("MlpPolicy", env, policy_kwargs=policy | dict(net_arch=[args.hidden_dim] * 2), **options)
     for network in [*model.critic.q_networks, *model.critic_target.q_networks] * args.critic_layer_norm:
         for place in (3, 1):
             network.insert(place, nn.LayerNorm(args.hidden_dim, elementwise_affine=False))
