@@ -98,9 +98,12 @@ class Args:
     total_timesteps: Size = 2_000_000  # the budget in one agent's steps; a bsuite id stops after its own episodes
     learning_starts: Count = 100  # steps before the first update
     train_frequency: Size = 4  # steps between updates
-    slow_down_every: Count = 25_000
-    """each time this many steps pass, updates get --train-frequency steps further apart; 0 keeps the pace"""
-    target_network_frequency: Size = 64  # steps between copies to the target network; it slows down with the updates
+    stop_when_solved: bool = field(default=True, metadata=dict(before=False))
+    """end a deep_sea id once bsuite counts it as solved, after which its score cannot change"""
+    slow_down_every: Count | None = None
+    """each time this many steps pass, updates get --train-frequency steps further apart. 0 keeps the pace, and None
+    is 25 times a bsuite id's number of episodes"""
+    target_network_frequency: Size = 16  # steps between copies to the target network; it slows down with the updates
     eval_every: Count = 0  # steps between evaluations, or 0; the last step always has one
     log_every: Size = 5_000  # steps between logs
     num_eval_episodes: Size = 10  # episodes per evaluation
@@ -119,9 +122,9 @@ class Args:
     # Learning
     agent: Literal["c51", "dqn"] = "c51"  # learn a distribution of returns, or only their mean
     double_q: bool = False  # let the online network choose the next action
-    n_atoms: Annotated[int, "[1, 1e8]"] = 21  # points in the distribution's support
+    n_atoms: Annotated[int, "[1, 1e8]"] = 31  # points in the distribution's support
     v_min: float = -1.0  # the lowest atom
-    v_max: float = 1.0  # the highest atom
+    v_max: float = 3.0  # the highest atom; above 1, it leaves room for the novelty bonus
     adaptive_support: bool = True
     """count values in units of the largest running sum of rewards seen; typing --v-min or --v-max turns it off"""
     gamma: Share = 0.99  # the discount per agent step
@@ -141,9 +144,9 @@ class Args:
     exploration_steps: Count = 2_000  # the step at which it gets there
     epsilon_decay: Literal["linear", "geometric"] = "geometric"  # how it gets there
     eval_epsilon: Share = 0.0  # the chance of a random action in evaluation
-    novelty_bonus: Weight = 0.0
-    """what an untried action is worth, on the support's scale: leave it room with --v-max. It falls with the square
-    of the number of tries, and until it has faded --n-step counts as 1"""
+    novelty_bonus: Weight = field(default=10.0, metadata=dict(before=0.0))
+    """what an untried action is worth, on the support's scale. It falls with the square of the number of tries, and
+    until it has faded --n-step counts as 1. 0 is plain C51; typing --ensemble-size or --dropout turns it off too"""
     ensemble_size: Annotated[int, "[1, 1e6]"] = 1  # networks per agent
     ensemble_policy: Literal["sample", "vote"] = "sample"
     """explore by following one member for an episode, or by majority vote; evaluation always votes"""
@@ -159,32 +162,33 @@ class Args:
 
 
 # fmt: off
+NO_BONUS = dict(novelty_bonus=0.0, n_atoms=21, v_max=1.0, slow_down_every=0, target_network_frequency=64)
 PAPER_GAMES = dict(
     n_atoms=51, v_min=-10.0, v_max=10.0, learning_rate=2.5e-4, adam_eps=3.125e-4, epsilon_decay="linear",
     eval_epsilon=0.001, start_e=1.0, end_e=0.01,
 )
 SUITES: dict[str, dict[str, Any]] = {
     "bsuite": {},
-    "gymnasium": dict(total_timesteps=100_000, eval_every=10_000, slow_down_every=0, frame_stack=1, convs="auto"),
-    "minatar": dict(
-        total_timesteps=500_000, eval_every=100_000, slow_down_every=0, convs="16x3", hidden="128", frame_stack=1,
+    "gymnasium": NO_BONUS | dict(total_timesteps=100_000, eval_every=10_000, frame_stack=1, convs="auto"),
+    "minatar": NO_BONUS | dict(
+        total_timesteps=500_000, eval_every=100_000, convs="16x3", hidden="128", frame_stack=1,
         sticky_actions="0.1", buffer_size=100_000, learning_starts=5_000, exploration_steps=100_000,
         train_frequency=16, target_network_frequency=1_000, learning_rate=1e-3, adam_eps=3.125e-4, eval_epsilon=0.001,
     ),
-    "minigrid": dict(
-        total_timesteps=200_000, eval_every=20_000, slow_down_every=0, convs="16x3,16x2,16x2", hidden="64",
+    "minigrid": NO_BONUS | dict(
+        total_timesteps=200_000, eval_every=20_000, convs="16x3,16x2,16x2", hidden="64",
         buffer_size=100_000, learning_starts=1_000, exploration_steps=50_000, learning_rate=1e-3, adam_eps=1e-4,
         eval_epsilon=0.01, frame_stack=1,
     ),
-    "atari": PAPER_GAMES | dict(  # an agent step is four environment steps
-        total_timesteps=4_000_000, eval_every=1_000_000, slow_down_every=0, convs="32x8/4,64x4/2,64x3", hidden="512",
+    "atari": NO_BONUS | PAPER_GAMES | dict(  # an agent step is four environment steps
+        total_timesteps=4_000_000, eval_every=1_000_000, convs="32x8/4,64x4/2,64x3", hidden="512",
         frame_stack=4, clip_rewards=True, adaptive_support=False, buffer_size=100_000, learning_starts=80_000,
         exploration_steps=1_000_000, train_frequency=16, target_network_frequency=8_000, log_every=20_000,
     ),
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
-    "paper": dict(adaptive_support=False, n_step=1, slow_down_every=0, train_frequency=1, threads=0),
+    "paper": dict(adaptive_support=False, n_step=1, train_frequency=1, threads=0),
     "debug": dict(
         total_timesteps=1200, learning_starts=200, train_frequency=2, eval_every=600, log_every=200, hidden="16,16",
         num_eval_episodes=1, batch_size=8, buffer_size=1000, probe_size=32,
@@ -198,7 +202,7 @@ FAST: dict[str, dict[str, Any]] = {  # bsuite rewards haste, but elsewhere an ag
     ),
 }
 PAPER: dict[str, dict[str, Any]] = {
-    "bsuite": dict(
+    "bsuite": NO_BONUS | dict(
         n_atoms=9, learning_rate=1e-3, adam_eps=1e-8, start_e=0.05, end_e=0.05, target_network_frequency=4,
         frame_stack=1,
     ),
@@ -858,7 +862,8 @@ def collect(stack: Stack) -> list[int]:
 def learn(stack: Stack) -> None:
     """Make the updates that are due, which may be none."""
     args, live = stack.args, stack.live
-    slowness = 1 + stack.step // args.slow_down_every if args.slow_down_every else 1
+    period = 25 * stack.envs.each[0].num_episodes if args.slow_down_every is None else args.slow_down_every
+    slowness = 1 + stack.step // period if period else 1
     stack.updates_owed += stack.repeat / (args.train_frequency * slowness) if stack.step >= args.learning_starts else 0
     while stack.updates_owed >= 1:
         if args.adaptive_support:
@@ -886,8 +891,8 @@ def train_step(learner: Learner, run: "Run") -> None:
         env, episodes = stack.envs.each[index], stack.envs.episodes[index]
         if isinstance(env, BsuiteEnv) and env.rows[-1]["episode"] == episodes:
             write_bsuite_csv(run.dir / "bsuite", stack.ids[index], env.rows)
-        if episodes == env.num_episodes:
-            stack.keep(stack.agents[stack.agents != index])
+            if episodes == env.num_episodes or (args.stop_when_solved and is_solved(stack.ids[index], env.rows[-1])):
+                stack.keep(stack.agents[stack.agents != index])
     if passed(args.keep_every):
         run.keep_weights(f"snapshots/{learner.step}.pt")
     learner.eval_due = passed(args.eval_every) or stack.done
@@ -2509,6 +2514,8 @@ def make_args(**flags: Any) -> Args:
     defaults = SUITES[family] | PRESETS[preset] | dict(fast=FAST, paper=PAPER).get(preset, {}).get(family, {})
     if flags.keys() & {"v_min", "v_max"} and flags.get("agent") != "dqn":
         defaults["adaptive_support"] = False
+    if flags.get("ensemble_size", 1) > 1 or flags.get("dropout"):  # or they would get the credit for the bonus
+        defaults["novelty_bonus"] = 0.0
     args = checked(Args(**(stored or defaults) | flags))
     if unused := flags.keys() & without_effect(args):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
@@ -2593,6 +2600,22 @@ def tracked_layers(spec: str, count: int) -> dict[int, bool]:
 # ---- bsuite's ids, data, files and scores ----
 
 FIRST_SCORED_EPISODE = dict(deep_sea_stochastic=100, mnist=9_001, mnist_noise=9_001, mnist_scale=9_001)
+MOST_BAD_EPISODES = dict(deep_sea=0.9, deep_sea_stochastic=0.8)  # as a share, in bsuite's `find_solution`
+
+
+def is_solved(env_id: str, row: Any) -> bool:
+    """By a line of its CSV file. A deep sea is scored by the first line that solves it, whatever follows."""
+    name = env_id.split("/")[0]
+    is_scored = name in MOST_BAD_EPISODES and row["episode"] >= FIRST_SCORED_EPISODE.get(name, 0)
+    return is_scored and row["total_bad_episodes"] / row["episode"] < MOST_BAD_EPISODES[name]
+
+
+def settled_ids(results: Any) -> set[str]:
+    """Those whose score is final, from the data frame that bsuite's loader gives."""
+    from bsuite.sweep import EPISODES
+
+    rows = ((row["bsuite_id"], row) for row in results.to_dict("records"))
+    return {env_id for env_id, row in rows if row["episode"] >= EPISODES[env_id] or is_solved(env_id, row)}
 
 
 def requested_ids(env_id: str) -> list[str]:
@@ -2684,7 +2707,6 @@ def bsuite_scores(results: Any) -> Any:
 def score_bsuite(args: Args, run_dir: Path, experiments: list[str]) -> dict[str, float]:
     """The scores of these experiments and their mean, from the CSV files of training."""
     from bsuite.logging import csv_load
-    from bsuite.sweep import EPISODES
 
     if not any((run_dir / "bsuite").glob("*.csv")):
         return {}  # the budget ended before any episode did
@@ -2692,9 +2714,8 @@ def score_bsuite(args: Args, run_dir: Path, experiments: list[str]) -> dict[str,
     results = results[results.bsuite_env.isin(experiments)]
     if not (scores := {f"score/{row.bsuite_env}": float(row.score) for row in bsuite_scores(results).itertuples()}):
         return {}
-    played = results.groupby("bsuite_id").episode.max()
-    partial = any(played.get(env_id, 0) < EPISODES[env_id] for env_id in requested_ids(args.env_id))
-    summary = dict(score=sum(scores.values()) / len(scores), ids=len(played), partial=partial)
+    partial = not settled_ids(results).issuperset(requested_ids(args.env_id))
+    summary = dict(score=sum(scores.values()) / len(scores), ids=results.bsuite_id.nunique(), partial=partial)
     return scores | {f"bsuite/{name}": float(value) for name, value in summary.items()}
 
 

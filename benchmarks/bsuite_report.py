@@ -15,7 +15,7 @@ from bsuite.logging import csv_load, csv_logging
 from matplotlib import style
 from matplotlib.figure import Figure
 
-from c51_bsuite import bsuite_scores
+from c51_bsuite import bsuite_scores, settled_ids
 
 
 def load(folders: list[Path]) -> pd.DataFrame:
@@ -61,8 +61,7 @@ def main(folders: list[Path], /, plot: Path = Path("bsuite_radar.png")) -> None:
     if (scores := bsuite_scores(results)).empty:
         sys.exit("error: these runs have too few episodes for a score: let them finish")
     capabilities = summary_analysis.ave_score_by_tag(scores, None).set_index("tag").score.sort_index()
-    played = results.groupby("bsuite_id").episode.max()
-    complete = sum(played.get(env_id, 0) >= episodes for env_id, episodes in sweep.EPISODES.items())
+    complete = len(settled_ids(results))
     title = f"mean of {len(scores)} experiments: {scores.score.mean():.3f}"
     title += f"\n(partial: {complete} of {len(sweep.SWEEP)} ids complete)" if complete < len(sweep.SWEEP) else ""
     for heading, column in (("experiment", scores.set_index("bsuite_env").score), ("capability", capabilities)):

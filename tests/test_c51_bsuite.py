@@ -30,7 +30,7 @@ from c51_bsuite import (
 
 BREAKOUT = "--env-id MinAtar/Breakout-v0"
 EVERY_KIND = [
-    "--env-id catch/0-1 --double-q --spectral-norm full --priority loss --frame-stack 2 --novelty-bonus 1",
+    "--env-id catch/0-1 --double-q --spectral-norm full --priority loss --frame-stack 2",
     "--env-id deep_sea/0-1 --ensemble-size 3 --prior-scale 2 --mask-probability 0.5 --priority bald --frame-stack 2 "
     "--novelty-bonus 1",
     f"{BREAKOUT} --agent dqn --dropout 0.1 --priority variance --random-shift 1 --spectral-norm 0,-2L "
@@ -301,7 +301,7 @@ def test_the_bonus_chooses_the_next_action_and_adds_to_its_value(monkeypatch):
 
 
 def test_only_exploring_sees_the_bonus_and_counts_a_try():
-    stack = stack_after(0, "--env-id bandit/0 --novelty-bonus 10")
+    stack = stack_after(0, "--env-id bandit/0")
     greedy, curious = (
         [stack.live.act(stack.envs.frames, explore, 0, []).item() for _ in range(11)] for explore in (False, True)
     )
@@ -310,8 +310,8 @@ def test_only_exploring_sees_the_bonus_and_counts_a_try():
 
 
 def test_the_bonus_finds_deep_seas_treasure_and_keeps_to_it():
-    flags = "--novelty-bonus 5 --v-max 3 --adaptive-support --target-network-frequency 8 --exploration-steps 100"
-    stack = stack_after(3500, f"--env-id deep_sea/0 --hidden 64 --batch-size 32 --train-frequency 4 {flags}")
+    flags = "--hidden 64,64 --batch-size 32 --train-frequency 4 --buffer-size 4000 --exploration-steps 100"
+    stack = stack_after(3500, f"--env-id deep_sea/0 {flags}")
     assert np.mean([total for total, _ in stack.envs.completed[-50:]]) > 0.3  # random actions get 0.001
 
 

@@ -73,7 +73,7 @@ def test_an_env_id_names_ids_experiments_or_the_sweep(env_id, experiments, ids, 
     ("experiment", "flags"),
     [
         ("deep_sea_stochastic", "--ensemble-size 2 --prior-scale 2 --mask-probability 0.5 --priority variance"),
-        ("deep_sea", "--novelty-bonus 2"),
+        ("deep_sea", ""),
         ("umbrella_distract", "--spectral-norm full --frame-stack 2 --dropout 0.1 --priority loss"),
         ("memory_len", "--agent dqn --double-q --spectral-norm -2L --divide-by-norm learning_rate"),
     ],
@@ -193,6 +193,56 @@ def test_deep_sea_is_scored_on_current_pandas(bad, expected):
     results = pd.DataFrame(dict(bsuite_env="deep_sea", episode=1000, **columns))
     assert bsuite_scores(results).score.item() == expected
     assert not hasattr(pd.Series, "append")
+
+
+@pytest.mark.parametrize("name", ["deep_sea", "deep_sea_stochastic"])
+def test_stopping_a_solved_deep_sea_never_changes_its_score(name):
+    rng, env_id, scores, cut_short = np.random.default_rng(0), f"{name}/0", set(), 0
+    episodes = np.array([1, 10, 50, 100, 500, 1000, 1200, 5000, 10_000])  # size 10 must be solved before 1,124
+    for _ in range(20):
+        bad = episodes * rng.choice([0.7, 0.8, 0.85, 0.9, 1], len(episodes), p=[0.08, 0.08, 0.08, 0.16, 0.6])
+        whole = pd.DataFrame(dict(bsuite_env=name, bsuite_id=env_id, size=10, episode=episodes, total_bad_episodes=bad))
+        solved = [c51_bsuite.is_solved(env_id, row) for row in whole.to_dict("records")]
+        stopped = whole[: solved.index(True) + 1] if any(solved) else whole
+        score = bsuite_scores(stopped).score.item()
+        assert score == bsuite_scores(whole).score.item()
+        assert c51_bsuite.settled_ids(stopped) == {env_id}
+        assert not c51_bsuite.settled_ids(stopped[:-1])
+        scores, cut_short = scores | {score}, cut_short + any(solved)
+    assert scores == {0, 1}
+    assert 0 < cut_short < 20
+
+
+@pytest.mark.parametrize(("flag", "episodes"), [("", 3), ("--no-stop-when-solved", 20)])
+def test_a_solved_deep_sea_leaves_its_stack(short_ids, monkeypatch, flag, episodes):
+    monkeypatch.setattr(c51_bsuite, "is_solved", lambda env_id, row: (env_id, row["episode"]) == ("deep_sea/0", 3))
+    assert not debug(f"--env-id deep_sea/0-1 {flag}")["bsuite/partial"]
+    assert csv_load.load_bsuite("run/bsuite")[0].groupby("bsuite_id").episode.max().tolist() == [episodes, 20]
+
+
+@pytest.mark.parametrize(
+    ("flags", "updates"),
+    [("", 50 + 25), ("--slow-down-every 0", 100), ("--slow-down-every 250", 25 + 12.5 + 8.3 + 6.2)],
+)
+def test_updates_slow_down_after_25_steps_for_each_of_an_ids_episodes(short_ids, flags, updates):
+    debug(f"--env-id discounting_chain/0 --total-timesteps 1000 --train-frequency 10 {flags}")
+    logged = [record["charts/updates"] for record in metrics("run") if "charts/updates" in record]
+    assert logged[-1] == pytest.approx(updates, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "bonus"),
+    [
+        ("--ensemble-size 1", 10),
+        ("--ensemble-size 2", 0),
+        ("--dropout 0.1", 0),
+        ("--ensemble-size 2 --novelty-bonus 3", 3),
+        ("--preset paper", 0),
+        *((f"--env-id {name}-v0", 0) for name in ("CartPole", "MinAtar/Breakout", "MiniGrid-Empty-5x5", "ALE/Pong")),
+    ],
+)
+def test_the_bonus_is_on_only_for_bsuite_when_nothing_else_explores(flags, bonus):
+    assert c51(flags).novelty_bonus == bonus
 
 
 def test_every_experiment_is_scored_after_two_episodes_or_left_out():
