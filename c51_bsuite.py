@@ -130,6 +130,8 @@ class Args:
     gamma: Share = 0.99  # the discount per agent step
     n_step: Annotated[int, "[1, 1e6]"] = 3  # agent steps of reward in each target
     learning_rate: Weight = 2e-3  # Adam's learning rate
+    decay_updates: Count = field(default=2_000, metadata=dict(before=0))
+    """after n updates, the rate is divided by the square root of 1 + n / this; 0 keeps the rate"""
     adam_eps: Positive = 1e-5  # Adam's epsilon
     batch_size: Annotated[int, "[1, 1e8]"] = 32  # transitions per update and agent
     buffer_size: Size = 10_000  # observations in each agent's replay
@@ -162,25 +164,27 @@ class Args:
 
 
 # fmt: off
-NO_BONUS = dict(novelty_bonus=0.0, n_atoms=21, v_max=1.0, slow_down_every=0, target_network_frequency=64)
+PLAIN_C51 = dict(  # without what only bsuite's fast preset needs
+    novelty_bonus=0.0, n_atoms=21, v_max=1.0, slow_down_every=0, decay_updates=0, target_network_frequency=64,
+)
 PAPER_GAMES = dict(
     n_atoms=51, v_min=-10.0, v_max=10.0, learning_rate=2.5e-4, adam_eps=3.125e-4, epsilon_decay="linear",
     eval_epsilon=0.001, start_e=1.0, end_e=0.01,
 )
 SUITES: dict[str, dict[str, Any]] = {
     "bsuite": {},
-    "gymnasium": NO_BONUS | dict(total_timesteps=100_000, eval_every=10_000, frame_stack=1, convs="auto"),
-    "minatar": NO_BONUS | dict(
+    "gymnasium": PLAIN_C51 | dict(total_timesteps=100_000, eval_every=10_000, frame_stack=1, convs="auto"),
+    "minatar": PLAIN_C51 | dict(
         total_timesteps=500_000, eval_every=100_000, convs="16x3", hidden="128", frame_stack=1,
         sticky_actions="0.1", buffer_size=100_000, learning_starts=5_000, exploration_steps=100_000,
         train_frequency=16, target_network_frequency=1_000, learning_rate=1e-3, adam_eps=3.125e-4, eval_epsilon=0.001,
     ),
-    "minigrid": NO_BONUS | dict(
+    "minigrid": PLAIN_C51 | dict(
         total_timesteps=200_000, eval_every=20_000, convs="16x3,16x2,16x2", hidden="64",
         buffer_size=100_000, learning_starts=1_000, exploration_steps=50_000, learning_rate=1e-3, adam_eps=1e-4,
         eval_epsilon=0.01, frame_stack=1,
     ),
-    "atari": NO_BONUS | PAPER_GAMES | dict(  # an agent step is four environment steps
+    "atari": PLAIN_C51 | PAPER_GAMES | dict(  # an agent step is four environment steps
         total_timesteps=4_000_000, eval_every=1_000_000, convs="32x8/4,64x4/2,64x3", hidden="512",
         frame_stack=4, clip_rewards=True, adaptive_support=False, buffer_size=100_000, learning_starts=80_000,
         exploration_steps=1_000_000, train_frequency=16, target_network_frequency=8_000, log_every=20_000,
@@ -202,7 +206,7 @@ FAST: dict[str, dict[str, Any]] = {  # bsuite rewards haste, but elsewhere an ag
     ),
 }
 PAPER: dict[str, dict[str, Any]] = {
-    "bsuite": NO_BONUS | dict(
+    "bsuite": PLAIN_C51 | dict(
         n_atoms=9, learning_rate=1e-3, adam_eps=1e-8, start_e=0.05, end_e=0.05, target_network_frequency=4,
         frame_stack=1,
     ),
@@ -667,6 +671,8 @@ class Agent(nn.Module):
         if args.priority != "uniform":
             replay.prioritise(agents, batch.rows, self.priorities(batch, errors, outputs))
         self.descend(loss)
+        for group in self.optimizer.param_groups if args.decay_updates else ():
+            group["lr"] *= math.sqrt(1 - 1 / (args.decay_updates + number + 1))
         metrics = dict(loss=loss.detach() / (len(self.rngs) * args.ensemble_size))
         metrics |= {} if one_step is None else dict(one_step_share=one_step.float().mean())
         if number % max(1, args.target_network_frequency // args.train_frequency) == 0:

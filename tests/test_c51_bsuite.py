@@ -77,6 +77,13 @@ def test_the_projection_is_the_triangular_kernel(discount):
     torch.testing.assert_close(projected.sum(1), torch.ones(64))
 
 
+@pytest.mark.parametrize(("flags", "share"), [("--decay-updates 10", 0.5), ("--decay-updates 0", 1)])
+def test_the_learning_rate_falls_with_the_square_root_of_the_updates(flags, share):
+    stack = stack_after(49, f"--train-frequency 1 --learning-rate 0.01 {flags}")
+    assert stack.updates == 30
+    assert stack.live.optimizer.param_groups[0]["lr"] == pytest.approx(0.01 * share)
+
+
 def with_outputs(flags, online, target, reward):
     """The loss of action 0, with a discount of a half, when the networks give these outputs in every state."""
     stack = stack_after(5, f"--env-id Echo-v0 {flags}")
