@@ -317,9 +317,9 @@ def test_only_exploring_sees_the_bonus_and_counts_a_try():
 
 
 def test_the_bonus_finds_deep_seas_treasure_and_keeps_to_it():
-    flags = "--hidden 64,64 --batch-size 32 --train-frequency 4 --buffer-size 4000 --exploration-steps 100"
-    stack = stack_after(3500, f"--env-id deep_sea/0 {flags}")
-    assert np.mean([total for total, _ in stack.envs.completed[-50:]]) > 0.3  # random actions get 0.001
+    flags = "--hidden 64,64 --batch-size 32 --train-frequency 4 --buffer-size 5000 --exploration-steps 100"
+    stack = stack_after(5000, f"--env-id deep_sea/0 {flags}")
+    assert np.mean([total for total, _ in stack.envs.completed[-50:]]) > 0.5  # random actions get 0.001
 
 
 def test_the_majority_wins_a_vote_and_the_mean_breaks_a_tie():
