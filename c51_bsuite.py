@@ -98,11 +98,10 @@ class Args:
     total_timesteps: Size = 2_000_000  # the budget in one agent's steps; a bsuite id stops after its own episodes
     learning_starts: Count = 100  # steps before the first update
     train_frequency: Size = 4  # steps between updates
-    stop_when_solved: bool = field(default=True, metadata=dict(before=False))
-    """end a deep_sea id once bsuite counts it as solved, after which its score cannot change"""
+    stop_when_solved: bool = False  # end a deep_sea id once its score is final, which may be before it plays well
     slow_down_every: Count | None = None
-    """each time this many steps pass, updates get --train-frequency steps further apart. 0 keeps the pace, and None
-    is 25 times a bsuite id's number of episodes"""
+    """each time this many steps pass, updates get --train-frequency steps further apart. 0 keeps the pace. bsuite's
+    default, None, is 25 times the id's number of episodes"""
     target_network_frequency: Size = 16  # steps between copies to the target network; it slows down with the updates
     eval_every: Count = 0  # steps between evaluations, or 0; the last step always has one
     log_every: Size = 5_000  # steps between logs
@@ -147,8 +146,8 @@ class Args:
     epsilon_decay: Literal["linear", "geometric"] = "geometric"  # how it gets there
     eval_epsilon: Share = 0.0  # the chance of a random action in evaluation
     novelty_bonus: Weight = field(default=10.0, metadata=dict(before=0.0))
-    """what an untried action is worth, on the support's scale. It falls with the square of the number of tries, and
-    until it has faded --n-step counts as 1. 0 is plain C51; typing --ensemble-size or --dropout turns it off too"""
+    """what an untried action is worth, on the support's scale: leave it room with --v-max. It falls with the square
+    of the number of tries, and until it has faded --n-step counts as 1. An ensemble, priors or dropout default to 0"""
     ensemble_size: Annotated[int, "[1, 1e6]"] = 1  # networks per agent
     ensemble_policy: Literal["sample", "vote"] = "sample"
     """explore by following one member for an episode, or by majority vote; evaluation always votes"""
@@ -897,8 +896,8 @@ def train_step(learner: Learner, run: "Run") -> None:
         env, episodes = stack.envs.each[index], stack.envs.episodes[index]
         if isinstance(env, BsuiteEnv) and env.rows[-1]["episode"] == episodes:
             write_bsuite_csv(run.dir / "bsuite", stack.ids[index], env.rows)
-            if episodes == env.num_episodes or (args.stop_when_solved and is_solved(stack.ids[index], env.rows[-1])):
-                stack.keep(stack.agents[stack.agents != index])
+        if episodes == env.num_episodes or (args.stop_when_solved and is_solved(stack.ids[index], env.rows[-1])):
+            stack.keep(stack.agents[stack.agents != index])
     if passed(args.keep_every):
         run.keep_weights(f"snapshots/{learner.step}.pt")
     learner.eval_due = passed(args.eval_every) or stack.done
@@ -2520,8 +2519,8 @@ def make_args(**flags: Any) -> Args:
     defaults = SUITES[family] | PRESETS[preset] | dict(fast=FAST, paper=PAPER).get(preset, {}).get(family, {})
     if flags.keys() & {"v_min", "v_max"} and flags.get("agent") != "dqn":
         defaults["adaptive_support"] = False
-    if flags.get("ensemble_size", 1) > 1 or flags.get("dropout"):  # or they would get the credit for the bonus
-        defaults["novelty_bonus"] = 0.0
+    if flags.get("ensemble_size", 1) > 1 or flags.get("prior_scale") or flags.get("dropout"):
+        defaults["novelty_bonus"] = 0.0  # or they would get the credit for what it finds
     args = checked(Args(**(stored or defaults) | flags))
     if unused := flags.keys() & without_effect(args):
         print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
@@ -2557,6 +2556,7 @@ def checked(args: Args) -> Args:
         "sticky actions would change bsuite's tasks: drop --sticky-actions": (
             any(sticky_schedule(args).values()) and on_bsuite
         ),
+        "only bsuite's ids count as solved: drop --stop-when-solved": args.stop_when_solved and not on_bsuite,
         "bsuite draws no frames: drop --capture-video": on_bsuite and args.capture_video,
         "bsuite's tasks are fixed: drop --env-kwargs, --max-episode-steps, --obs-keys and --encoder-type": on_bsuite
         and (
@@ -2823,6 +2823,8 @@ def announce(learner: Learner) -> None:
     print(f"{args.agent} on {args.env_id}, preset {args.preset}, seed {args.seed}, device {learner.device}")
     print(f"agents: {sum(map(len, learner.plan.values()))}, with {parameters:,} parameters each in the first stack")
     print(f"replay: {args.buffer_size:,} observations an agent, {stack.replay.nbytes / 1e9:.2f} GB for that stack")
+    if args.novelty_bonus or suite_of(args) == "bsuite":  # it is easily taken for the effect of another idea
+        print(f"explores with --novelty-bonus {args.novelty_bonus:g}")
     networks = len(stack.ids) * args.ensemble_size
     shared = [name for name, weight in stack.live.online.named_parameters() if weight.shape[:1] != (networks,)]
     if shared and args.ensemble_size > 1:

@@ -4,12 +4,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 ensemble="--agent dqn --ensemble-size 10 --prior-scale 5 --no-adaptive-support --start-e 0 --end-e 0"
-ensemble+=" --frame-stack 1 --n-step 1 --train-frequency 2 --target-network-frequency 8"
+ensemble+=" --frame-stack 1 --n-step 1 --train-frequency 2 --target-network-frequency 8 --stop-when-solved"
 
 runs() {
     for experiment in {bandit,cartpole,catch,mountain_car}{,_noise,_scale} cartpole_swingup deep_sea{,_stochastic} \
         discounting_chain memory_{len,size} umbrella_{distract,length}; do
-        echo "sweep-$experiment --env-id $experiment"
+        echo "sweep-$experiment --env-id $experiment --stop-when-solved"
     done
     echo "catch"
     echo "ensemble-small --env-id deep_sea/0-5 $ensemble"

@@ -213,8 +213,8 @@ def test_stopping_a_solved_deep_sea_never_changes_its_score(name):
     assert 0 < cut_short < 20
 
 
-@pytest.mark.parametrize(("flag", "episodes"), [("", 3), ("--no-stop-when-solved", 20)])
-def test_a_solved_deep_sea_leaves_its_stack(short_ids, monkeypatch, flag, episodes):
+@pytest.mark.parametrize(("flag", "episodes"), [("--stop-when-solved", 3), ("", 20)])
+def test_a_solved_deep_sea_leaves_its_stack_if_asked(short_ids, monkeypatch, flag, episodes):
     monkeypatch.setattr(c51_bsuite, "is_solved", lambda env_id, row: (env_id, row["episode"]) == ("deep_sea/0", 3))
     assert not debug(f"--env-id deep_sea/0-1 {flag}")["bsuite/partial"]
     assert csv_load.load_bsuite("run/bsuite")[0].groupby("bsuite_id").episode.max().tolist() == [episodes, 20]
@@ -236,6 +236,7 @@ def test_updates_slow_down_after_25_steps_for_each_of_an_ids_episodes(short_ids,
         ("--ensemble-size 1", 10),
         ("--ensemble-size 2", 0),
         ("--dropout 0.1", 0),
+        ("--prior-scale 5", 0),
         ("--ensemble-size 2 --novelty-bonus 3", 3),
         ("--preset paper", 0),
         *((f"--env-id {name}-v0", 0) for name in ("CartPole", "MinAtar/Breakout", "MiniGrid-Empty-5x5", "ALE/Pong")),
