@@ -381,6 +381,7 @@ def test_losing_an_atari_life_ends_the_value_but_not_the_episode():
         ("--env-id bandit,catch --keep-every 10", "--keep-every"),
         ("--sticky-actions 0.1", "bsuite"),
         ("--capture-video", "--capture-video"),
+        ("--env-id CartPole-v1 --stop-when-solved", "--stop-when-solved"),
         ("--convs 4x3", "images"),
         ("--hidden 64x2", "--hidden"),
         ("--v-min 1 --v-max 1", "--v-min"),
