@@ -66,7 +66,7 @@ def test_a_replay_that_does_not_fit_names_the_flag_that_mends_it(script):
     assert checkpoint("run")["step"]
 
 
-@pytest.mark.parametrize("flags", ["", "--replay-device cpu"])
+@pytest.mark.parametrize("flags", ["", "--replay-device cpu --novelty-bonus 0"])
 def test_a_step_of_c51_waits_only_for_its_action(flags):
     with StandIn("cuda") as gpu:
         args = loops.settings("c51_bsuite", f"--preset debug --device cuda --learning-starts 4 {flags}")
