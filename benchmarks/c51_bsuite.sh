@@ -13,7 +13,7 @@ runs() {
     done
     echo "catch"
     echo "ensemble-small --env-id deep_sea/0-5 $ensemble"
-    for size in 30 40 50; do
+    for size in 30 40; do
         echo "ensemble-$size --env-id deep_sea/$((size / 2 - 5)) $ensemble"
     done
     echo "lander-1 --env-id LunarLander-v3" # pip install box2d
