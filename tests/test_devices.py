@@ -1,6 +1,7 @@
 """Every script on stand-ins for CUDA and mps, and the benchmark that checks a real device."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -66,8 +67,10 @@ def test_a_replay_that_does_not_fit_names_the_flag_that_mends_it(script):
     assert checkpoint("run")["step"]
 
 
-@pytest.mark.parametrize("flags", ["", "--replay-device cpu --novelty-bonus 0"])
-def test_a_step_of_c51_waits_only_for_its_action(flags):
+@pytest.mark.parametrize(
+    ("flags", "waits_an_update"), [("", 0), ("--replay-device cpu --novelty-bonus 0", 0), ("--replay-device cpu", 1)]
+)
+def test_c51_waits_only_for_its_action_and_to_send_novelty_to_a_replay_on_the_host(flags, waits_an_update):
     with StandIn("cuda") as gpu:
         args = loops.settings("c51_bsuite", f"--preset debug --device cuda --learning-starts 4 {flags}")
         stack = c51_bsuite.Learner(args, c51_bsuite.set_up_torch(args)).stack
@@ -76,7 +79,7 @@ def test_a_step_of_c51_waits_only_for_its_action(flags):
             c51_bsuite.collect(stack)
             c51_bsuite.learn(stack)
     assert stack.updates
-    assert gpu.waits == {"c51_bsuite.py:act": 20}
+    assert gpu.waits == Counter({"c51_bsuite.py:act": 20, "replay.py:send": waits_an_update * stack.updates})
 
 
 @pytest.mark.parametrize(
