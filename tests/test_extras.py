@@ -243,6 +243,8 @@ def test_glimpses_are_the_best_patches_and_their_scores_get_a_gradient():
 
 
 def test_training_moves_the_glimpses_onto_the_digit():
-    first, last = debug(glimpse_lstm, "--total-timesteps 200 --batch-size 12 --hidden-dim 32 --test-clips 100")
+    # The script's own sizes. With less, the model names no digit yet, and a CPU's rounding decides where it looks.
+    first, *_, last = debug(glimpse_lstm, "--total-timesteps 1200 --batch-size 16 --hidden-dim 64 --test-clips 100")
+    assert last["eval/accuracy"] > 0.5
     assert first["charts/lstm_inputs"] <= debug(glimpse_lstm, "--model dense", "dense")[0]["charts/lstm_inputs"] / 10
     assert last["eval/on_digit"] > max(3 * last["eval/on_digit_by_chance"], first["eval/on_digit"] + 0.1)
