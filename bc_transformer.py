@@ -39,6 +39,7 @@ from common.video import choose_renderer, write_video
 from solorl_tasks.bodies import VARIANTS, WORLD, Arrays, Family, Scene, at_rest, cross, shrink
 from solorl_tasks.bodies_ant import Ant
 from solorl_tasks.bodies_arm import Arm
+from solorl_tasks.bodies_worm import Worm
 from solorl_tasks.gym_data import Demonstrations, find_datasets
 
 # ---- Settings ----
@@ -74,7 +75,7 @@ class Args:
     checkpoint_seconds: Weight = 60.0  # seconds between checkpoints
 
     # Data
-    env_id: str = "arms"  # arms, ants, arms+ants, pushers, or pairs of a body and a task, as in arm4/reach,ant5/touch
+    env_id: str = "arms"  # arms, ants, arms+ants, pushers, worms, or pairs of body and task, as arm4/reach,ant5/touch
     test_pairs: str | None = None  # pairs or suites that are only evaluated; by default, those that --env-id holds out
     data_dir: str | None = None  # your own .npz, Minari or D4RL data instead; --env-id then only names the run
     cache_dir: str | None = None  # for the experts' recordings; by default $SOLORL_CACHE, or else ~/.cache/solorl
@@ -131,7 +132,7 @@ def each_pair(bodies: str, tasks: str) -> list[str]:
     return ["/".join(names) for names in product(bodies.split(), tasks.split())]
 
 
-FAMILIES: dict[str, type[Family]] = {"arm": Arm, "ant": Ant}
+FAMILIES: dict[str, type[Family]] = {"arm": Arm, "ant": Ant, "worm": Worm}
 ARM_TASKS, ANT_TASKS = "reach elbow twister", "reach touch"
 SUITES = {  # pairs to train on, and pairs to hold out
     "arms": (
@@ -144,6 +145,7 @@ SUITES = {  # pairs to train on, and pairs to hold out
         [*each_pair("ant5 ant5-missing ant6-size", ANT_TASKS), "ant6-mass/reach"],
     ),
     "pushers": (each_pair("ant4 ant5 ant4-size", "push"), each_pair("ant8 ant10-size ant12", "push")),
+    "worms": (each_pair("worm4 worm5 worm6 worm7", "reach"), each_pair("worm8 worm10 worm12 worm16", "reach")),
 }
 SUITES["arms+ants"] = (SUITES["arms"][0] + SUITES["ants"][0], SUITES["arms"][1] + SUITES["ants"][1])
 

@@ -9,6 +9,7 @@ runs() {
         echo "arms-$seed --seed $seed"
         echo "mlp-$seed --seed $seed --network mlp --learning-rate 1e-3"
         echo "pushers-$seed --seed $seed --env-id pushers --eval-every 0"
+        echo "worms-$seed --seed $seed --env-id worms --eval-every 0"
         echo "v1-$seed --seed $seed --goals v1"
     done
     for rows in 100 250 600; do

@@ -1,4 +1,4 @@
-"""What the families of bodies for bc_transformer.py share. bodies_arm.py and bodies_ant.py each hold one.
+"""What the families of bodies for bc_transformer.py share. Each bodies_*.py holds one.
 
 N states of a model with A actuators have G goals each. A state, [S], is time, qpos, qvel and act, joined.
 """

@@ -162,10 +162,12 @@ def built(body):
     return mujoco.MjModel.from_xml_string(bc.family_of(f"{body}/reach").xml())
 
 
-@pytest.mark.parametrize(("family", "size"), [*product(["arm"], range(3, 9)), *product(["ant"], range(3, 7))])
+@pytest.mark.parametrize(
+    ("family", "size"), [*product(["arm"], range(3, 9)), *product(["ant"], range(3, 7)), ("worm", 5)]
+)
 def test_each_variant_changes_what_it_names(family, size):
     plain, missing, mass, sized = (built(f"{family}{size}{end}") for end in ("", "-missing", "-mass", "-size"))
-    assert plain.nu == size * (2 if family == "ant" else 1) == missing.nu + 1 == mass.nu == sized.nu
+    assert plain.nu == dict(arm=size, ant=2 * size, worm=size - 1)[family] == missing.nu + 1 == mass.nu == sized.nu
     for variant, changed in ((mass, [True, False]), (sized, [False, True])):
         assert [(variant.body_mass != plain.body_mass).any(), (variant.geom_size != plain.geom_size).any()] == changed
 
@@ -180,6 +182,8 @@ def test_each_variant_changes_what_it_names(family, size):
         "ant2/reach",
         "ant6-size/touch",
         "ant12/push",
+        "worm4-size/reach",
+        "worm16-missing/reach",
     ],
 )
 def test_experts_succeed_where_random_actions_do_not(name):
@@ -187,6 +191,11 @@ def test_experts_succeed_where_random_actions_do_not(name):
     scores = {policy: outcomes["normalized_distance"].mean() for policy, outcomes in pair.references.items()}
     assert scores["expert"] < 0.03
     assert scores["random"] > 0.4
+
+
+def test_a_worm_that_only_trembles_stays_where_it_is():
+    pair, pair.tests = recorded("worm8/reach", episodes=16)
+    assert pair.references["random"]["normalized_distance"].mean() > 0.9  # a drifting simulation gives 0.5 to 0.8
 
 
 def test_a_recording_replays_exactly_and_its_noise_is_not_in_the_labels():
