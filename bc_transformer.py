@@ -1587,7 +1587,8 @@ def new_run_defaults(flags: dict[str, Any]) -> dict[str, Any]:
         if flags.get("data_dir"):
             find_archives(Path(flags["data_dir"]))
     except ValueError:  # so it is Minari's or D4RL's data, which has no time: a policy must not be shown one later
-        defaults["clock_hz"] = 0.0
+        # Only their places tell Walker2d's two legs apart, and a demonstrator need not treat them alike.
+        defaults |= dict(clock_hz=0.0, position_table=True, max_tokens=24)
     if "init_from" not in flags:
         return defaults
     source = design_in(*read_weights(flags["init_from"]))

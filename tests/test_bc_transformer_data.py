@@ -72,7 +72,7 @@ def test_tokens_from_an_observation_are_those_of_the_true_state(write_minari, en
     pair = bc.GymPair("body", data := Demonstrations(write_minari(env), 1))
     obs, _ = env.reset(seed=0)
     true, seen = bc.state_of(env.unwrapped.data)[None], data.states(obs[None])
-    tokenizer = bc.Tokenizer(pair.robot, bc.Args())
+    tokenizer = bc.Tokenizer(pair.robot, settings(bc, "--data-dir sets"))  # which has places for every body
     np.testing.assert_allclose(
         *(tokenizer(pair.robot.observe(x, np.empty((1, 0, 3)))) for x in (true, seen)), atol=1e-5
     )
@@ -86,6 +86,15 @@ def test_a_clone_balances_as_its_demonstrator_does(write_minari):
     score = train("--total-timesteps 400 --eval-every 0 --transitions 2000 --batch-size 64 --num-eval-episodes 8")
     assert score["expert/episodic_return"] == 60
     assert score["eval/return_share"] > 0.9 > 0.3 > score["random/return_share"]
+
+
+def test_a_clone_can_tell_a_walkers_two_legs_apart(write_minari):
+    one_sided = np.float32([0.5] * 3 + [-0.5] * 3)
+    env = gym.make("Walker2d-v5", max_episode_steps=1)  # both legs are at rest, so their tokens are alike
+    write_minari(env, played(env, lambda _: one_sided, count=40))
+    flags = "--total-timesteps 150 --eval-every 0 --run-dir"
+    assert train(f"{flags} default")["eval/action_error"] < 0.01
+    assert train(f"{flags} blind --no-position-table")["eval/action_error"] > 0.2
 
 
 def test_the_score_is_the_environments_own_return(write_minari):
