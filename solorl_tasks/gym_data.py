@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from common.episodes import files_below
+from solorl_tasks.mujoco_notices import without_notices
 
 # How many of the first positions an observation leaves out. The rest of them follow, and then the velocities.
 HIDDEN_POSITIONS = dict(HalfCheetah=1, Hopper=1, Walker2d=1, Ant=2, Swimmer=2, Humanoid=2, HumanoidStandup=2)
@@ -126,7 +127,7 @@ class Demonstrations:
 
     def make_env(self) -> Any:
         try:
-            with warnings.catch_warnings(action="ignore"):  # that there is a later version
+            with without_notices(), warnings.catch_warnings(action="ignore"):  # that there is a later version
                 return gym.make(self.spec, self.spec.max_episode_steps or 1000, disable_env_checker=True)
         except (OSError, TypeError, ValueError, gym.error.Error) as error:
             raise ValueError(f"its {self.spec.id} cannot be built here ({error}): mend that") from error

@@ -1,12 +1,12 @@
 """What PEARL's MuJoCo families share."""
 
-from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
 
 from solorl_tasks.family import Family
+from solorl_tasks.mujoco_notices import without_notices
 
 
 class Body(Family):
@@ -28,12 +28,8 @@ class Body(Family):
         self.action_size = self.sims[0].model.nu
 
     def provide(self, count: int) -> None:
-        import mujoco
-
         options: dict[str, Any] = dict(render_mode="rgb_array", width=256, height=256, frame_skip=self.frame_skip)
-        with ExitStack() as stack:  # or each copy of a model repeats MuJoCo's notices about its old attributes
-            stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
-            mujoco.set_mju_user_warning(lambda _: None)
+        with without_notices():
             self.sims += [gym.make(self.gym_id, **options).unwrapped for _ in range(len(self.sims), count)]
 
     def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:

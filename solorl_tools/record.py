@@ -24,16 +24,30 @@ class Options:
     out: Path  # Minari's root folder. A run on Hopper-v5 becomes the dataset hopper/NAME-v0
     name: str = "expert"  # the datasets' NAME
     episodes: int = 50  # for each dataset
+    every_step: bool = False
+    """let a policy that was trained with an action repeat decide at every step. From held actions, a clone can learn
+    to repeat its last move"""
+    noise: float = 0.0
+    """the deviation of noise on the actions, played and stored, where their range is -1 to 1. It makes the data show
+    how to recover"""
     script: Literal["rad_sac", "dreamer"] = "rad_sac"  # which trained the runs
 
 
-def play(policy: Any, env: gym.Env, seed: int) -> dict[str, Any]:
+def disturbed(action: Any, space: Any, noise: float, rng: np.random.Generator) -> Any:
+    if not noise:
+        return action
+    return rng.normal(action, noise * (space.high - space.low) / 2).clip(space.low, space.high).astype(space.dtype)
+
+
+def play(policy: Any, env: gym.Env, seed: int, noise: float = 0.0) -> dict[str, Any]:
     """The fields of Minari's `EpisodeBuffer`."""
     obs, _ = env.reset(seed=seed)
     policy.reset(seed)
     columns, done = defaultdict(list, observations=[np.array(obs)]), False
+    rng = np.random.default_rng([seed, 1])  # another stream than the environment's
     while not done:
-        obs, reward, terminated, truncated, _ = env.step(action := policy(obs))
+        action = disturbed(policy(obs), env.action_space, noise, rng)
+        obs, reward, terminated, truncated, _ = env.step(action)
         step = dict(observations=obs, actions=action, rewards=reward, terminations=terminated, truncations=truncated)
         for name, value in step.items():
             columns[name].append(np.array(value))
@@ -47,6 +61,10 @@ def prepare(script: Any, run: Path, options: Options) -> tuple[str, Any, gym.Env
     env = script.registered_env(policy.args)
     if policy.frame_size or not isinstance(env.observation_space, gym.spaces.Box):
         raise script.UserError(f"{run} does not observe one vector: record a run with --encoder-type state on a Box")
+    if options.noise and not (isinstance(env.action_space, gym.spaces.Box) and env.action_space.is_bounded()):
+        raise script.UserError(f"{run} does not have continuous, bounded actions: drop --noise")
+    if options.every_step:
+        policy.args = dataclasses.replace(policy.args, action_repeat=1)
     if env.spec.max_episode_steps is None:
         env = gym.wrappers.TimeLimit(env, script.FALLBACK_TIME_LIMIT)
     body = re.sub(r"[^\w-]", "_", env.spec.name.lower())
@@ -57,6 +75,8 @@ def main(argv: list[str] | None = None) -> None:
     options = tyro.cli(Options, args=argv, description=__doc__)
     if options.episodes < 1 or not options.runs or not re.fullmatch(r"[\w-]+", options.name):
         sys.exit("error: give at least one run, --episodes of 1 or more, and a --name of letters, digits, - and _")
+    if not 0 <= options.noise <= 1:
+        sys.exit("error: --noise must be from 0 to 1")
     try:
         import h5py  # noqa: F401 (Minari would ask for it only after the episodes were played)
         import minari
@@ -70,7 +90,7 @@ def main(argv: list[str] | None = None) -> None:
         if taken := [name for name in names if (options.out / name).exists() or names.count(name) > 1]:
             raise script.UserError(f"{options.out / taken[0]} would be overwritten: record under another --name")
         for name, policy, env in jobs:
-            episodes = [play(policy, env, seed) for seed in range(options.episodes)]
+            episodes = [play(policy, env, seed, options.noise) for seed in range(options.episodes)]
             buffers = [minari.data_collector.EpisodeBuffer(**episode) for episode in episodes]
             with warnings.catch_warnings(action="ignore"):  # that it has no author
                 minari.create_dataset_from_buffers(

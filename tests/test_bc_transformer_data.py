@@ -202,6 +202,30 @@ def test_a_cut_off_dataset_is_called_damaged(write_minari, file):
         train()
 
 
+def test_a_recording_can_decide_at_every_step_and_stores_its_noise(monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "elsewhere")  # so that it is restored
+    trained = "--preset debug --env-id Pendulum-v1 --encoder-type state --action-repeat 4"  # its torque is -2 to 2
+    rad_sac.train(settings(rad_sac, f"{trained} --total-timesteps 420 --run-dir run"))
+    policy = rad_sac.load_policy("run")
+
+    def recorded(name, flags=""):
+        record.main(f"run --out sets --episodes 1 --name {name} {flags}".split())
+        episode = minari.load_dataset(f"pendulum/{name}-v0")[0]
+        return episode, np.array([policy.reset() or policy(obs) for obs in episode.observations[:-1]])
+
+    episode, decisions = recorded("held")
+    np.testing.assert_array_equal(episode.actions, decisions[::4].repeat(4, axis=0))
+    episode, decisions = recorded("fresh", "--every-step")
+    np.testing.assert_array_equal(episode.actions, decisions)
+    episode, decisions = recorded("noisy", "--every-step --noise 0.1")
+    assert (episode.actions - decisions).std() == pytest.approx(0.2, rel=0.15)
+    actions = iter(episode.actions)
+    replayed = record.play(Scripted(lambda _: next(actions)), gym.make("Pendulum-v1"), 0)
+    np.testing.assert_array_equal(replayed["observations"], episode.observations)
+    with pytest.raises(SystemExit, match="--noise must be"):
+        recorded("bad", "--noise nan")
+
+
 def test_recorded_runs_are_cloned_and_the_clone_resumes(monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", "elsewhere")  # so that it is restored
     for body in ("Hopper", "Walker2d"):
