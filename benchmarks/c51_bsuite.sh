@@ -13,7 +13,7 @@ runs() {
     done
     echo "catch"
     echo "ensemble-small --env-id deep_sea/0-5 $ensemble"
-    for size in 30 40; do
+    for size in 30 40 50; do
         echo "ensemble-$size --env-id deep_sea/$((size / 2 - 5)) $ensemble"
     done
     echo "lander-1 --env-id LunarLander-v3" # pip install box2d
@@ -25,8 +25,10 @@ runs() {
     for seed in 1 2 3; do
         echo "cartpole-$seed --seed $seed --env-id CartPole-v1"
         echo "acrobot-$seed --seed $seed --env-id Acrobot-v1"
-        for layers in -2 -2L; do
-            echo "breakout$layers-$seed --seed $seed --env-id MinAtar/Breakout-v0 --spectral-norm $layers"
+        for game in Asterix Seaquest; do
+            minatar="--seed $seed --env-id MinAtar/$game-v0 --total-timesteps 1e6"
+            echo "$game-norm-$seed $minatar --spectral-norm -2"
+            [ $seed -lt 3 ] || echo "$game-$seed $minatar"
         done
     done
 }
