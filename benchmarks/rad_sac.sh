@@ -15,6 +15,10 @@ runs() {
             echo "state-$domain-$seed --seed $seed --domain-name $domain --encoder-type state --total-timesteps 1e5"
         done
     done
+    for body in Hopper Walker2d; do # with the next, the demonstrators of bc_transformer.py
+        echo "demo-$body --env-id $body-v5 --encoder-type state --action-repeat 4 --gamma 0.98 --total-timesteps 4e5 --eval-every 4e4"
+    done
+    echo "demo-HalfCheetah --env-id HalfCheetah-v5 --encoder-type state --total-timesteps 1e5"
     three_step_runs | sed 's/$/ --n-step 3 --init-temperature 0.02 --actor-update-freq 1/'
 }
 
