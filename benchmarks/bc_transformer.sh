@@ -19,6 +19,28 @@ runs() {
             echo "tuned-$rows-$seed $few --init-from @mixed"
         done
     done
+    if [ -d runs/demos ]; then
+        gymnasium_runs
+    else
+        echo "the Gymnasium bodies are left out until you record runs/demos: see docs/bc_transformer.md" >&2
+    fi
+}
+
+gymnasium_runs() {
+    for seed in 1 2 3; do
+        data="--seed $seed --eval-every 0 --data-dir runs/demos"
+        whole="$data --transitions 4e4 --policy-average 1000"
+        echo "three-$seed $whole --total-timesteps 1e4"
+        for body in halfcheetah hopper walker2d; do
+            echo "mlp-$body-$seed $data/$body --transitions 4e4 --network mlp --learning-rate 1e-3 --max-tokens 8"
+        done
+        echo "two-$seed $whole --total-timesteps 6000 --test-pairs hopper/expert-v0"
+        for episodes in 1 3 10; do
+            few="$data/hopper --transitions ${episodes}000 --total-timesteps 2000"
+            echo "hopper-scratch-$episodes-$seed $few"
+            echo "hopper-tuned-$episodes-$seed $few --init-from @two-$seed"
+        done
+    done
 }
 
 runs | python -m solorl_tools.sweep bc_transformer.py --then "python benchmarks/collect.py bc_transformer {} --out {}" "$@"

@@ -10,6 +10,7 @@ runs() {
     for seed in 1 2; do
         echo "sparse-$seed --seed $seed --env-id sparse-point-robot"
         echo "cheetah-$seed --seed $seed --env-id cheetah-dir"
+        echo "cheetah-vel-$seed --seed $seed --env-id cheetah-vel"
     done
     # The last two sources collect twice as much in an iteration, so all four get the same updates.
     for source in initial_pool posterior_only; do

@@ -8,7 +8,7 @@ from solorl_tasks.mujoco_family import TWO_DIRECTIONS, Body
 
 
 class CheetahVel(Body):
-    gym_id = "HalfCheetah-v5"
+    gym_id, defaults = "HalfCheetah-v5", Body.defaults | dict(total_timesteps=300_000)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         return rng.uniform(0, 3, (count, 1))
