@@ -709,6 +709,7 @@ def evaluate(learner: Learner, folder: Path, name: str, each_step: Hook = lambda
     score |= {f"return_episode_{number:02d}": episodes.returns.mean() for number, episodes in enumerate(played, 1)}
     if any(episodes.successes is not None for episodes in played):
         score["success_rate"] = of_last_episodes(played, "successes", args).mean()
+        score["success_rate_episode_01"] = of_last_episodes(played[:1], "successes", args).mean()  # with no context
     if not env.held_out:
         score |= {f"return_task_{number}": returns[number::count].mean() for number in range(count)}
     if isinstance(env, PointRobot) and (args.capture_video or not args.eval_only):

@@ -19,7 +19,7 @@ class Ant(Body):
 
 
 class AntDir(Ant):
-    held_out, defaults = False, TWO_DIRECTIONS
+    held_out, defaults = False, TWO_DIRECTIONS | dict(total_timesteps=300_000, alpha=0.05)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         return np.array([[1.0, 0.0], [-1.0, 0.0]])
@@ -35,7 +35,7 @@ class AntDir(Ant):
 
 
 class AntGoal(Ant):
-    defaults: ClassVar = Body.defaults | dict(num_train_tasks=150)
+    defaults: ClassVar = Body.defaults | dict(num_train_tasks=150, total_timesteps=450_000, alpha=0.05)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         turns, areas = rng.uniform(size=(count, 2)).T

@@ -9,7 +9,7 @@ from solorl_tasks.mujoco_family import Body
 
 
 class HumanoidDir(Body):
-    gym_id = "Humanoid-v5"
+    gym_id, defaults = "Humanoid-v5", Body.defaults | dict(total_timesteps=350_000, gamma=0.99)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         return unit_vectors(rng.uniform(0, 2 * np.pi, count))

@@ -17,8 +17,8 @@ class Reach(GymFamily):
 
     skill = "reach-v3"
     defaults: ClassVar = GymFamily.defaults | dict(
-        num_train_tasks=50, num_test_tasks=50, horizon=500, total_timesteps=1_000_000, eval_every=250_000,
-        initial_steps=500, prior_steps=500, extra_steps=1_000, prior_episodes=1, trial_steps=1_500, reward_scale=0.1,
+        num_train_tasks=50, num_test_tasks=50, horizon=500, total_timesteps=500_000, eval_every=250_000,
+        initial_steps=500, prior_steps=500, extra_steps=1_000, prior_episodes=1, trial_steps=1_500, gamma=0.9,
     )  # fmt: skip
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ class WalkerRandParams(Body):
     BASES: ClassVar = dict(body_mass=1.5, body_inertia=1.5, dof_damping=1.3, geom_friction=1.5)
     gym_id = "Walker2d-v5"
     defaults: ClassVar = Body.defaults | dict(
-        num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True
+        num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True, gamma=0.99
     )
 
     def __init__(self) -> None:
