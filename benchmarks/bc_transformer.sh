@@ -30,7 +30,7 @@ gymnasium_runs() {
     for seed in 1 2 3; do
         data="--seed $seed --eval-every 0 --data-dir runs/demos"
         whole="$data --transitions 4e4 --policy-average 1000"
-        echo "three-$seed $whole --total-timesteps 1e4"
+        echo "three-$seed $whole --total-timesteps 2.5e4"
         for body in halfcheetah hopper walker2d; do
             echo "mlp-$body-$seed $data/$body --transitions 4e4 --network mlp --learning-rate 1e-3 --max-tokens 8"
         done
