@@ -30,6 +30,7 @@ LAST_VALUE_ONLY = (  # patterns for the start of a tag
     "eval/(episodic_return_sem|return_episode_01|return_task_|train_return_)",
     "(eval|expert|random)(_(new|seen)_[a-z]+)?/(normalized_distance|success_rate)",
     r"eval_pairs/.*-v\d+/(episodic_return$|return_share)",  # Minari's datasets
+    r"eval_pairs/worm\d+/reach/normalized_distance",
 )
 EXPLORING = "charts/episodic_return"
 PUBLISHED_WHILE_EXPLORING = {"dreamer", "c51_bsuite"}  # so their training return is kept too, over the last tenth

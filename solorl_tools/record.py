@@ -26,7 +26,7 @@ class Options:
     episodes: int = 50  # for each dataset
     every_step: bool = False
     """let a policy that was trained with an action repeat decide at every step. From held actions, a clone can learn
-    to repeat its last move"""
+    to repeat its last move. A policy with a memory or a frame stack then sees time pass too slowly: check its return"""
     noise: float = 0.0
     """the deviation of noise on the actions, played and stored, where their range is -1 to 1. It makes the data show
     how to recover"""
