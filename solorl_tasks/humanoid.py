@@ -1,6 +1,6 @@
 """PEARL's humanoid, which walks in a hidden direction."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,7 +9,9 @@ from solorl_tasks.mujoco_family import Body
 
 
 class HumanoidDir(Body):
-    gym_id, defaults = "Humanoid-v5", Body.defaults | dict(total_timesteps=350_000, gamma=0.99)
+    gym_id = "Humanoid-v5"
+    # Its observations hold raw forces, on which the critics diverge at the other bodies' rates.
+    defaults: ClassVar = Body.defaults | dict(total_timesteps=250_000, gamma=0.99, learning_rate=3e-4, tau=0.005)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         return unit_vectors(rng.uniform(0, 2 * np.pi, count))

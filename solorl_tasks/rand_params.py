@@ -13,8 +13,9 @@ class WalkerRandParams(Body):
     BASES: ClassVar = dict(body_mass=1.5, body_inertia=1.5, dof_damping=1.3, geom_friction=1.5)
     gym_id = "Walker2d-v5"
     defaults: ClassVar = Body.defaults | dict(
-        num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True, gamma=0.99
-    )
+        num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True, gamma=0.99,
+        total_timesteps=450_000,
+    )  # fmt: skip
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,6 +45,7 @@ class WalkerRandParams(Body):
 
 class HopperRandParams(WalkerRandParams):
     gym_id, frame_skip = "Hopper-v5", 4
+    defaults: ClassVar = WalkerRandParams.defaults | dict(total_timesteps=500_000)
 
     def healthy(self, data: Any) -> bool:
         bounded = (np.abs(np.concatenate([data.qpos[2:], data.qvel])) < 100).all()
