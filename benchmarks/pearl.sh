@@ -11,6 +11,10 @@ runs() {
         echo "sparse-$seed --seed $seed --env-id sparse-point-robot"
         echo "cheetah-$seed --seed $seed --env-id cheetah-dir"
         echo "cheetah-vel-$seed --seed $seed --env-id cheetah-vel"
+        echo "ant-dir-$seed --seed $seed --env-id ant-dir"
+    done
+    for family in ant-goal humanoid-dir {walker,hopper}-rand-params ml1-reach; do # the last needs Meta-World
+        echo "$family --env-id $family"
     done
     # The last two sources collect twice as much in an iteration, so all four get the same updates.
     for source in initial_pool posterior_only; do
