@@ -10,7 +10,7 @@ from solorl_tasks.mujoco_family import Body
 
 class HumanoidDir(Body):
     gym_id = "Humanoid-v5"
-    # Its observations hold raw forces, on which the critics diverge at the other bodies' rates.
+    # At the other bodies' rates its critics diverge, probably because its observations hold raw forces.
     defaults: ClassVar = Body.defaults | dict(total_timesteps=250_000, gamma=0.99, learning_rate=3e-4, tau=0.005)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:

@@ -73,7 +73,7 @@ def test_a_gymnasium_family_is_learned():
     flags = "--learning-rate 3e-3 --gamma 0.5 --alpha 0.02 --tau 0.1 --kl-weight 1e-4"
     pearl.main(f"{FLAGS} {flags} --total-timesteps 3600 --num-eval-trials 40 --run-dir run".split())
     score = metrics("run")[-1]
-    assert score["eval/success_rate"] > 0.7 > score["eval/success_rate_episode_01"]  # a half at best, with no context
+    assert score["eval/success_rate"] > 0.7 > score["eval/success_rate_episode_01"] > 0  # a blind guess gets up to half
 
 
 def test_a_gymnasium_family_resumes_exactly():
