@@ -1,1 +1,1 @@
-"""The built-in environments, a family a file. They hold no learning code."""
+"""Environments and data: opening and checking a user's, and our own. There is no learning code here."""

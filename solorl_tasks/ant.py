@@ -19,7 +19,9 @@ class Ant(Body):
 
 
 class AntDir(Ant):
-    held_out, defaults = False, TWO_DIRECTIONS | dict(total_timesteps=300_000, alpha=0.05)
+    held_out = False
+    defaults: ClassVar = TWO_DIRECTIONS | dict(total_timesteps=300_000, alpha=0.05)
+    paper_defaults: ClassVar = dict(total_timesteps=2_504_000, meta_batch=4, num_eval_trials=4)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         return np.array([[1.0, 0.0], [-1.0, 0.0]])
@@ -36,6 +38,7 @@ class AntDir(Ant):
 
 class AntGoal(Ant):
     defaults: ClassVar = Body.defaults | dict(num_train_tasks=150, total_timesteps=450_000, alpha=0.05)
+    paper_defaults: ClassVar = dict(total_timesteps=2_800_000, meta_batch=10, kl_weight=1.0)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         turns, areas = rng.uniform(size=(count, 2)).T

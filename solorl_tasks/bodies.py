@@ -1,39 +1,19 @@
-"""What the families of bodies for bc_transformer.py share. Each bodies_*.py holds one.
+"""What the families of bodies for bc_transformer.py share. bodies_suites.py names them.
 
 N states of a model with A actuators have G goals each. A state, [S], is time, qpos, qvel and act, joined.
 """
 
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import ClassVar
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
+from solorl_tasks.bodies_robot import Robot, Scene
+
 VARIANTS = ("missing", "mass", "size")
 WORLD = """<mujoco><option timestep="0.01" integrator="implicitfast"/>{defaults}
 <worldbody><light pos="0 0 4" castshadow="false"/>
 <geom type="plane" size="9 9 1" rgba=".8 .8 .8 1" friction="0.1" contype="1" conaffinity="1"/>{bodies}</worldbody>
 <actuator>{actuators}</actuator></mujoco>"""
-
-
-class Scene(NamedTuple):
-    """N states as a policy finds them."""
-
-    data: Arrays  # fields of MjData, [N, ...]
-    sites: np.ndarray  # [N, G, 3]: where the points are that must reach the goals
-    errors: np.ndarray  # [N, G, 3]: from there to the goals, along the axes that count
-
-    @property
-    def distances(self) -> np.ndarray:
-        return np.linalg.norm(self.errors, axis=-1)
-
-
-class Simulator(Protocol):
-    """As much of the script's `Robot` as a family uses."""
-
-    model: Any  # an MjModel
-    sites: np.ndarray  # [G]: the numbers of the sites that have goals
-
-    def observe(self, states: np.ndarray, goals: np.ndarray) -> Scene: ...
 
 
 class Family:
@@ -45,25 +25,28 @@ class Family:
     radius: float  # a goal is reached from this near
     horizon: int
     substeps = 5
+    version = 1  # raise it after an edit that shows only late in an episode, or cached recordings would hide that
 
     def __init__(self, size: int, variant: str | None, task: str) -> None:
-        self.size, self.lacks_a_limb, self.task = size, variant == "missing", task
+        self.size = size
+        self.lacks_a_limb = variant == "missing"
+        self.task = task
         self.masses = np.resize([0.5, 1, 3] if variant == "mass" else 1, size)
         self.lengths = np.resize([0.8, 1, 1.25] if variant == "size" else 1, size)
 
     def xml(self) -> str:
         raise NotImplementedError
 
-    def draw(self, robot: Simulator, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, robot: Robot, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Starting states, [count, S], and goals, [count, G, 3]."""
         raise NotImplementedError
 
-    def expert(self, robot: Simulator, scene: Scene) -> np.ndarray:
+    def expert(self, robot: Robot, scene: Scene) -> np.ndarray:
         """[N, A]"""
         raise NotImplementedError
 
 
-def at_rest(robot: Simulator, qpos: np.ndarray) -> np.ndarray:
+def at_rest(robot: Robot, qpos: np.ndarray) -> np.ndarray:
     return np.pad(qpos, ((0, 0), (1, robot.model.nv)))
 
 

@@ -4,13 +4,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from solorl_tasks.bodies import WORLD, Family, Scene, Simulator, at_rest, cross, shrink
+from solorl_tasks.bodies import WORLD, Family, at_rest, cross, shrink
+from solorl_tasks.bodies_robot import Robot, Scene
 
 
 class Ant(Family):
     """A torso with evenly spaced legs, and servos at the hips and knees. The missing limb is the last lower leg."""
 
-    sizes, radius, horizon = range(2, 13), 0.3, 250
+    sizes = range(2, 13)
+    radius = 0.3
+    horizon = 250
     tasks: ClassVar = {"reach": ("foot0",), "touch": ("torso",), "push": ("box",)}
     origins: ClassVar = {"touch": "ball"}
     gait_hz = 2.0  # a policy can follow the gait only if its --clock-hz is the same
@@ -39,7 +42,7 @@ class Ant(Family):
         loose = dict(touch=ball, push=box).get(self.task, "")
         return WORLD.format(defaults=defaults, bodies=torso + "</body>" + loose, actuators=servos)
 
-    def draw(self, robot: Simulator, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, robot: Robot, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """It faces any way, and the goal or the ball lies in a ring around it. A box lies nearer, on any side."""
         qpos, (yaw, bearing) = np.tile(robot.model.qpos0, (count, 1)), rng.uniform(0, 2 * np.pi, (2, count))
         qpos[:, 3], qpos[:, 6] = np.cos(yaw / 2), np.sin(yaw / 2)
@@ -58,7 +61,7 @@ class Ant(Family):
         closing = np.maximum(np.tanh(5 * gap), 1 - np.square(angle / 0.6))
         return shrink(closing * inward + np.tanh(2 * angle) * inward[..., ::-1] * [1, -1], 0.0)
 
-    def expert(self, robot: Simulator, scene: Scene) -> np.ndarray:
+    def expert(self, robot: Robot, scene: Scene) -> np.ndarray:
         """It rows with all legs at once. Each strokes as far as its sweep lies along the way to the goal."""
         joints = robot.model.actuator_trnid[:, 0]
         is_knee = robot.model.jnt_axis[joints, 1] == 1

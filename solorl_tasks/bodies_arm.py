@@ -5,13 +5,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from solorl_tasks.bodies import WORLD, Family, Scene, Simulator, at_rest, cross, shrink
+from solorl_tasks.bodies import WORLD, Family, at_rest, cross, shrink
+from solorl_tasks.bodies_robot import Robot, Scene
 
 
 class Arm(Family):
     """A metre of links in a plane, with a motor at each hinge. The missing one leaves the second link welded."""
 
-    sizes, radius, horizon = range(2, 9), 0.05, 120
+    sizes = range(2, 9)
+    radius = 0.05
+    horizon = 120
     tasks: ClassVar = {
         "reach": ("tip",),
         "elbow": ("elbow",),
@@ -33,13 +36,13 @@ class Arm(Family):
             <geom type="capsule" size="0.03" rgba=".9 .5 .1 1" contype="0" conaffinity="0"/></default>"""
         return WORLD.format(defaults=defaults, bodies=chain + "</body>" * self.size, actuators=motors)
 
-    def draw(self, robot: Simulator, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, robot: Robot, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The goals are where the sites would be in another pose, so that all can be reached at once."""
         bounds = np.array([np.pi] + [2.0] * (robot.model.nq - 1))
         starts, ends = (at_rest(robot, rng.uniform(-bounds, bounds, (count, len(bounds)))) for _ in range(2))
         return starts, robot.observe(ends, np.zeros(3)).sites
 
-    def expert(self, robot: Simulator, scene: Scene) -> np.ndarray:
+    def expert(self, robot: Robot, scene: Scene) -> np.ndarray:
         """Jacobian transpose: each hinge turns the nearest site beyond it toward that site's goal."""
         links_between = robot.model.site_bodyid[robot.sites] - robot.model.jnt_bodyid[:, None]  # [A, G]
         served = np.where(links_between < 0, np.inf, links_between).argmin(1)

@@ -4,15 +4,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from solorl_tasks.bodies import WORLD, Family, Scene, Simulator, at_rest, cross, shrink
+from solorl_tasks.bodies import WORLD, Family, at_rest, cross, shrink
+from solorl_tasks.bodies_robot import Robot, Scene
 
 
 class Worm(Family):
     """A chain of segments in a thick fluid, with a servo at each hinge. The missing one leaves the last one welded."""
 
-    sizes, radius, horizon = range(4, 17), 0.3, 170
+    sizes = range(4, 17)
+    radius = 0.3
+    horizon = 170
     tasks: ClassVar = {"reach": ("head",)}
-    gait_hz, lag = 2.0, 1.3  # each hinge follows the one before it by this many radians, however long the worm is
+    gait_hz = 2.0
+    lag = 1.3  # each hinge follows the one before it by this many radians, however long the worm is
 
     def xml(self) -> str:
         chain = """<body pos="0 0 0.1"><site name="head"/>
@@ -31,7 +35,7 @@ class Worm(Family):
             <geom type="capsule" size="0.02" rgba=".9 .5 .1 1" contype="0" conaffinity="0"/></default>"""
         return WORLD.format(defaults=defaults, bodies=chain + "</body>" * self.size, actuators=servos)
 
-    def draw(self, robot: Simulator, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, robot: Robot, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """It faces any way, and the goal lies ahead of it, up to a radian to either side."""
         qpos, yaw = np.tile(robot.model.qpos0, (count, 1)), rng.uniform(-np.pi, np.pi, count)
         bearing, goals = yaw + rng.uniform(-1, 1, count), np.zeros((count, 1, 3))
@@ -41,7 +45,7 @@ class Worm(Family):
         goals[:, 0, :2] = (distance * np.stack([np.cos(bearing), np.sin(bearing)])).T
         return at_rest(robot, qpos), goals
 
-    def expert(self, robot: Simulator, scene: Scene) -> np.ndarray:
+    def expert(self, robot: Robot, scene: Scene) -> np.ndarray:
         """A wave runs from the head to the tail, and the whole body bends toward the goal."""
         ahead = shrink(scene.sites[:, 0, :2] - scene.data["xipos"][:, 4, :2], 0.0)  # from the fourth segment
         turn = cross(ahead, shrink(scene.errors[:, 0, :2], 0.05))[:, None]

@@ -5,10 +5,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 
-class FamilyError(Exception):
-    """Something about a family that its user can fix. It is shown without a traceback."""
-
-
 class Family:
     """A task is a vector of P numbers, which the agent never sees. A family plays N episodes at once, each with a task.
 
@@ -18,6 +14,7 @@ class Family:
     action_size: int  # actions lie between -1 and 1
     held_out = True  # false for a fixed list of tasks, which then serves for training and for testing
     defaults: ClassVar[dict[str, Any]] = {}  # of pearl.py's `Args`, for the fast preset
+    paper_defaults: ClassVar[dict[str, Any]] = {}  # and for the paper preset. The built-in budgets are 500 iterations
     # A family may set these two at each step, [N] each: whose episode it cut short, and whose has succeeded so far.
     truncated: np.ndarray = np.zeros(1, bool)
     succeeded: np.ndarray | None = None
@@ -44,6 +41,10 @@ class Family:
     def draw(self) -> np.ndarray:
         """The first of the N episodes, as an RGB frame."""
         raise NotImplementedError
+
+    def draw_paths(self, tasks: np.ndarray, paths: np.ndarray, title: str) -> np.ndarray | None:
+        """An RGB picture of an episode on each of these tasks, from its observations, [N, T, O], if there is one."""
+        return None
 
     def close(self) -> None:
         pass

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
-from solorl_tasks.goal_world import WorldError
+from common import UserError
 
 CHANNELS = (1, 3, 4)
 MAZE_FRAME = 48  # the least side at which a maze is drawn
@@ -24,12 +24,12 @@ def is_picture(shape: tuple[int, ...]) -> bool:
 def resized(frame: Any, size: int) -> np.ndarray:
     """A whole picture, averaged to [size, size, 3]."""
     if not is_picture(np.shape(frame)):
-        raise WorldError(f"a frame is a {type(frame).__name__} of shape {np.shape(frame)}: give one of (H, W, 3)")
+        raise UserError(f"a frame is a {type(frame).__name__} of shape {np.shape(frame)}: give one of (H, W, 3)")
     values = np.atleast_3d(frame)
     values = values if values.shape[2] in CHANNELS else np.moveaxis(values, 0, 2)
     values = np.rint(255 * values) if values.dtype.kind == "f" else values
     if not 0 <= values.min() <= values.max() <= 255:
-        raise WorldError(f"a frame runs from {np.min(frame)} to {np.max(frame)}: give bytes, or floats from 0 to 1")
+        raise UserError(f"a frame runs from {np.min(frame)} to {np.max(frame)}: give bytes, or floats from 0 to 1")
     rgb = np.broadcast_to(values[..., :3], (*values.shape[:2], 3)).astype(np.uint8)
     return np.array(Image.fromarray(rgb).resize((size, size), Image.Resampling.BOX))
 
@@ -45,7 +45,8 @@ class MazeFromAbove(gym.Wrapper):
 
         super().__init__(env)
         task: Any = env.unwrapped
-        self.size, self.camera = max(size, MAZE_FRAME), mujoco.MjvCamera()
+        self.size = max(size, MAZE_FRAME)
+        self.camera = mujoco.MjvCamera()
         task.model.site("target").rgba[3] = 0
         side = (max(task.maze.map_length, task.maze.map_width) - 1) * task.maze.maze_size_scaling  # to mid-wall
         self.camera.distance = side / 2 / math.tan(math.radians(task.model.vis.global_.fovy / 2))
@@ -55,7 +56,8 @@ class MazeFromAbove(gym.Wrapper):
         import mujoco
 
         task: Any = self.env.unwrapped
-        renderer, everything = maze_renderer(task.spec.id, self.size), mujoco.mjtCatBit.mjCAT_ALL
+        renderer = maze_renderer(task.spec.id, self.size)
+        everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mj_kinematics(task.model, task.data)  # a step leaves the bodies where they were before it
         mujoco.mjv_updateScene(task.model, task.data, mujoco.MjvOption(), None, self.camera, everything, renderer.scene)
         return renderer.render()

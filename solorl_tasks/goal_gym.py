@@ -3,19 +3,36 @@
 import importlib
 import inspect
 import math
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
 
+from common import UserError
 from common.video import choose_renderer
 from solorl_tasks.goal_camera import MazeFromAbove, is_picture, resized
-from solorl_tasks.goal_world import Settings, World, WorldError
+from solorl_tasks.goal_world import World
 
 KEYS = ("achieved_goal", "observation", "desired_goal")
 SEED, AGE, SUCCESS, FIRST_PART = range(4)  # columns of a state. The parts of an observation follow
+
+
+def is_gymnasium(env_id: str) -> bool:
+    return bool(re.search(r"-v\d+$|:", env_id))
+
+
+@contextmanager
+def keeping_tracebacks() -> Iterator[None]:
+    """An environment's OSError would pass for a fault of the run directory, which is shown in one line."""
+    try:
+        yield
+    except OSError as error:
+        raise RuntimeError("the environment failed") from error
 
 
 class GoalEnvs(World):
@@ -30,37 +47,43 @@ class GoalEnvs(World):
         paper=dict(encoder_type="state"),
         debug=dict(encoder_type="state"),
     )
+    needs_rescaling = True
 
-    def __init__(self, args: Settings) -> None:
+    @keeping_tracebacks()
+    def __init__(self, args: Any) -> None:
         super().__init__(args)
         self.frame_size = args.image_size if args.encoder_type == "pixel" else 0
         if args.capture_video and not self.frame_size:
-            raise WorldError("a goal environment is filmed only from pixels: add --encoder-type pixel")
+            raise UserError("a goal environment is filmed only from pixels: add --encoder-type pixel")
         with make(args.env_id) as env:
             self.time_limit = (env.spec and env.spec.max_episode_steps) or args.horizon
         self.action_repeat = math.ceil(self.time_limit / args.horizon)
         # An episode must last for the whole horizon. Success counts only within the task's own limit.
         self.make = partial(make, args.env_id, args.horizon * self.action_repeat + 1)
-        self.spaces, box = cast(Any, env.observation_space), env.action_space
+        self.spaces: Any = env.observation_space
+        box = env.action_space
         if not (isinstance(self.spaces, gym.spaces.Dict) and self.spaces.keys() >= set(KEYS)):
-            raise WorldError(f"{args.env_id} is no goal environment: give it a Dict observation of {', '.join(KEYS)}")
+            raise UserError(f"{args.env_id} is no goal environment: give it a Dict observation of {', '.join(KEYS)}")
         if not all(isinstance(self.spaces[key], gym.spaces.Box) for key in KEYS):
-            raise WorldError(f"{args.env_id} has an observation of other spaces than Box: flatten each of its parts")
+            raise UserError(f"{args.env_id} has an observation of other spaces than Box: flatten each of its parts")
         if not (isinstance(box, gym.spaces.Box) and box.dtype.kind == "f" and box.is_bounded()):
-            raise WorldError(f"{args.env_id} has the actions {box}: give it a bounded Box of floats")
+            raise UserError(f"{args.env_id} has the actions {box}: give it a bounded Box of floats")
         self.goal_size, rest_size, desired_size = (gym.spaces.flatdim(self.spaces[key]) for key in KEYS)
         if desired_size != self.goal_size:
-            raise WorldError(f"{args.env_id} has {self.goal_size} numbers in achieved_goal: give desired_goal as many")
-        self.box, self.action_size = box, box.low.size
+            raise UserError(f"{args.env_id} has {self.goal_size} numbers in achieved_goal: give desired_goal as many")
+        self.box = box
+        self.action_size = box.low.size
         self.extra_size = 0 if self.frame_size else rest_size
         self.has_camera = is_picture(self.spaces["observation"].shape or ())
         self.make = partial(self.make, frame_size=0 if self.has_camera else self.frame_size)
         self.envs = [self.make()]
-        if self.goal_size > args.latent_size:
-            print(f"note: a goal has {self.goal_size} numbers, so a larger --latent-size may be needed")
         starts = self.start(100, np.random.default_rng(0))
         places = np.concatenate([self.position(starts), starts[:, -self.goal_size :]])[:, :2]
-        self.low, self.span = places.min(0), np.ptp(places, axis=0).clip(1e-6)  # of the grid that coverage is judged on
+        self.low = places.min(0)  # of the grid that coverage is judged on
+        self.span = np.ptp(places, axis=0).clip(1e-6)
+        state = starts[:1]
+        for _ in range(args.horizon):  # most faults show in a first episode, so play one before a run begins
+            state = self.step(state, np.zeros((1, self.action_size), np.float32))
 
     def record(self, env: gym.Env, obs: Any, seed: float, age: float, success: float) -> np.ndarray:
         if self.frame_size:
@@ -68,11 +91,14 @@ class GoalEnvs(World):
             obs = dict(obs, observation=resized(frame, self.frame_size))
         return np.concatenate([[seed, age, success], *(np.ravel(obs[key]) for key in KEYS)])
 
+    @keeping_tracebacks()
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """A success of -1 means that the environment has not reported any."""
-        env, seeds = self.envs[0], rng.integers(2**31, size=count).tolist()
+        env = self.envs[0]
+        seeds = rng.integers(2**31, size=count).tolist()
         return np.stack([self.record(env, env.reset(seed=seed)[0], seed, 0, -1) for seed in seeds])
 
+    @keeping_tracebacks()
     def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
         if not state[:, AGE].any():
             self.envs += [self.make() for _ in range(len(self.envs), len(state))]
@@ -88,7 +114,7 @@ class GoalEnvs(World):
                 if (terminated or truncated) and age < self.args.horizon * self.action_repeat:
                     # Ending at the task's goal would show that goal to training.
                     problem = f"{self.args.env_id} ended an episode after {age:.0f} steps"
-                    raise WorldError(f"{problem}: register it so that only max_episode_steps ends one")
+                    raise UserError(f"{problem}: register it so that only max_episode_steps ends one")
             moved.append(self.record(env, obs, seed, age, success))
         return np.stack(moved)
 
@@ -127,7 +153,8 @@ class GoalEnvs(World):
         # What the environment reports is about its own goal. A sparse reward can judge another.
         if not (reward := getattr(self.envs[0].unwrapped, "compute_reward", None)):
             return None
-        shape, rewards = self.spaces["achieved_goal"].shape, []
+        shape = self.spaces["achieved_goal"].shape
+        rewards = []
         try:
             for places, goal in zip(self.position(states[:, 1:]), self.position(goals), strict=True):
                 rewards.append([reward(place.reshape(shape), goal.reshape(shape), {}) for place in [goal, *places]])
@@ -155,21 +182,21 @@ def make(env_id: str, time_limit: int | None = None, frame_size: int = 0) -> gym
         sys.path += [""] * ("" not in sys.path)  # the current folder, which Python searches only under `python -m`
         module = module or "gymnasium_robotics"
         if not all(part.isidentifier() for part in module.split(".")):
-            raise WorldError(f"{module} is no module's name: run from its folder, with my_module:MyEnv-v0")
+            raise UserError(f"{module} is no module's name: run from its folder, with my_module:MyEnv-v0")
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise  # it is one that the user's module imports
-            raise WorldError(f"{env_id} needs the module {module}: install it, or give my_module:MyEnv-v0") from None
+            raise UserError(f"{env_id} needs the module {module}: install it, or give my_module:MyEnv-v0") from None
     try:
         env = gym.make(name, time_limit, disable_env_checker=True)
     except gym.error.Error as error:
-        raise WorldError(f"cannot make {env_id}: {error}") from error
+        raise UserError(f"cannot make {env_id}: {error}") from error
     except AssertionError as error:
         if not str(gym.spec(name).entry_point).startswith("gymnasium_robotics."):
             raise
-        raise WorldError(f"{env_id} does not run on this MuJoCo: take a maze, or an older MuJoCo") from error
+        raise UserError(f"{env_id} does not run on this MuJoCo: take a maze, or an older MuJoCo") from error
     return rendering(env, name, time_limit, frame_size) if frame_size else env
 
 
@@ -177,14 +204,11 @@ def rendering(env: gym.Env, name: str, time_limit: int | None, frame_size: int) 
     """The same task, with a `render()` that gives frames."""
     if (module := type(env.unwrapped).__module__).startswith("gymnasium_robotics."):
         if ".maze." not in module:
-            raise WorldError(f"{name} draws its goal, which training must not see: take a maze, or drop --encoder-type")
-        try:
-            choose_renderer(required=True)
-        except ValueError as error:
-            raise WorldError(str(error)) from error
+            raise UserError(f"{name} draws its goal, which training must not see: take a maze, or drop --encoder-type")
+        choose_renderer(required=True)
         return MazeFromAbove(env, frame_size)
     if type(env.unwrapped).render is gym.Env.render:
-        raise WorldError(f"{name} cannot be seen from pixels: give it a render(), or drop --encoder-type")
+        raise UserError(f"{name} cannot be seen from pixels: give it a render(), or drop --encoder-type")
     takes_a_mode = inspect.signature(type(env.unwrapped)).parameters.keys() & {"render_mode", "kwargs"}
     if not (takes_a_mode and "rgb_array" in env.metadata.get("render_modes", ())):
         return env

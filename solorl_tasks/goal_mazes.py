@@ -8,7 +8,9 @@ from solorl_tasks.goal_world import World
 class Maze(World):
     """Four rooms in the square from -1 to 1. An action is the point's velocity, and it starts in a corner."""
 
-    SPEED, RADIUS, DOOR = 0.2, 0.4, (0.25, 0.75)
+    SPEED = 0.2
+    RADIUS = 0.4
+    DOOR = (0.25, 0.75)
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.uniform(-0.9, -0.7, (count, 2))
@@ -51,7 +53,9 @@ class OccludedMaze(Maze):
     The third number of a state is where the bar is. Evaluation goals are shown without it.
     """
 
-    BAR_WIDTH, BAR_SPEED, BAR_TURN = 1.2, 0.4, 1.8
+    BAR_WIDTH = 1.2
+    BAR_SPEED = 0.4
+    BAR_TURN = 1.8
     occluded = True
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:

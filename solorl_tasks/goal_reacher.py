@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from common.video import choose_renderer
-from solorl_tasks.goal_world import VIDEO_SIZE, Settings, World, WorldError
+from solorl_tasks.goal_world import VIDEO_SIZE, World
 
 
 class Reacher(World):
     """dm_control's two-link arm, without its target. A state is the joints' angles and then their velocities."""
 
-    LIMITS, LINK = np.radians([180, 160]), 0.12
+    LIMITS = np.radians([180, 160])
+    LINK = 0.12
     action_repeat = 4
     defaults: ClassVar = dict(
         fast=dict(
@@ -21,18 +22,18 @@ class Reacher(World):
         paper=dict(total_timesteps=1_240_000, eval_every=40_000),  # as many iterations as on the mazes
     )  # fmt: skip
 
-    def __init__(self, args: Settings) -> None:
+    def __init__(self, args: Any) -> None:
         super().__init__(args)
-        try:
-            renderer = choose_renderer(required=(renders := args.encoder_type == "pixel" or args.capture_video))
-        except ValueError as error:
-            raise WorldError(str(error)) from error
+        renders = args.encoder_type == "pixel" or args.capture_video
+        renderer = choose_renderer(required=renders)
         if renders:
             print(f"renderer: {renderer}")
         from dm_control import suite
 
-        self.physics, self.cameras = suite.load("reacher", "easy").physics, dict[int, Any]()
-        named, visual = self.physics.named.model, self.physics.model.vis
+        self.physics = suite.load("reacher", "easy").physics
+        self.cameras: dict[int, Any] = {}
+        named = self.physics.named.model
+        visual = self.physics.model.vis
         named.geom_rgba["target", 3] = 0
         # At its own thickness the arm is under a pixel wide. Its masses stay as they are, and nothing collides.
         named.geom_size[["arm", "hand", "finger"], 0] = 0.03
@@ -76,7 +77,8 @@ class Reacher(World):
 
         if size not in self.cameras:  # building one takes longer than drawing a small frame
             self.cameras[size] = Camera(self.physics, size, size, camera_id=0)
-        frames, effects = [], dict(shadow=False, reflection=False, skybox=False)
+        effects = dict(shadow=False, reflection=False, skybox=False)
+        frames = []
         for one_state in state:
             self.pose(one_state)
             frames.append(self.cameras[size].render(render_flag_overrides=effects).copy())

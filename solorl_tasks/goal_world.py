@@ -1,29 +1,12 @@
 """What skewfit.py asks of a task."""
 
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 VIDEO_SIZE = 192
-
-
-class Settings(Protocol):
-    """The part of the script's `Args` that concerns a world."""
-
-    @property
-    def encoder_type(self) -> str: ...
-
-    env_id: str
-    image_size: int
-    horizon: int
-    latent_size: int
-    capture_video: bool
-
-
-class WorldError(Exception):
-    """A world cannot be made or played. The message names the fix."""
 
 
 class World:
@@ -38,8 +21,14 @@ class World:
     extra_size = 0  # the last `features` that only the policy and the critics see, and that goals are not about
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of the script's `Args`, by preset
 
-    def __init__(self, args: Settings) -> None:
+    def __init__(self, args: Any) -> None:
+        """`args` is the script's settings."""
         self.args = args
+
+    @property
+    def needs_rescaling(self) -> bool:
+        """Whether its states may have any units, or its frames any contrast."""
+        return self.extra_size > 0
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         raise NotImplementedError

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from common.episodes import files_below
+from common import UserError
+from solorl_tasks.files import files_below
 from solorl_tasks.mujoco_notices import without_notices
 
 # How many of the first positions an observation leaves out. The rest of them follow, and then the velocities.
@@ -42,7 +43,7 @@ def find_datasets(folder: Path) -> dict[str, Path]:
     for path in files:
         if path.suffix != ".json" and not set(path.parents) & set(stores):
             if (name := path.relative_to(folder).with_suffix("").as_posix()) in found:
-                raise ValueError(f"{path} and {found[name]} are both named {name}: rename or remove one")
+                raise UserError(f"{path} and {found[name]} are both named {name}: rename or remove one")
             found[name] = path
     return found
 
@@ -52,12 +53,12 @@ def read_minari(path: Path) -> tuple[Any, list[tuple[Any, ...]]]:
     import minari
 
     if not json.loads((path / "metadata.json").read_bytes()).keys() >= {"observation_space", "action_space"}:
-        raise ValueError("it does not describe its spaces: record it anew")  # Minari would import what the file names
+        raise UserError("it does not describe its spaces: record it anew")  # Minari would import what the file names
     dataset = minari.MinariDataset(path)
     if dataset.env_spec is None:
-        raise ValueError("it does not name its environment: record it with `env`")
+        raise UserError("it does not name its environment: record it with `env`")
     if not isinstance(dataset.observation_space, gym.spaces.Box):
-        raise ValueError(f"{dataset.env_spec.id} does not observe one vector: use one of {', '.join(HIDDEN_POSITIONS)}")
+        raise UserError(f"{dataset.env_spec.id} does not observe one vector: use one of {', '.join(HIDDEN_POSITIONS)}")
     episodes = [
         (each.observations[:-1], each.actions, each.rewards, each.terminations[-1] or each.truncations[-1])
         for each in dataset.iterate_episodes()
@@ -74,15 +75,15 @@ def read_d4rl(path: Path) -> tuple[Any, list[tuple[Any, ...]]]:
     pattern = re.compile(rf"(?<![a-z])({'|'.join(bodies)})(?![a-z])")
     # HalfCheetah's and Walker2d's arrays have the same widths, so a wrong guess would not show.
     if len(named := set(pattern.findall(path.stem.lower()) or pattern.findall(path.parent.name.lower()))) != 1:
-        raise ValueError("its name tells no body, or several: name it as in hopper_medium-v2.hdf5, or Hopper-v5.hdf5")
+        raise UserError("its name tells no body, or several: name it as in hopper_medium-v2.hdf5, or Hopper-v5.hdf5")
     spec = gym.spec(f"{bodies[named.pop()]}-v{5 if 'v5' in path.stem.lower() else 4}")
     with h5py.File(path, "r") as file:
         keys = ["observations", "actions", "rewards", "terminals", *["timeouts"] * ("timeouts" in file)]
         if missing := [key for key in keys if not isinstance(file.get(key), h5py.Dataset)]:
-            raise ValueError(f"it has no array {missing[0]}: D4RL's layout has {', '.join(keys)}")
+            raise UserError(f"it has no array {missing[0]}: D4RL's layout has {', '.join(keys)}")
         observations, actions, rewards, *flags = arrays = [file[key][()] for key in keys]
     if len({np.shape(array)[:1] for array in arrays}) > 1:
-        raise ValueError(f"{', '.join(keys)} differ in length: give each a row for every step")
+        raise UserError(f"{', '.join(keys)} differ in length: give each a row for every step")
     episodes, start = [], 0
     for end, ended in enumerate(np.any([flag.ravel() for flag in flags], axis=0), start=1):
         ended = ended or ("timeouts" not in keys and end - start == spec.max_episode_steps)
@@ -98,39 +99,41 @@ def read_d4rl(path: Path) -> tuple[Any, list[tuple[Any, ...]]]:
 
 
 class Demonstrations:
-    """One dataset's episodes, and the environment that scores a policy beside them. Faults are ValueErrors."""
+    """One dataset's episodes, and the environment that scores a policy beside them."""
 
     def __init__(self, path: Path, test_episodes: int) -> None:
         try:
             spec, episodes = (read_minari if path.is_dir() else read_d4rl)(path)
         except ImportError as error:
-            raise ValueError(
+            raise UserError(
                 f"reading it needs {error.name}: pip install minari h5py" if error.name else error
             ) from error
         except (OSError, KeyError, AssertionError, json.JSONDecodeError) as error:
-            raise ValueError(f"it is damaged ({error!r}): replace or remove it") from error
+            raise UserError(f"it is damaged ({error!r}): replace or remove it") from error
         body = re.fullmatch(r"gymnasium\.envs\.mujoco\.\w+_v[4-9]:(\w+)Env", str(spec.entry_point))
         if not body or body[1] not in HIDDEN_POSITIONS:
-            raise ValueError(f"{spec.id} is not supported: use version 4 or later of {', '.join(HIDDEN_POSITIONS)}")
+            raise UserError(f"{spec.id} is not supported: use version 4 or later of {', '.join(HIDDEN_POSITIONS)}")
         if wrappers := [each.name for each in spec.additional_wrappers if each.name not in HARMLESS_WRAPPERS]:
-            raise ValueError(f"it was recorded through {wrappers[0]}: record the environment's own values")
+            raise UserError(f"it was recorded through {wrappers[0]}: record the environment's own values")
         self.spec = dataclasses.replace(spec, additional_wrappers=(), kwargs=spec.kwargs | dict(render_mode=None))
         self.hidden = HIDDEN_POSITIONS[body[1]] * spec.kwargs.get("exclude_current_positions_from_observation", True)
         self.envs = [self.make_env() for _ in range(test_episodes)]
         env: Any = self.envs[0].unwrapped
-        self.model, self.substeps, self.horizon = env.model, env.frame_skip, self.envs[0].spec.max_episode_steps
+        self.model = env.model
+        self.substeps = env.frame_skip
+        self.horizon = self.envs[0].spec.max_episode_steps
         self.widths = [env.observation_space.shape[0], *[D4RL_ANT_WIDTH] * (body[1] == "Ant")]
         self.episodes = list(self.checked(episodes))
         self.whole = [episode for episode in self.episodes if episode.whole]
         if not self.whole:
-            raise ValueError("it has no finished episode: mark the last step of each as terminal or timed out")
+            raise UserError("it has no finished episode: mark the last step of each as terminal or timed out")
 
     def make_env(self) -> Any:
         try:
             with without_notices(), warnings.catch_warnings(action="ignore"):  # that there is a later version
                 return gym.make(self.spec, self.spec.max_episode_steps or 1000, disable_env_checker=True)
         except (OSError, TypeError, ValueError, gym.error.Error) as error:
-            raise ValueError(f"its {self.spec.id} cannot be built here ({error}): mend that") from error
+            raise UserError(f"its {self.spec.id} cannot be built here ({error}): mend that") from error
 
     def checked(self, episodes: list[tuple[Any, ...]]) -> Iterator[Trajectory]:
         for number, (observations, actions, rewards, ended) in enumerate(episodes):
@@ -141,9 +144,9 @@ class Demonstrations:
             ):
                 if array.dtype.kind not in "biuf" or math.prod(array.shape[1:]) not in widths:
                     found = f"{name} are {array.dtype} {array.shape[1:]} a step"
-                    raise ValueError(f"{found}, but {self.spec.id} has {widths[0]} numbers: use its own")
+                    raise UserError(f"{found}, but {self.spec.id} has {widths[0]} numbers: use its own")
                 if not np.isfinite(array).all():
-                    raise ValueError(f"{name} are not finite in episode {number}: mend or remove it")
+                    raise UserError(f"{name} are not finite in episode {number}: mend or remove it")
             ctrl = actions.reshape(len(actions), -1).astype(float)
             yield Trajectory(self.states(observations), ctrl, float(rewards.sum(dtype=float)), bool(ended))
 

@@ -5,7 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from solorl_tasks.family import Family, FamilyError
+from common import UserError
+from solorl_tasks.family import Family
 from solorl_tasks.mujoco_family import Body
 
 
@@ -26,15 +27,18 @@ class GymFamily(Family):
         self.envs = [self.make()]
         box = self.envs[0].action_space
         if not (isinstance(box, gym.spaces.Box) and box.dtype.kind == "f" and box.is_bounded()):
-            raise FamilyError(f"{type(self).__name__} has the actions {box}: give it a bounded Box of floats")
-        self.box, self.action_size = box, box.low.size
+            raise UserError(f"{type(self).__name__} has the actions {box}: give it a bounded Box of floats")
+        self.box = box
+        self.action_size = box.low.size
 
     def flat(self, obs: Any) -> np.ndarray:
         return np.asarray(gym.spaces.flatten(self.envs[0].observation_space, obs), float)
 
     def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self.envs += [self.make() for _ in range(len(self.envs), len(tasks))]
-        self.truncated, self.succeeded, first = np.zeros(len(tasks), bool), None, []
+        self.truncated = np.zeros(len(tasks), bool)
+        self.succeeded = None
+        first = []
         for env, task in zip(self.envs, tasks, strict=False):
             self.set_task(env.unwrapped, task.copy())
             first.append(self.flat(env.reset(seed=int(rng.integers(2**31)))[0]))
@@ -42,12 +46,16 @@ class GymFamily(Family):
         return self.obs
 
     def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        self.obs, reward, terminal = self.obs.copy(), np.zeros(len(live)), np.zeros_like(live)
-        self.truncated, low, high = np.zeros_like(live), self.box.low, self.box.high
+        self.obs = self.obs.copy()
+        reward = np.zeros(len(live))
+        terminal = np.zeros_like(live)
+        self.truncated = np.zeros_like(live)
+        low, high = self.box.low, self.box.high
         controls = (low + (action.reshape(-1, *low.shape) + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
         for index in np.flatnonzero(live):
             obs, paid, terminal[index], self.truncated[index], info = self.envs[index].step(controls[index])
-            self.obs[index], reward[index] = self.flat(obs), np.asarray(paid).item()
+            self.obs[index] = self.flat(obs)
+            reward[index] = np.asarray(paid).item()
             for key in info.keys() & {"success", "is_success"}:
                 self.succeeded = np.zeros_like(live) if self.succeeded is None else self.succeeded
                 self.succeeded[index] |= bool(np.any(info[key]))
@@ -55,7 +63,7 @@ class GymFamily(Family):
 
     def draw(self) -> np.ndarray:
         if self.envs[0].render_mode != "rgb_array":
-            raise FamilyError(f"{type(self).__name__} draws no frames: make it with render_mode='rgb_array'")
+            raise UserError(f"{type(self).__name__} draws no frames: make it with render_mode='rgb_array'")
         return np.asarray(self.envs[0].render())
 
     def close(self) -> None:

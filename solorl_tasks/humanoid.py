@@ -12,6 +12,7 @@ class HumanoidDir(Body):
     gym_id = "Humanoid-v5"
     # At the other bodies' rates its critics diverge, probably because its observations hold raw forces.
     defaults: ClassVar = Body.defaults | dict(total_timesteps=250_000, gamma=0.99, learning_rate=3e-4, tau=0.005)
+    paper_defaults: ClassVar = dict(total_timesteps=2_700_000)
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         return unit_vectors(rng.uniform(0, 2 * np.pi, count))

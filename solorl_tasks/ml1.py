@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
+from common import UserError
 from common.video import choose_renderer
-from solorl_tasks.family import FamilyError
 from solorl_tasks.gym_family import GymFamily
 
 
@@ -23,7 +23,7 @@ class Reach(GymFamily):
 
     def __init__(self) -> None:
         if not importlib.util.find_spec("metaworld"):
-            raise FamilyError("ML1 needs Meta-World: pip install --no-deps metaworld")
+            raise UserError("ML1 needs Meta-World: pip install --no-deps metaworld")
         choose_renderer(required=False)
         import metaworld
 
@@ -37,7 +37,7 @@ class Reach(GymFamily):
         """The benchmark's 50 training goals, and then its 50 test goals. It pickles each as it draws it."""
         benchmark = self.metaworld.ML1(self.skill, seed=int(rng.randint(2**31 - 1)))
         if count > len(tasks := benchmark.train_tasks + benchmark.test_tasks):
-            raise FamilyError(f"ML1 has {len(tasks)} goals in all: lower --num-train-tasks or --num-test-tasks")
+            raise UserError(f"ML1 has {len(tasks)} goals in all: lower --num-train-tasks or --num-test-tasks")
         return np.stack([pickle.loads(task.data)["rand_vec"] for task in tasks[:count]])
 
     def set_task(self, env: Any, task: np.ndarray) -> None:

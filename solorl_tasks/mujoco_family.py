@@ -34,7 +34,8 @@ class Body(Family):
 
     def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self.provide(len(tasks))
-        self.tasks, sims = tasks, self.sims[: len(tasks)]
+        self.tasks = tasks
+        sims = self.sims[: len(tasks)]
         for sim, task in zip(sims, tasks, strict=True):
             self.set_task(sim, task)
             sim.reset(seed=int(rng.integers(2**31)))
@@ -42,7 +43,9 @@ class Body(Family):
         return self.obs
 
     def step(self, action: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        self.obs, reward, terminal = self.obs.copy(), np.zeros(len(live)), np.zeros_like(live)
+        self.obs = self.obs.copy()
+        reward = np.zeros(len(live))
+        terminal = np.zeros_like(live)
         low, high = self.sims[0].model.actuator_ctrlrange.T
         controls = low + (action + 1) / 2 * (high - low)
         for index in np.flatnonzero(live):
@@ -50,7 +53,8 @@ class Body(Family):
             before = np.array(self.position(sim))
             sim.do_simulation(controls[index], self.frame_skip)
             reward[index] = self.reward(sim.data, (self.position(sim) - before) / sim.dt, self.tasks[index])
-            self.obs[index], terminal[index] = self.observe(sim.data), not self.healthy(sim.data)
+            self.obs[index] = self.observe(sim.data)
+            terminal[index] = not self.healthy(sim.data)
         return self.obs, reward, terminal
 
     def set_task(self, sim: Any, task: np.ndarray) -> None:

@@ -16,6 +16,7 @@ class WalkerRandParams(Body):
         num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True, gamma=0.99,
         total_timesteps=450_000,
     )  # fmt: skip
+    paper_defaults: ClassVar = dict(total_timesteps=2_580_000, meta_batch=10, context_size=100, num_eval_trials=2)
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +45,8 @@ class WalkerRandParams(Body):
 
 
 class HopperRandParams(WalkerRandParams):
-    gym_id, frame_skip = "Hopper-v5", 4
+    gym_id = "Hopper-v5"
+    frame_skip = 4
     defaults: ClassVar = WalkerRandParams.defaults | dict(total_timesteps=500_000)
 
     def healthy(self, data: Any) -> bool:

@@ -1,5 +1,6 @@
 """The `morph` tasks of genrl.py: one figure, whose goal can be said in words, such as "a red triangle"."""
 
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -7,7 +8,8 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image, ImageDraw
 
-COLOURS, SHAPES = dict(red=(230, 20, 20), green=(20, 180, 20), blue=(10, 90, 230)), ("circle", "triangle")
+COLOURS = dict(red=(230, 20, 20), green=(20, 180, 20), blue=(10, 90, 230))
+SHAPES = ("circle", "triangle")
 MORPH_GOALS = {f"morph/{colour}-{shape}-v0": (colour, shape) for colour, shape in product(COLOURS, SHAPES)}
 
 
@@ -17,10 +19,13 @@ class Morph(gym.Env):
     The colours lie on a wheel, so staying on one takes feedback. The shapes lie at the two ends of a line.
     """
 
-    SIDE, STEPS, SPEED = 128, 50, 0.2
+    SIDE = 128
+    STEPS = 50
+    SPEED = 0.2
     observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8)
     action_space = gym.spaces.Box(-1, 1, (2,), np.float32)
-    render_mode, dt = "rgb_array", 0.1
+    render_mode = "rgb_array"
+    dt = 0.1
 
     def __init__(self, colour: str, shape: str) -> None:
         self.goal = np.array([list(COLOURS).index(colour), SHAPES.index(shape)], float)
@@ -43,9 +48,15 @@ class Morph(gym.Env):
     def render(self) -> Any:
         shares = (1 - abs(self.offset(np.arange(len(COLOURS))))).clip(min=0)
         angles = np.linspace(0, 2 * np.pi, 60, endpoint=False)
-        circle, triangle = 0.32, 0.22 / np.cos(angles % (2 * np.pi / 3) - np.pi / 3)
+        circle = 0.32
+        triangle = 0.22 / np.cos(angles % (2 * np.pi / 3) - np.pi / 3)
         radii = circle + self.state[1] * (triangle - circle)
         outline = self.SIDE * np.stack([0.5 + radii * np.sin(angles), 0.55 - radii * np.cos(angles)], 1)
-        image, colour = Image.new("RGB", (self.SIDE, self.SIDE), "white"), shares @ np.array([*COLOURS.values()])
+        image = Image.new("RGB", (self.SIDE, self.SIDE), "white")
+        colour = shares @ np.array([*COLOURS.values()])
         ImageDraw.Draw(image).polygon(outline.ravel().tolist(), fill=tuple(colour.round().astype(int)))
         return np.array(image)
+
+
+for env_id, goal in MORPH_GOALS.items():
+    gym.register(env_id, partial(Morph, *goal), max_episode_steps=Morph.STEPS)

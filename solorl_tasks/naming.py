@@ -1,0 +1,53 @@
+"""Environment ids, and the flags that name one."""
+
+import json
+from typing import Any
+
+from common import UserError
+
+# fmt: off
+USUAL_TASKS = dict(
+    acrobot="swingup", ball_in_cup="catch", cartpole="swingup", cheetah="run", dog="walk", finger="spin", fish="swim",
+    hopper="hop", humanoid="walk", humanoid_CMU="walk", lqr="lqr_2_1", manipulator="bring_ball", pendulum="swingup",
+    point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
+)
+# fmt: on
+
+
+def dm_domain(env_id: str) -> str:
+    """Empty for ids outside dm_control's."""
+    namespace, _, name = env_id.rpartition(":")[2].partition("/")
+    return name.split("-")[0] if namespace == "dm_control" else ""
+
+
+def keyword_arguments(env_kwargs: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(env_kwargs)}
+    except (ValueError, TypeError):
+        raise UserError(f"""--env-kwargs takes JSON, as in '{{"size": 5}}', and not {env_kwargs}""") from None
+
+
+def name_the_task(flags: dict[str, Any], earlier: dict[str, Any], default_id: str) -> dict[str, Any]:
+    """The flags, with --domain-name and --task-name turned into an --env-id.
+
+    `earlier` has the settings of the run that is resumed, evaluated or started from, if any. What is not typed follows
+    it: the domain, the task, and each of the constructor's arguments, unless they were another environment's.
+    """
+    flags = dict(flags)
+    earlier_id = earlier.get("env_id", default_id)
+    domain, task = flags.pop("domain_name", None), flags.pop("task_name", None)
+    if domain or task:
+        if "env_id" in flags:
+            raise UserError("give either --env-id or --domain-name and --task-name")
+        domain = domain or dm_domain(earlier_id)
+        if domain not in USUAL_TASKS:
+            raise UserError(f"no domain {domain or earlier_id}: give --domain-name one of {', '.join(USUAL_TASKS)}")
+        usual_task = earlier_id.split("-")[1] if domain == dm_domain(earlier_id) else USUAL_TASKS[domain]
+        flags["env_id"] = f"dm_control/{domain}-{task or usual_task}-v0"
+    if "env_kwargs" not in earlier:
+        return flags
+    if earlier_id not in ("none", flags.get("env_id", earlier_id)):  # an offline run may have had no environment
+        return dict(env_kwargs="{}") | ({} if flags.get("eval_only") else dict(max_episode_steps=0)) | flags
+    own = keyword_arguments(earlier["env_kwargs"])
+    merged = own | keyword_arguments(flags.pop("env_kwargs", "{}"))
+    return flags if merged == own else flags | dict(env_kwargs=json.dumps(merged))

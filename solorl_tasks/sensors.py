@@ -1,0 +1,46 @@
+"""Which parts of an observation dreamer.py sees, and in what order, so that they match stored episodes."""
+
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+
+from common import UserError
+from solorl_tasks.checked import Checked, layer_of
+from solorl_tasks.naming import dm_domain
+from solorl_tasks.observations import RENDER, chosen_sources, has_camera, is_image, parts_of
+from solorl_tasks.opening import open_env
+
+
+def listed(names: str) -> list[str]:
+    return names.replace(",", " ").split()
+
+
+def in_sensor_order(env: gym.Env) -> gym.Env:
+    """dm_control's sensors keep their own order, as in ExORL's data. Gymnasium sorts them."""
+    checked = layer_of(env, Checked)  # whose spaces a run records
+    if isinstance(space := checked.observation_space, gym.spaces.Dict) and hasattr(env.unwrapped, "observation_spec"):
+        keys = dict.fromkeys([*env.unwrapped.observation_spec(), *space.spaces])
+        checked.observation_space = gym.spaces.Dict([(key, space[key]) for key in keys if key in space.spaces])
+    return env
+
+
+def observed_keys(space: gym.Space, args: Any) -> str:
+    """--obs-keys, followed by --sensors. From pixels, the sensors are seen beside the usual frames."""
+    sensors, keys, parts = listed(args.sensors), listed(args.obs_keys), parts_of(space)
+    for sensor in sensors:
+        if not any(f"{name}.".startswith(f"{sensor}.") for name in parts):
+            raise UserError(f"the environment has no sensor {sensor!r}: give --sensors some of {', '.join(parts)}")
+    if sensors and not keys and args.encoder_type == "pixel":
+        keys = [name for name, (_, part) in parts.items() if is_image(part)] or [RENDER]
+    return ",".join(keys + sensors)
+
+
+def sees_images(args: Any) -> bool:
+    """Whether a camera is among what the agent would observe. This opens the environment, unless it is dm_control's."""
+    if RENDER in listed(args.obs_keys) or dm_domain(args.env_id):
+        return RENDER in listed(args.obs_keys)
+    with open_env(replace(args, obs_keys="", capture_video=False), camera_size=0) as env:
+        space = env.observation_space
+    names = chosen_sources(space, args.obs_keys or args.sensors, pixels=False)
+    return any(has_camera(parts_of(space)[name][1]) for name in names)
