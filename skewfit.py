@@ -2,42 +2,55 @@
 
     python skewfit.py
 
-Top to bottom:
-- Settings: `Args` and the presets. A new field is a new flag.
-- Networks: the VAE and VAL's VQ-VAE, each with its loss and density, then ROLL's LSTM and SAC's critics.
-- Losses: the skew, SAC's formulas and the auxiliary losses.
-- Replay: frames for the goal model, and relabelled latents for SAC.
-- Agent: `model_loss`, `critic_loss` and `actor_loss`. A network, optimiser or counter among its attributes is saved.
-- Training: `train_step` is one iteration of the paper's algorithm, and `train` repeats it. Then its phases.
-- Evaluation, and the environment: `WORLDS` names the tasks of solorl_tasks/goal_*.py.
-- Below the ruled line, the command line, the run directory and `load_policy`.
-
-docs/skewfit.md has the scores, and where the default preset departs from the paper.
+Top to bottom: settings, networks, losses, the replay, the agent, the training loop and the environment. The rest is
+checkpoints, logs and the command line. docs/skewfit.md has the scores, and where the defaults depart from the paper.
 """
 
 import copy
+import ctypes
+import importlib.util
+import inspect
+import io
+import json
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+import os
+import pickle
+import platform
+import random
+import re
+import secrets
+import signal
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
-from common.replay import Ring
-from common.video import write_picture, write_video
-from solorl_tasks.goal_camera import resized
-from solorl_tasks.goal_gym import GoalEnvs, scaled
+from common import UserError
+from common.ring import Layout, Ring, require_memory
+from solorl_tasks.goal_episodes import Episodes, observe, random_episodes
+from solorl_tasks.goal_gym import GoalEnvs, is_gymnasium
 from solorl_tasks.goal_mazes import Maze, OccludedMaze
+from solorl_tasks.goal_pictures import SHOWN, coverage_picture, enlarged, film
+from solorl_tasks.goal_policy import Policy, policy_for, record_world
 from solorl_tasks.goal_reacher import Reacher
-from solorl_tasks.goal_world import VIDEO_SIZE, World, WorldError
+from solorl_tasks.goal_scores import count_visits, coverage, describe, judge, no_visits
+from solorl_tasks.goal_world import World
 
 # ---- Settings ----
 
@@ -50,14 +63,14 @@ Positive = Annotated[float, "(0, inf)"]
 Share = Annotated[float, "[0, 1]"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Args:
     """Skew-Fit and RIG: reaching goals of the agent's own, from pixels or states."""
 
     # Run
     preset: Literal["fast", "paper", "debug"] = "fast"  # fast learns in minutes on a CPU; debug is a smoke test
     exp_name: str = Path(__file__).stem  # the name of this experiment
-    seed: Count = 1  # the seed of the whole run; -1 draws one
+    seed: Annotated[int, "[0, 1e19]"] = 1  # the seed of the whole run; -1 draws one
     device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
     threads: Annotated[int, "[0, 32767]"] = 1  # torch's CPU threads; 0 leaves the choice to torch
     compile: bool = False  # compile the losses, with CUDA graphs on a GPU
@@ -120,7 +133,7 @@ class Args:
     density_samples: Extent = 1  # draws from the posterior in the estimate of a frame's density
 
     # VQ-VAE
-    halvings: Size = 3  # how often the encoder halves a frame's side
+    halvings: Annotated[int, "[1, 12]"] = 3  # how often the encoder halves a frame's side
     residual_blocks: Annotated[int, "[0, 1e4]"] = 0  # blocks in the encoder, and in the decoder
     num_codes: Extent = 64  # entries of the codebook
     code_size: Extent = 3  # the size of each
@@ -175,14 +188,14 @@ VQVAE_DEFAULTS: dict[str, dict[str, Any]] = {
 # fmt: on
 
 
-def preset_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The task's defaults beat the goal model's, which beat the preset."""
-    preset = flags.get("preset", Args.preset)
-    defaults = PRESETS[preset] | (VQVAE_DEFAULTS[preset] if flags.get("goal_model") == "vqvae" else {})
-    defaults |= world_of(flags.get("env_id", Args.env_id)).defaults.get(preset, {})
-    if (defaults | flags).get("encoder_type") == "state":
+    preset = given.get("preset", Args.preset)
+    defaults = PRESETS[preset] | (VQVAE_DEFAULTS[preset] if given.get("goal_model") == "vqvae" else {})
+    defaults |= world_of(given.get("env_id", Args.env_id)).defaults.get(preset, {})
+    if (defaults | given).get("encoder_type") == "state":
         defaults["beta"] = "0.02"  # a state's squared error is far smaller than a frame's
-    elif flags.get("lstm"):
+    elif given.get("lstm"):
         defaults["matching_weight"] = 50.0 if preset == "paper" else 10.0
     return defaults
 
@@ -193,7 +206,7 @@ def uses_windows(args: Args) -> bool:
 
 # ---- Networks: the goal models ----
 # Both take float frames, [B, 3, H, W], less the background; the VAE also takes states, [B, D]. `first` holds the first
-# frames of their episodes. Outside the losses, random numbers come from NumPy, which leaves torch's generator alone.
+# frames of their episodes. Z is the size of a latent. Outside the losses, random numbers come from a NumPy generator.
 
 Metrics = dict[str, Tensor]
 
@@ -227,19 +240,25 @@ class Centroids(nn.Module):
     """
 
     def forward(self, maps: Tensor) -> Tensor:
-        axis, mass = torch.linspace(-2, 2, maps.shape[2], device=maps.device), maps.flatten(2).square()
+        axis = torch.linspace(-2, 2, maps.shape[2], device=maps.device)
+        mass = maps.flatten(2).square()
         return (mass @ torch.cartesian_prod(axis, axis) / (mass.sum(2, keepdim=True) + 0.01)).flatten(1)
 
 
 class VAE(nn.Module):
     def __init__(self, obs_shape: tuple[int, ...], args: Args) -> None:
         super().__init__()
-        self.args, self.latent_size, size = args, args.latent_size, args.latent_size
+        self.decoder_variance = args.decoder_variance
+        self.density_samples = args.density_samples
+        self.latent_size = size = args.latent_size
         narrow, middle, wide = (args.num_filters * factor for factor in (1, 2, 4))
         if len(obs_shape) == 1:
-            self.encoder, self.decoder = mlp(obs_shape[0], wide, wide, 2 * size), mlp(size, wide, wide, obs_shape[0])
+            self.encoder = mlp(obs_shape[0], wide, wide, 2 * size)
+            self.decoder = mlp(size, wide, wide, obs_shape[0])
             return
-        side, up = obs_shape[-1] // 12 - 1, nn.ConvTranspose2d  # the side of the last feature map
+        if args.image_size % 12 or args.image_size < 24:
+            raise UserError("the VAE's convolutions do not fit: make --image-size a multiple of 12, from 24 up")
+        side = args.image_size // 12 - 1  # of the last feature map
         if args.conv_net == "moments":
             self.encoder = nn.Sequential(nn.Conv2d(3, middle, 6, 3, bias=False), Centroids(), nn.Linear(wide, 2 * size))
         else:
@@ -248,8 +267,8 @@ class VAE(nn.Module):
         self.decoder = nn.Sequential(
             *with_relus(nn.Linear(size, wide * side**2)),
             nn.Unflatten(1, (wide, side, side)),
-            *with_relus(up(wide, middle, 3, 2), up(middle, narrow, 3, 2)),
-            up(narrow, 3, 6, 3),
+            *with_relus(nn.ConvTranspose2d(wide, middle, 3, 2), nn.ConvTranspose2d(middle, narrow, 3, 2)),
+            nn.ConvTranspose2d(narrow, 3, 6, 3),
         )
 
     def posterior(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -271,12 +290,17 @@ class VAE(nn.Module):
     def log_density(self, frames: Tensor, first: Tensor, rng: np.random.Generator) -> Tensor:
         """The ELBO, up to a constant: [B]."""
         mean, variance = self.posterior(frames)
-        draws = (mean + variance.sqrt() * noise_like(mean, rng.normal) for _ in range(self.args.density_samples))
+        draws = (mean + variance.sqrt() * noise_like(mean, rng.normal) for _ in range(self.density_samples))
         error = torch.stack([squared_error(self.decode(latents), frames) for latents in draws]).mean(0)
-        return -error / (2 * self.args.decoder_variance) - kl_from_prior(mean, variance)
+        return -error / (2 * self.decoder_variance) - kl_from_prior(mean, variance)
 
     def sample(self, first: Tensor, rng: np.random.Generator) -> Tensor:
         return self.decode(noise_like(first.new_empty(len(first), self.latent_size), rng.normal))
+
+
+def gate(maps: Tensor) -> Tensor:
+    content, opening = maps.chunk(2, dim=1)
+    return content.tanh() * opening.sigmoid()
 
 
 class GatedLayer(nn.Module):
@@ -284,21 +308,20 @@ class GatedLayer(nn.Module):
 
     def __init__(self, width: int, condition_size: int, is_first: bool) -> None:
         super().__init__()
-        self.is_first, self.reach = is_first, 2 if is_first else 1
+        self.is_first = is_first
+        self.reach = 2 if is_first else 1  # cells to either side
         self.vertical = nn.Conv2d(width, 2 * width, (2, 2 * self.reach + 1))
         self.horizontal = nn.Conv2d(width, 2 * width, (1, 2))
-        self.link, self.output = nn.Conv2d(2 * width, 2 * width, 1), nn.Conv2d(width, width, 1)
+        self.link = nn.Conv2d(2 * width, 2 * width, 1)
+        self.output = nn.Conv2d(width, width, 1)
         self.condition = nn.Linear(condition_size, 4 * width)
 
     def forward(self, vertical: Tensor, horizontal: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
-        def gate(maps: Tensor) -> Tensor:
-            signal, opening = maps.chunk(2, dim=1)
-            return signal.tanh() * opening.sigmoid()
-
-        # The first layer's inputs are the codes themselves, so it shifts them by a cell. Negative padding crops.
-        shift = int(self.is_first)
-        above = self.vertical(F.pad(vertical, (self.reach, self.reach, 1 + shift, -shift)))
-        before = self.horizontal(F.pad(horizontal, (1 + shift, -shift))) + self.link(above)
+        # Padded in front, a kernel of length 2 sees a cell and the one before it. The first layer's inputs are the
+        # codes themselves, which must not see their own cell: it pads one more in front, and crops one at the end.
+        ends = (2, -1) if self.is_first else (1, 0)
+        above = self.vertical(F.pad(vertical, (self.reach, self.reach, *ends)))
+        before = self.horizontal(F.pad(horizontal, ends)) + self.link(above)
         vertical_bias, horizontal_bias = self.condition(condition)[..., None, None].chunk(2, dim=1)
         output = self.output(gate(before + horizontal_bias))
         return gate(above + vertical_bias), output if self.is_first else output + horizontal
@@ -347,8 +370,13 @@ class VQVAE(nn.Module):
 
     def __init__(self, obs_shape: tuple[int, ...], args: Args) -> None:
         super().__init__()
-        self.args, self.side, width = args, obs_shape[-1] // 2**args.halvings, args.num_filters
-        self.latent_size, sizes = self.side**2 * args.code_size, list(pairwise([3, *[width] * args.halvings]))
+        if args.image_size % 2**args.halvings:
+            raise UserError("the VQ-VAE's convolutions do not fit: make --image-size a multiple of 2 ** --halvings")
+        self.decoder_variance = args.decoder_variance
+        self.side = args.image_size // 2**args.halvings  # G, of the grid
+        self.latent_size = self.side**2 * args.code_size
+        width = args.num_filters
+        sizes = list(pairwise([obs_shape[0], *[width] * args.halvings]))
         self.encoder = nn.Sequential(
             *with_relus(*(nn.Conv2d(outer, inner, 4, 2, 1) for outer, inner in sizes)),
             *(Residual(width) for _ in range(args.residual_blocks)),
@@ -364,7 +392,8 @@ class VQVAE(nn.Module):
 
     def quantise(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The encoder's outputs, [B, G, G, D], their nearest codes, [B, G, G], and the latents, [B, G * G * D]."""
-        outputs, entries = self.encoder(frames).permute(0, 2, 3, 1), self.codebook.weight.detach()
+        outputs = self.encoder(frames).permute(0, 2, 3, 1)
+        entries = self.codebook.weight.detach()
         codes = (entries.square().sum(1) - 2 * outputs.detach() @ entries.T).argmin(-1)
         return outputs, codes, (entries[codes] + (outputs - outputs.detach())).flatten(1)  # straight-through
 
@@ -376,7 +405,8 @@ class VQVAE(nn.Module):
 
     def loss(self, frames: Tensor, first: Tensor, beta: Tensor) -> tuple[Tensor, Metrics]:
         outputs, codes, latents = self.quantise(frames)
-        error, entries = squared_error(self.decode(latents), frames).mean(), self.codebook(codes)
+        error = squared_error(self.decode(latents), frames).mean()
+        entries = self.codebook(codes)
         quantisation = F.mse_loss(entries, outputs.detach()) + self.COMMITMENT * F.mse_loss(outputs, entries.detach())
         with torch.no_grad():
             condition = self.encode(first)
@@ -390,7 +420,8 @@ class VQVAE(nn.Module):
     def restart_unused_codes(self, frames: Tensor) -> None:
         """A code that nothing is near gets no gradient. Move each to the output that is then worst served."""
         outputs, codes, latents = self.quantise(frames)
-        outputs, entries = outputs.flatten(0, 2), self.codebook.weight
+        outputs = outputs.flatten(0, 2)
+        entries = self.codebook.weight
         errors = squared_error(outputs, latents.view_as(outputs))
         for code in torch.where(codes.flatten().bincount(minlength=len(entries)) == 0)[0]:
             entries[code] = outputs[errors.argmax()]
@@ -400,7 +431,7 @@ class VQVAE(nn.Module):
         """The same bound as the VAE's, for a posterior that is certain: [B]."""
         _, codes, latents = self.quantise(frames)
         error = squared_error(self.decode(latents), frames)
-        return -error / (2 * self.args.decoder_variance) + self.prior.log_prob(codes, self.encode(first))
+        return -error / (2 * self.decoder_variance) + self.prior.log_prob(codes, self.encode(first))
 
     def sample(self, first: Tensor, rng: np.random.Generator) -> Tensor:
         return self.decode(self.codebook(self.prior.sample(self.side, self.encode(first), rng)).flatten(1))
@@ -408,7 +439,7 @@ class VQVAE(nn.Module):
 
 # ---- Networks: ROLL's LSTM and SAC's critics ----
 
-Memory = tuple[Tensor, Tensor] | None
+Memory = tuple[Tensor, ...]  # the LSTM's hidden state and cell. Empty at an episode's start, and without an LSTM
 
 
 class LatentLSTM(nn.Module):
@@ -416,12 +447,13 @@ class LatentLSTM(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.cell, self.head = nn.LSTMCell(size, self.WIDTH), nn.Linear(self.WIDTH, size)
+        self.cell = nn.LSTMCell(size, self.WIDTH)
+        self.head = nn.Linear(self.WIDTH, size)
 
-    def forward(self, latents: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
+    def forward(self, latents: Tensor, memory: Memory = ()) -> tuple[Tensor, Memory]:
         outputs = []
         for latent in latents.unbind(1):  # torch.compile does not trace nn.LSTM
-            memory = self.cell(latent, memory)
+            memory = self.cell(latent, memory or None)
             outputs.append(memory[0])
         return self.head(torch.stack(outputs, dim=1)), memory
 
@@ -471,11 +503,11 @@ NEAR_STEPS, FAR_STEPS = 2, 10  # of the time-contrastive loss
 
 def blank_half(frames: Tensor) -> tuple[Tensor, Tensor]:
     """Blanks the top, bottom, left or right of one frame a window, never the first. Also returns its index, [N]."""
-    (count, length, *_, side), device = frames.shape, frames.device
-    index = torch.randint(1, length, (count,), device=device)
-    left = (torch.arange(side, device=device) < side // 2).expand(side, side)
-    half = torch.stack([left, ~left, left.T, ~left.T])[torch.randint(4, (count,), device=device)]
-    chosen = torch.arange(length, device=device) == index[:, None]
+    count, length, *_, side = frames.shape
+    index = torch.randint(1, length, (count,), device=frames.device)
+    left = (torch.arange(side, device=frames.device) < side // 2).expand(side, side)
+    half = torch.stack([left, ~left, left.T, ~left.T])[torch.randint(4, (count,), device=frames.device)]
+    chosen = torch.arange(length, device=frames.device) == index[:, None]
     return frames * ~(chosen[:, :, None, None, None] & half[:, None, None]), index
 
 
@@ -514,39 +546,43 @@ def beta_at(schedule: str, update: int) -> float:
 
 
 # ---- Replay ----
+# An episode has T actions of size A.
 
 
 class Batch(NamedTuple):
     latent: Tensor  # [B, Z]
     action: Tensor  # [B, A]
     next_latent: Tensor  # [B, Z]
-    goal: Tensor  # [B, Z]
+    goal: Tensor
 
 
 class ModelBatch(NamedTuple):
     obs: Tensor  # [B, *obs_shape]
     first_obs: Tensor  # [B, *obs_shape]
     window_obs: Tensor  # [N, L, *obs_shape]; N is 0 without auxiliary losses
-    window_actions: Tensor  # [N, L - 1, A]
+    window_actions: Tensor
 
 
 class GoalReplay(Ring):
-    """A row is an episode: its T + 1 observations and then its goal, and its T actions. It holds no true state."""
+    """A row is an episode: its T + 1 observations, its T actions and its goal. It holds no true state."""
 
-    NOT_SAVED = ("encoded", "latents", "proposed")  # `encode_replay` makes them again on resuming
+    # From `skew_replay`. The goal model's batches, and stored goals, are drawn from these.
+    candidates = torch.zeros(0, dtype=torch.int64)  # [C], places in `all_obs`
+    weights = torch.zeros(0)  # [C]
+    # From `encode_replay`. SAC sees only these, and no checkpoint holds them.
+    encoded: Tensor  # [E], places in `obs`
+    latents: Tensor  # [E, T + 1, Z]
+    goals: Tensor  # [E, Z], those that the episodes were played for
+    proposed: Tensor  # [P, Z]
 
     def __init__(self, obs_shape: tuple[int, ...], action_size: int, latent_size: int, args: Args, device: Any) -> None:
-        self.args, length = args, args.horizon + 2
         dtype = torch.uint8 if args.encoder_type == "pixel" else torch.float32
-        super().__init__(
-            args.buffer_size // args.horizon, (length, *obs_shape), dtype, args.horizon * action_size, stack=1,
-            device=device, extra_row_bytes=8 * length * latent_size,
-        )  # fmt: skip
-        # The goal model's batches come from the candidates, [C], which index `all_obs`, by their weights.
-        self.candidates, self.weights = torch.zeros(0, dtype=torch.int64, device=device), torch.zeros(0, device=device)
-        # SAC sees only the encoded episodes, [E], by their latents, [E, T + 2, Z], and proposed goals, [P, Z].
-        self.encoded = torch.arange(self.capacity, device=device)
-        self.latents, self.proposed = (torch.zeros(0, device=device) for _ in range(2))
+        layout: Layout = dict(obs=((args.horizon + 1, *obs_shape), dtype), goal=(obs_shape, dtype))
+        layout["action"] = (args.horizon, action_size), torch.float32
+        super().__init__(args.buffer_size // args.horizon, layout, device)
+        latent_bytes = 4 * latent_size * min(args.buffer_size, args.encode_limit)
+        require_memory(self.nbytes + 3 * latent_bytes, self.device)  # the old latents, the new ones and their chunks
+        self.args = args
 
     @property
     def obs(self) -> Tensor:
@@ -556,168 +592,170 @@ class GoalReplay(Ring):
     def all_obs(self) -> Tensor:
         return self.obs.flatten(0, 1)
 
-    @property
-    def actions(self) -> Tensor:
-        return self.columns["action"][: self.num_rows].unflatten(1, (self.args.horizon, -1))
+    def add_episodes(self, obs: Tensor, goals: Tensor, actions: Tensor) -> None:
+        for seen, goal, taken in zip(obs, goals, actions, strict=True):
+            self.write(obs=seen, goal=goal, action=taken)
 
-    def add_episodes(self, obs: Tensor, goal: Tensor, actions: Tensor) -> None:
-        for row, row_actions in zip(torch.cat([obs, goal[:, None]], dim=1), actions, strict=True):
-            self._write(obs=row, action=row_actions.flatten(), reward=0.0, terminated=False)
-
-    def draw_candidates(self, rng: np.random.Generator) -> Tensor:
-        """Distinct frames that were really seen, and so no goals."""
-        seen = self.args.horizon + 1
-        picks = rng.choice(total := len(self.obs) * seen, min(total, self.args.skew_candidates), replace=False)
-        return torch.from_numpy(picks + picks // seen).to(self.device)
-
-    def with_first(self, index: Tensor) -> tuple[Tensor, Tensor]:
+    def with_first(self, places: Tensor) -> tuple[Tensor, Tensor]:
         """These frames, and the first of their episodes."""
-        return self.all_obs.index_select(0, index), self.all_obs.index_select(0, index - index % self.obs.shape[1])
+        return self.all_obs.index_select(0, places), self.all_obs.index_select(0, places - places % self.obs.shape[1])
 
     def sample_frames(self) -> ModelBatch:
-        args, integers = self.args, partial(torch.randint, device=self.device)
+        args = self.args
         picks = self.candidates[torch.multinomial(self.weights, args.model_batch_size, replacement=True)]
         count, length = (args.num_windows, args.window_length) if uses_windows(args) else (0, 1)
-        episode = integers(len(self.obs), (count, 1))
-        steps = integers(args.horizon + 2 - length, (count, 1)) + torch.arange(length, device=self.device)
+        episode = torch.randint(len(self.obs), (count, 1), device=self.device)
+        start = torch.randint(args.horizon + 2 - length, (count, 1), device=self.device)
+        steps = start + torch.arange(length, device=self.device)  # [N, L]
         windows = self.all_obs.index_select(0, (episode * self.obs.shape[1] + steps).flatten())
-        return ModelBatch(
-            *self.with_first(picks), windows.unflatten(0, steps.shape), self.actions[episode, steps[:, :-1]]
-        )
+        actions = self.columns["action"][episode, steps[:, :-1]]
+        return ModelBatch(*self.with_first(picks), windows.unflatten(0, steps.shape), actions)
 
     def sample(self) -> Batch:
         """Uniform transitions. The first have future goals, the next proposed ones, and the rest their own."""
-        args, size, integers = self.args, self.args.batch_size, partial(torch.randint, device=self.device)
-        future, relabelled = (round(size * (args.future_fraction + more)) for more in (0, args.proposed_fraction))
-        episode, step = integers(len(self.latents), (size,)), integers(args.horizon, (size,))
-        goal_step = step + 1 + integers(2**31, (size,)) % (args.horizon - step)
-        goal_step[future:] = -1
-        goal = self.latents[episode, goal_step, : self.proposed.shape[1]]
-        goal[future:relabelled] = self.proposed[integers(len(self.proposed), (relabelled - future,))]
-        action = self.actions[self.encoded[episode], step]
+        args = self.args
+        integers = partial(torch.randint, size=(args.batch_size,), device=self.device)
+        episode = integers(len(self.latents))
+        step = integers(args.horizon)
+        later = step + 1 + integers(2**31) % (args.horizon - step)
+        future = round(args.batch_size * args.future_fraction)
+        relabelled = round(args.batch_size * (args.future_fraction + args.proposed_fraction))
+        goal = self.goals[episode]
+        goal[:future] = self.latents[episode, later][:future, : goal.shape[1]]
+        goal[future:relabelled] = self.proposed[integers(len(self.proposed), size=(relabelled - future,))]
+        action = self.columns["action"][self.encoded[episode], step]
         return Batch(self.latents[episode, step], action, self.latents[episode, step + 1], goal)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return super().save(folder) | dict(candidates=self.candidates, weights=self.weights)
+
+    def load(self, folder: Path, saved: dict[str, Any]) -> None:
+        super().load(folder, saved)
+        self.candidates = saved["candidates"].to(self.device)
+        self.weights = saved["weights"].to(self.device)
 
 
 # ---- Agent ----
 
 MAZE_CONTRAST = 0.15  # a pixel's deviation in the maze. In far fainter frames, the latent would not pay for its KL
-MODEL, CRITIC, ACTOR = range(3)  # places in the agent's lists of losses and optimisers
 
 
 class Agent(nn.Module):
-    """A goal model, and SAC on its latents. No gradient passes between the two."""
+    """A goal model, and SAC on its latents. No gradient passes between the two.
 
-    NOT_SAVED = ("modelled",)
+    A checkpoint holds every network, buffer, optimiser and number that is an attribute, and refuses other kinds.
+    """
+
+    NOT_SAVED = ("args", "device")  # these never change
 
     def __init__(
         self, obs_shape: tuple[int, ...], action_size: int, args: Args, device: torch.device, extra_size: int = 0
     ) -> None:
         """A state's last `extra_size` numbers, such as velocities, go round the goal model, and follow its latents."""
         super().__init__()
-        self.args, self.device, self.pixels = args, device, args.encoder_type == "pixel"
-        self.modelled = obs_shape[-1] - extra_size
+        self.args = args
+        self.device = device
+        self.pixels = args.encoder_type == "pixel"
+        self.extra_size = extra_size
+        self.modelled = obs_shape[-1] - extra_size  # the numbers before those
         self.model: VAE | VQVAE = (VAE if args.goal_model == "vae" else VQVAE)((*obs_shape[:-1], self.modelled), args)
-        size, hidden = self.model.latent_size, (args.hidden_dim, args.second_hidden_dim)
+        size = self.model.latent_size
         self.lstm = LatentLSTM(size) if args.lstm else None
         self.dynamics = nn.Linear(size + action_size, size) if args.dynamics_weight else None
         representation = list(self.parameters())  # `model_loss` trains every network above this line
+        hidden = (args.hidden_dim, args.second_hidden_dim)
         self.policy = mlp(2 * size + extra_size, *hidden, 2 * action_size)
         self.critics = mlp(2 * size + extra_size + action_size, *hidden, 1, layer=TwinLinear)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_temperature)))
         self.background = nn.Buffer(torch.zeros(obs_shape))
-        # A user's states may have any units, and frames any contrast.
-        self.spread = nn.Buffer(torch.ones(obs_shape)) if extra_size or is_gymnasium(args.env_id) else None
-        self.latent_mean, self.latent_scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(()))
-        self.to(device)  # networks go above this line, and their optimisers below
+        self.spread = nn.Buffer(torch.ones(obs_shape))
+        self.latent_mean = nn.Buffer(torch.zeros(size))
+        self.latent_scale = nn.Buffer(torch.ones(()))
+        self.sizes = nn.Buffer(torch.tensor([action_size, extra_size, *obs_shape]))  # so a policy needs no world
+        self.to(device)  # a network that is added below this line needs its own .to(device)
 
-        groups = (
-            (representation, args.model_lr),
-            (list(self.critics.parameters()), args.learning_rate),
-            ([*self.policy.parameters(), self.log_alpha], args.learning_rate),
-        )
-        self.optimizers = [torch.optim.Adam(group, rate, fused=True) for group, rate in groups]
-        self.losses: list[Any] = [self.model_loss, self.critic_loss, self.actor_loss]
+        adam = partial(torch.optim.Adam, fused=True)
+        self.model_optimizer = adam(representation, args.model_lr)
+        self.critic_optimizer = adam(self.critics.parameters(), args.learning_rate)
+        self.actor_optimizer = adam([*self.policy.parameters(), self.log_alpha], args.learning_rate)
         if args.compile:
-            self.losses = [torch.compile(loss, mode="reduce-overhead", fullgraph=True) for loss in self.losses]
+            for name in ("model_loss", "critic_loss", "actor_loss"):
+                setattr(self, name, torch.compile(getattr(self, name), mode="reduce-overhead", fullgraph=True))
 
-    def fit(self, obs: Tensor) -> None:
-        """Takes the background and the spread from observations of random episodes, [N, ...]."""
+    def calibrate(self, obs: Tensor, rescale: bool) -> None:
+        """Takes the background, and if asked the spread, from the observations of random episodes, [N, ...]."""
         if self.args.subtract_background:
-            self.background.copy_(self.centred(obs.median(0).values))
-        if self.spread is not None:
+            self.background.copy_(obs.median(0).values / (255 if self.pixels else 1))
+        if rescale:
             variance = (obs / (255 * MAZE_CONTRAST) if self.pixels else obs).var(0)
-            variance[: self.modelled] = variance[: self.modelled].mean()  # one unit for all, which keeps distances
+            variance[..., : self.modelled] = variance[..., : self.modelled].mean()  # one unit for all keeps distances
             self.spread.copy_(variance.sqrt().where(variance > 1e-12, 1.0))
 
     def centred(self, obs: Tensor) -> Tensor:
         obs = obs.to(self.device)
-        centred = (obs.float().div_(255) if self.pixels else obs) - self.background
-        return centred if self.spread is None else centred / self.spread
+        return (obs.float().div_(255) if self.pixels else obs.clone()).sub_(self.background).div_(self.spread)
 
     def frames(self, obs: Tensor) -> Tensor:
         """Observations as the goal model takes them."""
         return self.centred(obs)[..., : self.modelled]
 
-    def with_extras(self, latents: Tensor, obs: Tensor) -> Tensor:
-        return latents if self.pixels else torch.cat([latents, self.centred(obs)[..., self.modelled :]], dim=-1)
-
     def observations(self, frames: Tensor) -> Tensor:
         """The reverse of `frames`."""
-        if self.spread is not None:
-            frames = F.pad(frames, (0, self.spread.shape[-1] - self.modelled)) * self.spread
-        obs = frames + self.background
+        obs = F.pad(frames, (0, self.extra_size)) * self.spread + self.background
         return (255 * obs).round().clamp(0, 255).byte() if self.pixels else obs
+
+    def with_extras(self, latents: Tensor, obs: Tensor) -> Tensor:
+        return torch.cat([latents, self.centred(obs)[..., self.modelled :]], dim=-1) if self.extra_size else latents
 
     def encode(self, frames: Tensor) -> Tensor:
         """Frame by frame: [N, L, ...] to [N, L, Z]."""
         return self.model.encode(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
 
     @torch.no_grad()
-    def raw_latents(self, obs: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
-        """The latents of consecutive observations, [N, L, ...], and the LSTM's state after them."""
+    def raw_latents(self, obs: Tensor, memory: Memory = ()) -> tuple[Tensor, Memory]:
+        """The latents of consecutive observations, [N, L, ...], and the memory after them."""
         latents = self.encode(self.frames(obs))
-        return self.lstm(latents, memory) if self.lstm else (latents, None)
+        return self.lstm(latents, memory) if self.lstm else (latents, ())
 
-    def latents(self, obs: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
-        """The same, as SAC sees them."""
-        latents, memory = self.raw_latents(obs, memory)
-        return self.with_extras((latents - self.latent_mean) / self.latent_scale, obs), memory
+    def standardised(self, latents: Tensor) -> Tensor:
+        return (latents - self.latent_mean).div_(self.latent_scale)
 
     def goal_latents(self, obs: Tensor) -> Tensor:
         """A goal is a single observation, with no past."""
-        return self.latents(obs[:, None])[0][:, 0, : self.model.latent_size]
+        return self.standardised(self.raw_latents(obs[:, None])[0][:, 0])
 
     def distribution(self, latent: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.policy(torch.cat([latent, goal], dim=1)).chunk(2, dim=1)
         return mean, log_std.clamp(-20, 2)
 
     @torch.no_grad()
-    def act(self, latent: Tensor, goal: Tensor, rng: np.random.Generator | None) -> np.ndarray:
-        """[N, Z] twice to [N, A]. With no generator, the actions are deterministic."""
-        mean, log_std = self.distribution(latent, goal)
-        action = (mean + log_std.exp() * noise_like(mean, rng.normal) if rng else mean).tanh()
-        require_finite(action=action)
-        return action.numpy(force=True)
+    def act(self, obs: Tensor, goal: Tensor, memory: Memory, rng: np.random.Generator | None) -> tuple[Tensor, Memory]:
+        """Observations, [N, ...], and latent goals to actions, [N, A]. With no generator, they are deterministic."""
+        latents, memory = self.raw_latents(obs[:, None], memory)
+        mean, log_std = self.distribution(self.with_extras(self.standardised(latents[:, 0]), obs), goal)
+        return (mean + log_std.exp() * noise_like(mean, rng.normal) if rng else mean).tanh(), memory
 
     def forward(self, obs: Tensor, goal_obs: Tensor, *memory: Tensor) -> tuple[Tensor, ...]:
-        """For a trained policy: [N, ...] twice, and any LSTM's state, to deterministic actions and its next state."""
-        latent, next_memory = self.latents(obs[:, None], (memory[0], memory[1]) if memory else None)
-        return self.distribution(latent[:, 0], self.goal_latents(goal_obs))[0].tanh(), *(next_memory or ())
+        """The exported policy. It returns the actions, followed by any memory."""
+        action, memory = self.act(obs, self.goal_latents(goal_obs), memory, None)
+        return action, *memory
 
     def window_losses(self, batch: ModelBatch) -> dict[str, tuple[float, Tensor]]:
         """Each auxiliary loss that is on, with its weight."""
-        args, frames, losses = self.args, self.frames(batch.window_obs), {}
-        if args.matching_weight:
-            blanked_frames, index = blank_half(frames)
-            frames = torch.cat([frames, blanked_frames])
+        args = self.args
+        count = len(batch.window_obs)
+        frames = self.frames(batch.window_obs)
+        if args.matching_weight:  # the blanked windows follow the clean ones, so that one pass encodes both
+            blanked, index = blank_half(frames)
+            frames = torch.cat([frames, blanked])
         by_frame = self.encode(frames)
-        both = self.lstm(by_frame)[0] if self.lstm else by_frame
-        latents, blanked = both.tensor_split([len(batch.window_obs)])
+        latents, blanked_latents = (self.lstm(by_frame)[0] if self.lstm else by_frame).tensor_split([count])
+        losses = {}
         if self.lstm:
-            losses["lstm"] = 0.5, tie_loss(latents, by_frame[: len(latents)], frames[: len(latents)])
+            losses["lstm"] = 0.5, tie_loss(latents, by_frame[:count], frames[:count])
         if args.matching_weight:
-            losses["matching"] = args.matching_weight, matching_loss(blanked, latents, index)
+            losses["matching"] = args.matching_weight, matching_loss(blanked_latents, latents, index)
         if args.contrastive_weight:
             losses["contrastive"] = args.contrastive_weight, contrastive_loss(latents)
         if self.dynamics:
@@ -729,7 +767,8 @@ class Agent(nn.Module):
         loss, metrics = self.model.loss(self.frames(batch.obs), self.frames(batch.first_obs), beta)
         if uses_windows(self.args):
             for name, (weight, value) in self.window_losses(batch).items():
-                loss, metrics[name] = loss + weight * value, value
+                loss = loss + weight * value
+                metrics[name] = value
         return loss, {name: value.detach() for name, value in metrics.items()}
 
     def soft_value(self, critics: nn.Module, latent: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
@@ -749,26 +788,29 @@ class Agent(nn.Module):
     def actor_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """The policy's loss plus the temperature's."""
         value, log_density = self.soft_value(self.critics, batch.latent, batch.goal)
-        loss, entropy = -value.mean(), -log_density.detach().mean()
+        loss = -value.mean()
+        entropy = -log_density.detach().mean()
         alpha_loss = self.log_alpha * (entropy - self.args.target_entropy * batch.action.shape[1])
         return loss + alpha_loss, dict(actor_loss=loss.detach(), entropy=entropy, alpha=self.log_alpha.detach().exp())
 
-    def descend(self, part: int, *inputs: Any) -> Metrics:
-        """A gradient step on one loss, which moves only its own optimiser's weights. Its metrics are logged."""
+    def descend(self, optimizer: torch.optim.Optimizer, loss_function: Callable[..., Any], *inputs: Any) -> Metrics:
+        """A gradient step on one loss, which moves only this optimiser's weights. The loss's metrics are logged."""
         if self.args.compile:
             torch.compiler.cudagraph_mark_step_begin()
-        optimizer, (loss, metrics) = self.optimizers[part], self.losses[part](*inputs)
-        loss.backward(inputs=optimizer.param_groups[0]["params"])
+        loss, metrics = loss_function(*inputs)
+        loss.backward(inputs=[weight for group in optimizer.param_groups for weight in group["params"]])
         optimizer.step()
         optimizer.zero_grad()
-        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
+        # Cloned, since the next replay of a CUDA graph overwrites its outputs.
         return {f"losses/{name}": value.clone() for name, value in metrics.items()}
 
     def update_model(self, batch: ModelBatch, number: int) -> Metrics:
-        return self.descend(MODEL, batch, torch.full((), beta_at(self.args.beta, number), device=self.device))
+        beta = torch.full((), beta_at(self.args.beta, number), device=self.device)
+        return self.descend(self.model_optimizer, self.model_loss, batch, beta)
 
     def update(self, batch: Batch) -> Metrics:
-        metrics = self.descend(CRITIC, batch) | self.descend(ACTOR, batch)
+        metrics = self.descend(self.critic_optimizer, self.critic_loss, batch)
+        metrics |= self.descend(self.actor_optimizer, self.actor_loss, batch)
         with torch.no_grad():
             torch._foreach_lerp_([*self.target_critics.parameters()], [*self.critics.parameters()], self.args.tau)
         return metrics
@@ -778,329 +820,188 @@ class Agent(nn.Module):
 
 TRAIN_STREAM, SKEW_STREAM, POOL_STREAM, EVAL_STREAM = range(4)
 CHUNK = 512  # frames that the goal model takes at once, outside its updates
-Hook = Callable[[], None]
 
 
-class Learner:
-    """All that changes during training. A checkpoint holds every attribute of it, and of what it holds."""
+@dataclass
+class Progress:
+    """The loop's variables. A checkpoint holds these, and no local one."""
 
-    NOT_SAVED = ("env",)
+    step: int = 0
+    iterations: int = 0
+    model_updates: int = 0
+    updates: int = 0
+    visits: Tensor = field(default_factory=no_visits)  # of training's true states, for judging alone
+    score: dict[str, float] = field(default_factory=dict)  # of the latest evaluation
+    best_return: float = -math.inf
 
-    def __init__(self, args: Args, device: torch.device, env: World) -> None:
-        self.args, self.env, self.visits = args, env, count_visits(np.zeros((0, 2)))
-        self.skew_due = self.eval_due = False
-        self.step = self.iteration_start = self.iterations = 0
-        self.updates = self.updates_owed = self.model_updates = self.model_owed = 0
-        self.unlogged, self.score, self.best_return = dict[str, float](), dict[str, float](), -math.inf
-        self.agent = make_agent(args, env, device)
-        shape, latent_size = self.agent.background.shape, self.agent.model.latent_size
-        try:
-            self.replay = GoalReplay(shape, env.action_size, latent_size, args, device)
-        except ValueError as error:
-            raise UserError(f"{error}: lower --buffer-size") from error
+    def finished(self, args: Args) -> bool:
+        return self.step >= args.total_timesteps
 
-    @property
-    def mid_iteration(self) -> bool:
-        return self.skew_due or self.updates_owed > 0
-
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.args.total_timesteps and not (self.mid_iteration or self.eval_due)
-
-    def rng(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng([self.args.seed, stream, self.iterations])
-
-    def repeatable(self, stream: int) -> AbstractContextManager[None]:
-        """For a phase that starts over after a stop: the global generators then give it the same numbers again."""
-        return own_random_numbers(dataclasses.replace(self.args, seed=int(self.rng(stream).integers(2**62))))
-
-    def state_dict(self, run_dir: Path) -> dict[str, Any]:
-        return State(self).save(run_dir)
-
-    def prune(self, run_dir: Path) -> None:
-        State(self).prune(run_dir)
-
-    def load_state_dict(self, state: dict[str, Any], run_dir: Path) -> None:
-        State(self).load(upgraded(state), run_dir)
-
-
-def train_step(learner: Learner, run: "Run") -> None:
-    """One iteration of Skew-Fit, or what a stop left of it."""
-    agent, replay = learner.agent, learner.replay
-
-    # 1. Propose goals, and play an episode for each.
-    if not learner.mid_iteration:
-        with run.timing("collect"), learner.repeatable(TRAIN_STREAM):
-            collect(learner, run.safe_point)
-
-    # 2. Weigh stored frames by their density to the power of alpha.
-    if learner.skew_due:
-        with run.timing("skew"), learner.repeatable(SKEW_STREAM):
-            skew_replay(learner, run.safe_point)
-
-    # 3. Fit the goal model to frames drawn by those weights.
-    losses: Metrics = {}
-    while learner.model_owed:
-        run.safe_point()
-        with run.timing("model"):
-            losses = agent.update_model(replay.sample_frames(), learner.model_updates)
-        learner.model_updates += 1
-        learner.model_owed -= 1
-    note(learner, losses)
-
-    # 4. Train SAC to reach goals in the new latent space.
-    with run.timing("encode"), learner.repeatable(POOL_STREAM):
-        encode_replay(learner, run.safe_point)
-    while learner.updates_owed:
-        run.safe_point()
-        with run.timing("update"):
-            losses = agent.update(replay.sample())
-        learner.updates += 1
-        learner.updates_owed -= 1
-    note(learner, losses)
-    end_iteration(learner, run)
+    def rng(self, args: Args, stream: int) -> np.random.Generator:
+        return np.random.default_rng([args.seed, stream, self.iterations])
 
 
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, and return the last evaluation."""
-    with closing(make_env(args)) as env:
-        learner = Learner(args, set_up_torch(args), env)
-        announce(learner)
-        with Run(args, learner).open() as run:
-            record_observation(learner, run)
-            while not learner.finished:
-                if not learner.eval_due:  # a run that was stopped in an evaluation goes on with that
-                    train_step(learner, run)
-                if learner.eval_due:
-                    record_evaluation(learner, run)
-                run.safe_point()
-    print(f"{describe(learner.step, learner.score)}, files in {run.dir}")
-    return learner.score
+    device = set_up_torch(args)
+    with closing(make_env(args)) as world, Run(args) as run:
+        now = Progress()
+        example = observe(world, world.start(1, now.rng(args, TRAIN_STREAM)))[0]
+        agent = Agent(example.shape, world.action_size, args, device, world.extra_size)
+        replay = GoalReplay(example.shape, world.action_size, agent.model.latent_size, args, device)
+        print(f"replay: {replay.nbytes / 1e9:.2f} GB when full")
+        if not run.start(agent, now, {"replay": replay}):  # which loads the checkpoint, if there is one
+            return now.score
+        record_world(world, example, run.dir)
+
+        while not now.finished(args):
+            with run.timing("collect"):  # 1. Propose goals, and play an episode for each.
+                rng = now.rng(args, TRAIN_STREAM)
+                if now.iterations == 0:
+                    episodes = random_episodes(world, world.start(args.initial_episodes, rng), rng)
+                    goal_obs = episodes.newest_obs.roll(1, dims=0)  # no model can propose any yet
+                    agent.calibrate(episodes.obs.flatten(0, 1), rescale=world.needs_rescaling)
+                else:
+                    episodes = Episodes(world, world.start(args.episodes_per_iteration, rng))
+                    goal_obs = propose_goals(agent, replay, episodes.newest_obs, rng)
+                    play(agent, episodes, goal_obs, rng)
+                replay.add_episodes(episodes.obs, goal_obs, episodes.actions)
+                now.visits += count_visits(world, episodes.states)
+                now.step += len(goal_obs) * args.horizon * world.action_repeat
+                now.iterations += 1
+
+            with run.timing("skew"):  # 2. Weigh stored frames by their density to the power of alpha.
+                warming_up = now.iterations <= args.warmup_iterations
+                skew_replay(agent, replay, 0 if warming_up else args.skew_alpha, now.rng(args, SKEW_STREAM))
+                metrics = {"charts/effective_sample_size": 1 / replay.weights.square().sum().item()}
+
+            with run.timing("model"):  # 3. Fit the goal model to frames drawn by those weights.
+                model_updates = args.warmup_model_updates if warming_up else args.model_updates
+                if model_updates and isinstance(agent.model, VQVAE):
+                    agent.model.restart_unused_codes(agent.frames(replay.all_obs[replay.candidates[:CHUNK]]))
+                losses: Metrics = {}
+                for _ in range(model_updates):
+                    losses |= agent.update_model(replay.sample_frames(), now.model_updates)
+                    now.model_updates += 1
+                metrics |= finite_floats(losses)
+
+            with run.timing("encode"):  # 4. The latents have gone stale, so make them again.
+                encode_replay(agent, replay, now.rng(args, POOL_STREAM))
+
+            with run.timing("update"):  # 5. Train SAC to reach goals among them.
+                for _ in range(args.updates_per_iteration):
+                    losses |= agent.update(replay.sample())
+                    now.updates += 1
+                metrics |= finite_floats(losses)
+
+            run.log(metrics | {"charts/updates": now.updates, "charts/model_updates": now.model_updates})
+            if run.passed(args.eval_every) or now.finished(args):
+                with run.timing("evaluate"), own_random_numbers(args):
+                    score = evaluate(agent, world, run.dir / "videos" / f"{now.step}.mp4")
+                    shown = pictures(agent, replay, world, now.rng(args, EVAL_STREAM)) if agent.pixels else {}
+                for name, frames in (shown | dict(coverage=coverage_picture(now.visits))).items():
+                    run.show(f"images/{name}", enlarged(frames))
+                run.record(score | coverage(now.visits))
+            run.safe_point()
+    return now.score
 
 
-# ---- Training: the phases of an iteration ----
+@torch.no_grad()
+def propose_goals(agent: Agent, replay: GoalReplay, first_obs: Tensor, rng: np.random.Generator) -> Tensor:
+    """An observation to aim for, from each of these."""
+    if agent.args.goal_source == "model":
+        return agent.observations(agent.model.sample(agent.frames(first_obs), rng))
+    weights = replay.weights.numpy(force=True).astype(float)
+    picks = rng.choice(replay.candidates.numpy(force=True), len(first_obs), p=weights / weights.sum())
+    return replay.all_obs[torch.from_numpy(picks)]
 
 
-class Episodes(NamedTuple):
-    obs: Tensor  # [N, T + 1, *obs_shape]
-    actions: Tensor  # [N, T, A]
-    states: np.ndarray  # [N, T + 1, S], only ever for judging
-
-
-def random_states(env: World, start: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The states, [N, T + 1, S], and the actions, [N, T, A], of episodes with uniform actions."""
-    states, actions = [start], rng.uniform(-1, 1, (len(start), env.args.horizon, env.action_size)).astype(np.float32)
-    require_finite_outputs(env, 0, state=start)
-    for step, action in enumerate(actions.swapaxes(0, 1), 1):
-        states.append(env.step(states[-1], action))
-        require_finite_outputs(env, step, state=states[-1])
-    return np.stack(states, 1), actions
-
-
-def play(
-    agent: Agent, env: World, start: np.ndarray, goal_obs: Tensor, rng: np.random.Generator | None, each_step: Hook
-) -> Episodes:
-    """An episode for each goal, all at once. With no generator, it does not explore."""
-    states, obs, actions, memory, goal = [start], [observe(env, start, 0)], [], None, agent.goal_latents(goal_obs)
+def play(agent: Agent, episodes: Episodes, goal_obs: Tensor, rng: np.random.Generator | None) -> None:
+    """Plays the episodes to their end, each for its goal. With no generator, it does not explore."""
+    goal = agent.goal_latents(goal_obs)
+    memory: Memory = ()
     for step in range(agent.args.horizon):
         if rng and step >= round(agent.args.horizon * (1 - agent.args.random_tail)):
-            actions.append(rng.uniform(-1, 1, (len(start), env.action_size)).astype(np.float32))
+            episodes.step(rng.uniform(-1, 1, (len(goal), episodes.world.action_size)).astype(np.float32))
         else:
-            latent, memory = agent.latents(obs[-1][:, None], memory)
-            actions.append(agent.act(latent[:, 0], goal, rng))
-        states.append(env.step(states[-1], actions[-1]))
-        obs.append(observe(env, states[-1], step + 1))
-        each_step()
-    return Episodes(torch.stack(obs, 1), torch.from_numpy(np.stack(actions, 1)), np.stack(states, 1))
+            action, memory = agent.act(episodes.newest_obs, goal, memory, rng)
+            require_finite(action=action)
+            episodes.step(action.numpy(force=True))
 
 
 @torch.no_grad()
-def propose_goals(learner: Learner, first_obs: Tensor, rng: np.random.Generator) -> Tensor:
-    """An observation to aim for, from each of these."""
-    agent, replay = learner.agent, learner.replay
-    if learner.args.goal_source == "replay":
-        weights = replay.weights.numpy(force=True).astype(float)
-        picks = rng.choice(replay.candidates.numpy(force=True), len(first_obs), p=weights / weights.sum())
-        return replay.all_obs[torch.from_numpy(picks)]
-    return agent.observations(agent.model.sample(agent.frames(first_obs), rng))
-
-
-def collect(learner: Learner, each_step: Hook) -> None:
-    """Play for goals of the agent's own. Nothing changes until all episodes have ended, so a stop loses only these."""
-    args, agent, env, rng = learner.args, learner.agent, learner.env, learner.rng(TRAIN_STREAM)
-    if learner.iterations:
-        start = env.start(args.episodes_per_iteration, rng)
-        goal_obs = propose_goals(learner, observe(env, start, 0), rng).cpu()
-        obs, actions, states = play(agent, env, start, goal_obs, rng, each_step)
-    else:
-        states, random_actions = random_states(env, env.start(args.initial_episodes, rng), rng)
-        observed = []
-        for episode in states:
-            observed.append(env.observe(episode))
-            each_step()
-        obs, actions = torch.stack(observed), torch.from_numpy(random_actions)
-        goal_obs = obs[:, -1].roll(1, dims=0)  # no model can propose any yet
-        agent.fit(obs.flatten(0, 1))
-    coordinates = env.coordinates(states)
-    for step in range(args.horizon + 1):
-        require_finite_outputs(env, step, observation=obs[:, step], coordinate=coordinates[:, step])
-    learner.replay.add_episodes(obs, goal_obs, actions)
-    learner.visits += count_visits(coordinates[:, 1:])
-    learner.iteration_start, learner.step = learner.step, learner.step + len(obs) * args.horizon * env.action_repeat
-    learner.iterations, learner.skew_due = learner.iterations + 1, True
-
-
-@torch.no_grad()
-def skew_replay(learner: Learner, each_chunk: Hook = lambda: None) -> None:
-    """Weigh stored frames by how unlikely the goal model finds them, before it trains on the newest."""
-    args, agent, replay, rng = learner.args, learner.agent, learner.replay, learner.rng(SKEW_STREAM)
-    candidates, warming_up = replay.draw_candidates(rng), learner.iterations <= args.warmup_iterations
-    log_density = torch.zeros(len(candidates), device=agent.device)
-    if args.skew_alpha and not warming_up:
-        for index, densities in zip(candidates.split(CHUNK), log_density.split(CHUNK), strict=True):
-            frames, first = map(agent.frames, replay.with_first(index))
+def skew_replay(agent: Agent, replay: GoalReplay, alpha: float, rng: np.random.Generator) -> None:
+    """Draws candidates among the stored frames, and weighs them by how unlikely the goal model finds them."""
+    stored = len(replay.all_obs)
+    picks = rng.choice(stored, min(stored, agent.args.skew_candidates), replace=False)
+    replay.candidates = torch.from_numpy(picks).to(agent.device)
+    log_density = torch.zeros(len(picks), device=agent.device)
+    if alpha:
+        for places, densities in zip(replay.candidates.split(CHUNK), log_density.split(CHUNK), strict=True):
+            frames, first = map(agent.frames, replay.with_first(places))
             densities.copy_(agent.model.log_density(frames, first, rng))
-            each_chunk()
         require_finite(density=log_density)
-    replay.candidates, replay.weights = candidates, skew_weights(log_density, args.skew_alpha, args.density_floor)
-    learner.unlogged["charts/effective_sample_size"] = 1 / replay.weights.square().sum().item()
-    learner.model_owed = args.warmup_model_updates if warming_up else args.model_updates
-    learner.updates_owed, learner.skew_due = args.updates_per_iteration, False
-    if learner.model_owed and isinstance(agent.model, VQVAE):
-        agent.model.restart_unused_codes(agent.frames(replay.all_obs[replay.candidates[:CHUNK]]))
+    replay.weights = skew_weights(log_density, alpha, agent.args.density_floor)
 
 
-def encode_replay(learner: Learner, each_chunk: Hook = lambda: None) -> None:
-    """Latents go stale as the goal model learns. The same weights give the same ones, so no checkpoint holds them."""
-    args, agent, replay, rng = learner.args, learner.agent, learner.replay, learner.rng(POOL_STREAM)
-    stored, limit, chunks = len(replay.obs), math.ceil(args.encode_limit / args.horizon), []
-    episodes = rng.choice(stored, limit, replace=False) if stored > limit else np.arange(stored)
-    replay.encoded = torch.from_numpy(episodes).to(agent.device)
-    for index in replay.encoded.split(math.ceil(CHUNK / args.horizon)):
-        obs = replay.obs.index_select(0, index)
-        # A goal starts from a blank memory.
-        chunks.append(torch.cat([agent.raw_latents(part)[0] for part in (obs[:, :-1], obs[:, -1:])], dim=1))
-        each_chunk()
-    replay.latents = torch.cat(chunks)
+def encode_replay(agent: Agent, replay: GoalReplay, rng: np.random.Generator) -> None:
+    """Turns the stored episodes, or a draw of them, and a pool of new goals into what SAC samples from."""
+    args = agent.args
+    stored = len(replay.obs)
+    limit = math.ceil(args.encode_limit / args.horizon)
+    picks = rng.choice(stored, limit, replace=False) if stored > limit else np.arange(stored)
+    replay.encoded = torch.from_numpy(picks).to(agent.device)
+    chunks = []
+    for rows in replay.encoded.split(math.ceil(CHUNK / args.horizon)):
+        seen, _ = agent.raw_latents(replay.read("obs", rows))
+        goals, _ = agent.raw_latents(replay.read("goal", rows[:, None]))  # from a blank memory
+        chunks.append(torch.cat([seen, goals], dim=1))
+    latents = torch.cat(chunks)  # [E, T + 2, Z]
+    chunks.clear()
     if args.standardise:
-        variance, mean = torch.var_mean(replay.latents, dim=(0, 1))
+        variance, mean = torch.var_mean(latents, dim=(0, 1))
         agent.latent_mean.copy_(mean)
         agent.latent_scale.copy_(variance.sum().sqrt() + 1e-6)
-        replay.latents.sub_(agent.latent_mean).div_(agent.latent_scale)
-    if not agent.pixels:
+    replay.latents = agent.standardised(latents[:, :-1])
+    replay.goals = agent.standardised(latents[:, -1])
+    if agent.extra_size:
         replay.latents = agent.with_extras(replay.latents, replay.obs[replay.encoded])
-    first_obs = replay.obs[torch.from_numpy(rng.integers(len(replay.obs), size=args.goal_pool)), 0]
-    chunks = []
-    for obs in first_obs.split(CHUNK):
-        chunks.append(agent.goal_latents(propose_goals(learner, obs, rng)))
-        each_chunk()
-    replay.proposed = torch.cat(chunks)
-
-
-def note(learner: Learner, losses: Metrics) -> None:
-    values = {tag: value.item() for tag, value in losses.items()}
-    require_finite(**values)
-    learner.unlogged |= values
-
-
-def end_iteration(learner: Learner, run: "Run") -> None:
-    def passed(interval: int) -> bool:
-        return interval > 0 and learner.step // interval > learner.iteration_start // interval
-
-    run.log(learner.unlogged | {"charts/updates": learner.updates, "charts/model_updates": learner.model_updates})
-    learner.unlogged = {}
-    if passed(learner.args.keep_every):
-        run.keep_weights(f"snapshots/{learner.step}.pt")
-    learner.eval_due = passed(learner.args.eval_every) or learner.step >= learner.args.total_timesteps
-
-
-# ---- Evaluation ----
-
-SHOWN = 8  # episodes in a video, and frames in a row of an image
-
-
-def evaluation_goals(env: World, count: int) -> np.ndarray:
-    return env.evaluation(count, np.random.default_rng(0))[1]
-
-
-def evaluate(agent: Agent, env: World, video: Path, each_step: Hook = lambda: None) -> dict[str, float]:
-    """The agent is shown each goal, and is judged by true distances. A return is minus their sum."""
-    args, rng = agent.args, np.random.default_rng([agent.args.seed, EVAL_STREAM])
-    with own_random_numbers(args):
-        start, goals = env.evaluation(args.num_eval_episodes, rng)
-        require_finite_outputs(env, 0, goal=goals)
-        states = play(agent, env, start, goal_obs := observe(env, goals, 0), None, each_step).states
-        distances = env.distance(states[:, 1:], goals[:, None])  # [N, T]
-        for step, distance in enumerate(distances.T, 1):
-            require_finite_outputs(env, step, distance=distance)
-        returns, frames = -distances.sum(1), agent.frames(goal_obs)
-        with torch.no_grad():
-            error = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean()
-        wandered = random_states(env, start, rng)[0]
-    score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
-    score |= dict(final_distance=distances[:, -1].mean(), reconstruction=error.item())
-    score["random_final_distance"] = env.distance(wandered[:, -1], goals).mean()
-    for tag, episodes in dict(success_rate=states, random_success_rate=wandered).items():
-        if (successes := env.succeeded(episodes, goals)) is not None:
-            score[tag] = successes.mean()
-    require_finite(**score)
-    if args.capture_video:
-        film: list[np.ndarray] = []
-        for episode, goal in zip(states[:SHOWN], env.draw(goals[:SHOWN], VIDEO_SIZE), strict=True):
-            film += [np.hstack([frame, goal]) for frame in env.draw(episode, VIDEO_SIZE)]
-            each_step()
-        try:
-            write_video(video, film, fps=20)
-        except OSError:
-            each_step()  # Ctrl-C stops ffmpeg too, and the run must still save
-            raise
-    return {f"eval/{tag}": float(value) for tag, value in score.items()}
+    first_obs = replay.obs[torch.from_numpy(rng.integers(stored, size=args.goal_pool)), 0]
+    proposed = (propose_goals(agent, replay, obs, rng) for obs in first_obs.split(CHUNK))
+    replay.proposed = torch.cat([agent.goal_latents(obs) for obs in proposed])
 
 
 @torch.no_grad()
-def pictures(learner: Learner) -> dict[str, Tensor]:
-    """For TensorBoard, each [channels, H, W]."""
-    agent, env, rng = learner.agent, learner.env, learner.rng(EVAL_STREAM)
-    # A log scale, with the second coordinate upward. Black cells were never visited.
-    images = dict(coverage=(learner.visits.log1p() / learner.visits.max().log1p()).T.flip(0)[None])
-    if agent.pixels:
-        goals = env.observe(evaluation_goals(env, SHOWN)).to(agent.device)
-        proposed = propose_goals(learner, env.observe(env.start(4 * SHOWN, rng)), rng)
-        stored = learner.replay.all_obs[torch.from_numpy(rng.choice(learner.replay.candidates.cpu(), SHOWN))]
-        rows = dict(proposed_goals=proposed)
-        for name, obs in dict(observations=stored, reconstructions=goals).items():
-            rows[name] = torch.cat([obs, agent.observations(agent.model.decode(agent.model.encode(agent.frames(obs))))])
-        for name, obs in rows.items():
-            images[name] = obs.unflatten(0, (-1, SHOWN)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
-    # Enlarged here, since a browser would blur them.
-    return {
-        name: F.interpolate(image[None].cpu(), scale_factor=math.ceil(512 / image.shape[2]))[0]
-        for name, image in images.items()
-    }
+def evaluate(agent: Agent, world: World, video: Path) -> dict[str, float]:
+    """The agent is shown each goal, and is judged by true distances, beside a random policy."""
+    rng = np.random.default_rng([agent.args.seed, EVAL_STREAM])
+    start, goals = world.evaluation(agent.args.num_eval_episodes, rng)
+    goal_obs = observe(world, goals, name="goal")
+    episodes = Episodes(world, start)
+    play(agent, episodes, goal_obs, None)
+    score = judge(world, goals, episodes.states, random_episodes(world, start, rng).states)
+    frames = agent.frames(goal_obs)
+    score["eval/reconstruction"] = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean().item()
+    require_finite(**score)
+    if agent.args.capture_video:
+        film(world, episodes.states, goals, video)
+    return score
 
 
-def record_evaluation(learner: Learner, run: "Run") -> None:
-    # A signal may interrupt it: the evaluation is then still due after resuming.
-    with run.timing("evaluate"), own_random_numbers(learner.args):
-        score = evaluate(learner.agent, learner.env, run.dir / "videos" / f"{learner.step}.mp4", run.safe_point)
-        for name, image in pictures(learner).items():
-            run.writer.add_image(f"images/{name}", image, learner.step)
-    learner.score, learner.eval_due = score | coverage(learner.visits), False
-    run.log(learner.score)
-    tqdm.write(describe(learner.step, learner.score))
-    if score["eval/episodic_return"] > learner.best_return:
-        learner.best_return = score["eval/episodic_return"]
-        run.keep_weights("best.pt")
+@torch.no_grad()
+def pictures(agent: Agent, replay: GoalReplay, world: World, rng: np.random.Generator) -> dict[str, Tensor]:
+    """For TensorBoard: proposed goals, and stored frames and evaluation goals above their reconstructions."""
+    shown = dict(proposed_goals=propose_goals(agent, replay, world.observe(world.start(4 * SHOWN, rng)), rng))
+    stored = replay.all_obs[torch.from_numpy(rng.choice(replay.candidates.cpu(), SHOWN))]
+    goals = world.observe(evaluation_goals(world, SHOWN)).to(agent.device)
+    for name, obs in dict(observations=stored, reconstructions=goals).items():
+        shown[name] = torch.cat([obs, agent.observations(agent.model.decode(agent.model.encode(agent.frames(obs))))])
+    return shown
 
 
 # ---- Environment ----
 
 WORLDS: dict[str, type[World]] = {"maze": Maze, "occluded-maze": OccludedMaze, "reacher": Reacher}
-COVERAGE_BINS = 8  # along each of the two coordinates
-
-
-def is_gymnasium(env_id: str) -> bool:
-    return env_id not in WORLDS and bool(re.search(r"-v\d+$|:", env_id))
 
 
 def world_of(env_id: str) -> type[World]:
@@ -1110,105 +1011,76 @@ def world_of(env_id: str) -> type[World]:
 
 
 def make_env(args: Args) -> World:
-    try:
-        return world_of(args.env_id)(args)
-    except WorldError as error:
-        raise UserError(error) from error
+    return world_of(args.env_id)(args)
 
 
-def require_finite_outputs(env: World, step: int, **outputs: np.ndarray | Tensor) -> None:
-    for name, values in outputs.items():
-        if not np.isfinite(np.asarray(values)).all():
-            when = f"at step {step} of an episode"
-            raise UserError(f"the {name} from {type(env).__name__} is not finite {when}: mend the world")
+def evaluation_goals(world: World, count: int) -> np.ndarray:
+    return world.evaluation(count, np.random.default_rng(0))[1]
 
 
-def observe(env: World, state: np.ndarray, step: int) -> Tensor:
-    """The state is checked too, since a frame of bytes would hide a NaN."""
-    require_finite_outputs(env, step, state=state)
-    obs = env.observe(state)
-    require_finite_outputs(env, step, observation=obs)
-    return obs
+# ---- A trained run ----
 
 
-def count_visits(coordinates: np.ndarray) -> Tensor:
-    """[..., 2] to a histogram, [bins, bins]."""
-    counts, _ = np.histogramdd(coordinates.reshape(-1, 2), COVERAGE_BINS, [(-1, 1)] * 2)
-    return torch.from_numpy(counts)
+def load_policy(source: str | Path) -> Policy:
+    """The policy of a run directory, or of a file of weights in one. docs/skewfit.md shows its use."""
+    state = read_checkpoint(Path(source).expanduser())
+    args = replace(Args(**settings_of(state) | FOR_PLAYING), device="cpu")
+    action_size, extra_size, *obs_shape = state["agent"]["sizes"].tolist()
+    with own_random_numbers(args):
+        agent = Agent(tuple(obs_shape), action_size, args, torch.device("cpu"), extra_size)
+    load_weights(agent, state)
+    blank_memory = [torch.zeros(1, LatentLSTM.WIDTH) for _ in range(2)] if args.lstm else []
+    return policy_for(agent, tuple(obs_shape), blank_memory, state["path"], WORLDS)
 
 
-def coverage(visits: Tensor) -> dict[str, float]:
-    share = visits / visits.sum()
-    entropy, distance = torch.special.entr(share).sum().item(), (share - 1 / share.numel()).abs().sum().item() / 2
-    values = dict(entropy=entropy, kl=math.log(share.numel()) - entropy, total_variation=distance)
-    return {f"coverage/{name}": value for name, value in values.items()}
+def evaluate_weights(args: Args, state: dict[str, Any], video: Path) -> dict[str, float]:
+    """For --eval-only."""
+    with closing(make_env(args)) as world:
+        example = observe(world, world.start(1, np.random.default_rng(0)))[0]
+        agent = Agent(example.shape, world.action_size, args, chosen_device(args), world.extra_size)
+        if agent.sizes.tolist() != state["agent"]["sizes"].tolist():
+            raise UserError(f"{args.env_id} has observations or actions of other sizes than the run: change --env-id")
+        load_weights(agent, state)
+        with own_random_numbers(args):
+            score = evaluate(agent, world, video)
+    return score
 
 
-# ================= Plumbing: nothing below this line has to be read or edited to change the algorithm =================
+# ---- This script's flags ----
 
-# ---- Shared text: runs. `python .ci/share.py` copies such blocks from rad_sac.py ----
-import collections
-import ctypes
-import dataclasses
-import importlib.metadata
-import importlib.util
-import inspect
-import io
-import json
-import os
-import platform
-import random
-import re
-import secrets
-import signal
-import subprocess
-import sys
-import time
-import typing
-import weakref
-import zipfile
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-from decimal import Decimal
-from types import GenericAlias
+ALSO_MAY_CHANGE: set[str] = set()  # on resuming, besides MAY_CHANGE
+EVALUATION_MAY_CHANGE = {"seed", "num_eval_episodes", "env_id"}
+Flags = Args
 
-from filelock import FileLock, Timeout
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-FORMAT = 2
+def make_args(**flags: Any) -> Args:
+    """Turns flags into settings, as in `make_args(env_id="occluded-maze", lstm=True)`."""
+    args = settled(stored_settings(flags), flags)
+    beta_at(args.beta, 0)
+    if not -math.inf < args.target_entropy < math.log(2):
+        raise UserError("--target-entropy must be below ln 2, that of uniform actions")
+    if args.future_fraction + args.proposed_fraction > 1:
+        raise UserError("--future-fraction and --proposed-fraction must add up to at most 1")
+    if args.buffer_size < args.horizon * max(args.initial_episodes, args.episodes_per_iteration):
+        raise UserError("the replay cannot hold an iteration's episodes: raise --buffer-size")
+    needs_frames = args.goal_model == "vqvae" or args.matching_weight or world_of(args.env_id).occluded
+    if needs_frames and args.encoder_type == "state":
+        raise UserError("the VQ-VAE, the occluder and the matching loss need frames: drop --encoder-type state")
+    if uses_windows(args) and not 2 <= args.window_length <= args.horizon + 1:
+        raise UserError("--window-length must lie between 2 and --horizon plus 1")
+    if args.contrastive_weight and args.window_length <= FAR_STEPS:
+        raise UserError(f"the contrastive loss needs distant frames: raise --window-length above {FAR_STEPS}")
+    return args
+
+
+# ---- Shared text: flags, checkpoints and logs. They name no setting of the algorithm ----
+
+FORMAT = 3
 CHECKPOINTS = ("checkpoint.pt", "checkpoint.previous.pt")
+SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
 MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every", "replay_device"}
-MAY_MOVE = ("data_dir", "mnist_dir")  # a learner checks their content when it loads a checkpoint
-USUAL_FLAGS = ("preset", "env_id", "domain_name", "task_name", "seed", "total_timesteps", "run_dir", "device")
-AFTER_AN_EDIT = "use the script.py in the run directory, or start a new run"
-SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a run sets itself up
-
-
-class UserError(Exception):
-    """Something the user can fix. It is shown without a traceback."""
-
-
-@contextmanager
-def short_errors() -> typing.Iterator[None]:
-    try:
-        yield
-    except (UserError, PermissionError) as error:
-        sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:  # torch's CPU allocator has no exception of its own
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
-            raise
-        sys.exit("error: out of memory: lower --batch-size, or the size of the networks, the frames or the replay")
-
-
-def require_finite(**values: Tensor | float) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
-            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
-
-
-# -- Flags and settings
+FOR_PLAYING: dict[str, Any] = dict(device="auto", compile=False, track=False, capture_video=False)
 
 
 def flag(name: str) -> str:
@@ -1219,114 +1091,74 @@ def parse_count(words: list[str]) -> int:
     """An int that may be typed as 1e6."""
     if not float(words[0]).is_integer():
         raise ValueError(f"{words[0]} is not a whole number")
-    return int(Decimal(words[0]))
-
-
-def annotations(kind: type) -> typing.Iterator[tuple[str, Any]]:
-    """What stands beside the type of each field: its bounds, or tyro's options."""
-    for name, hint in typing.get_type_hints(Flags, include_extras=True).items():
-        notes = (note for part in (hint, *typing.get_args(hint)) for note in getattr(part, "__metadata__", ()))
-        yield from ((name, note) for note in notes if isinstance(note, kind))
+    return int(words[0] if words[0].isdigit() else float(words[0]))
 
 
 def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The flags that were typed, and only those."""
-    if {"-h", "--help"} & set(argv):
-        show_help(parse_flags([word for word in argv if word not in ("-h", "--help")]))
-    registry = tyro.constructors.ConstructorRegistry()
+    """The flags that were typed, and only those. The help shows the defaults that follow from them."""
+    words = [word for word in argv if word not in ("-h", "--help")]
     count = tyro.constructors.PrimitiveConstructorSpec(1, "INT", parse_count, lambda _: True, lambda n: [str(n)])
+    registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda field: count if field.type is int else None)
-    with registry:
-        values = vars(tyro.cli(Flags, args=argv))
-    names = {flag(name): name for name in values}
-    names |= {alias: name for name, arg in annotations(type(tyro.conf.arg())) for alias in arg.aliases or ()}
-    names = {f"--no-{spelling[2:]}": name for spelling, name in names.items()} | names
-    typed = {names.get(word.split("=")[0].replace("_", "-")) for word in argv}
-    return {name: value for name, value in values.items() if name in typed}
+    values = vars(tyro.cli(Flags, args=words, registry=registry))
+    typed = {word.split("=")[0].replace("_", "-") for word in words}
+    flags = {name: value for name, value in values.items() if {flag(name), flag(f"no_{name}")} & typed}
+    if words != argv:
+        tyro.cli(Flags, args=["--help"], default=Flags(**vars(make_args(**flags))), description=Args.__doc__)
+    return flags
 
 
-def show_help(flags: dict[str, Any]) -> None:
-    """A group for each comment that heads some fields, with the defaults that follow from the typed flags."""
-    with redirect_stdout(io.StringIO()):
-        defaults = vars(Flags()) | vars(make_args(**flags))
-    hints, title, groups = typing.get_type_hints(Flags, include_extras=True), "", {"Usual": list[Any]()}
-    line = r'\n\n    # (.+)|^    (\w+): .*?(?:  # (.+)|\n    """((?s:.*?))""")?$'  # a heading, or a field and its help
-    for heading, name, *texts in re.findall(line, inspect.getsource(Args) + inspect.getsource(Flags), re.MULTILINE):
-        title = heading or title
-        if name in hints:
-            hint: Any = Annotated[hints.pop(name), tyro.conf.arg(help=" ".join("".join(texts).split()))]
-            default = dataclasses.field(default_factory=partial(defaults.get, name))
-            groups.setdefault("Usual" if name in USUAL_FLAGS else title, []).append((name, hint, default))
-    section, named = partial(dataclasses.make_dataclass, "_"), partial(tyro.conf.arg, help="")
-    layout: Any = GenericAlias(tuple, tuple(Annotated[section(groups[name]), named(name=name)] for name in groups))
-    tyro.cli(layout, args=["--help"], description=Args.__doc__, config=(tyro.conf.OmitArgPrefixes,))
+def settled(earlier: dict[str, Any], flags: dict[str, Any]) -> Args:
+    """A flag beats an earlier run's settings, which beat the defaults. Each value must lie in its type's interval."""
+    given = earlier | flags
+    if given.get("seed") == -1:
+        given["seed"] = earlier.get("seed", secrets.randbelow(1_000_000))
+    others = vars(Flags()).keys() - vars(Args()).keys()  # which make_args has dealt with
+    args = Args(**preset_defaults(given) | {name: given[name] for name in given.keys() - others})
+    for name, hint in get_type_hints(Args, include_extras=True).items():
+        value = getattr(args, name)
+        notes = [note for part in (hint, *get_args(hint)) for note in getattr(part, "__metadata__", ())]
+        for interval in (note for note in notes if str(note).startswith(("[", "(")) and value is not None):
+            low, high = map(float, interval[1:-1].split(","))
+            if not (low < value < high or (value, interval[0]) == (low, "[") or (value, interval[-1]) == (high, "]")):
+                raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    return args
 
 
-def check_bounds(args: Args) -> None:
-    for name, interval in ((name, note) for name, note in annotations(str) if note.startswith(("[", "("))):
-        value, (low, high) = getattr(args, name, None), map(float, interval[1:-1].split(","))
-        closed_ends = [low] * interval.startswith("[") + [high] * interval.endswith("]")
-        if value is not None and not (low < value < high or value in closed_ends):
-            raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
-    for name, value in vars(args).items():
-        if not isinstance(value, bool | int | float | str | list | tuple | dict | None):
-            raise UserError(f"args.json cannot hold a {type(value).__name__}: make {flag(name)} a number or a str")
-    if args.snapshot and not args.eval_only:
+def settings_of(state: dict[str, Any]) -> dict[str, Any]:
+    """Those in a file of weights. A field that was added since takes its default, or its metadata's `before`."""
+    if not state["args"]:
+        raise UserError(f"{state['path']} has no settings, and serves only --init-from: migrate it inside its run")
+    defaults = vars(Args())
+    if unknown := state["args"].keys() - defaults.keys():
+        raise UserError(f"this run is from another script, which has {flag(min(unknown))}: open it with that one")
+    before = {each.name: each.metadata["before"] for each in fields(Args) if "before" in each.metadata}
+    return defaults | before | state["args"]
+
+
+def has_results(run_dir: str | Path | None) -> bool:
+    return bool(run_dir) and any(Path(run_dir or "", name).exists() for name in (*CHECKPOINTS, "metrics.jsonl"))
+
+
+def stored_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Those of the run that is to be resumed or evaluated, if any."""
+    if flags.get("snapshot") and not flags.get("eval_only"):
         raise UserError("--snapshot goes with --eval-only")
-
-
-def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those in a run's args.json, and for each field that was added since, the value that behaves as the run did."""
-    with suppress(ValueError, AttributeError):
-        settings, defaults = json.loads((folder / "args.json").read_bytes()), vars(Args())
-        if settings.keys() >= {"preset", "env_id", "seed", "total_timesteps"}:
-            tuples = {name for name in settings if isinstance(defaults.get(name), tuple) and settings[name] is not None}
-            new = [field for field in dataclasses.fields(Args) if field.name not in settings]
-            added = {field.name: field.metadata.get("before", defaults[field.name]) for field in new}
-            return settings | {name: tuple(settings[name]) for name in tuples}, added
-    raise UserError(f"{folder / 'args.json'} is damaged: restore it, or use another --run-dir")
-
-
-def stored_settings(run_dir: str | None) -> dict[str, Any]:
-    if not run_dir or not Path(run_dir, "args.json").exists():
-        return {}
-    settings, added = read_settings(Path(run_dir))
-    if unknown := sorted(settings.keys() - vars(Args()).keys()):
-        raise UserError(f"{run_dir} is from another script, which has {flag(unknown[0])}: open it with that one")
-    return settings | added
-
-
-def typed_and_stored(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags that have a value, and the settings of the run in --run-dir, which supply all the others."""
-    if stored := stored_settings(flags.get("run_dir")):
-        stored |= {name: None for name in stored if flags.get(name, "") is None and getattr(Args, name, "") is None}
-        for name, value in read_settings(Path(flags["run_dir"]))[1].items():
-            print(f"note: {flags['run_dir']} is older than {flag(name)}, which is taken to have been {value}")
-    flags = {name: value for name, value in flags.items() if value is not None}
-    if flags.get("seed") == -1:
-        flags["seed"] = stored.get("seed", secrets.randbelow(1_000_000))
-    if flags.get("eval_only"):
-        if not stored:
+    if not has_results(flags.get("run_dir")):
+        if flags.get("eval_only"):
             raise UserError("--eval-only needs a --run-dir that holds a run")
-        stored.update(device="auto", compile=False, track=False, capture_video=False)
-        if "env_kwargs" in stored and stored["env_id"] not in ("none", flags.get("env_id", stored["env_id"])):
-            stored["env_kwargs"] = "{}"  # they were another environment's
-        with suppress(KeyError, TypeError, ValueError):  # the arguments that are typed change only themselves
-            flags["env_kwargs"] = json.dumps(json.loads(stored["env_kwargs"]) | json.loads(flags["env_kwargs"]))
-    return flags, stored
+        return {}
+    settings = settings_of(read_checkpoint(Path(flags["run_dir"], flags.get("snapshot") or "")))
+    return settings | FOR_PLAYING if flags.get("eval_only") else settings
 
 
-def check_settings(args: Args, free: set[str]) -> None:
-    old, new = (json.loads(json.dumps(settings)) for settings in (stored_settings(args.run_dir), vars(args)))
-    free = free | {name for name in MAY_MOVE if old.get(name) and new[name]}
-    changed = [name for name in old if name not in MAY_CHANGE | free and old[name] != new[name]]
-    if changes := "; ".join(f"{flag(name)} was {old[name]}, not {new[name]}" for name in changed):
-        raise UserError(f"{args.run_dir} has other settings ({changes}): match them, or use another --run-dir")
-
-
-# -- The device, and the global random generators
-
-PAUSED_GENERATORS: list[dict[str, Any]] = []  # training's, while an evaluation draws its own numbers
+def check_settings(args: Args, state: dict[str, Any], free: set[str]) -> None:
+    for name, old in settings_of(state).items():
+        if name not in MAY_CHANGE | ALSO_MAY_CHANGE | free and (new := getattr(args, name)) != old:
+            raise UserError(f"{flag(name)} was {old}, not {new}, in {args.run_dir}: match it, or use another --run-dir")
+    record = Path(args.run_dir or "", "script.py")
+    if record.exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
+        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
 
 
 def chosen_device(args: Args) -> torch.device:
@@ -1334,315 +1166,149 @@ def chosen_device(args: Args) -> torch.device:
 
 
 def set_up_torch(args: Args) -> torch.device:
-    if args.seed >= 2**63:
-        raise UserError("--seed must be below 2 ** 63")
+    """Also seeds the run."""
     try:
         device = chosen_device(args)
-        (torch.compile(torch.cos) if args.compile else torch.cos)(torch.zeros(1, device=device)).item()
+        torch.zeros(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        fix = " with --compile: install a C++ compiler, or drop that flag" if args.compile else ": use --device cpu"
-        raise UserError(f"device {args.device} does not work here{fix}") from error
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise UserError("--track needs Weights & Biases: pip install wandb")
-    if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes 10 to 18% off RAD's paper update
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
+        raise UserError(f"device {args.device} does not work here: use --device cpu") from error
+    if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
-    seed_generators(args.seed)
+    seed_generators(args.seed, device)
     return device
 
 
-def seed_generators(seed: int, cpu_only: bool = False) -> None:
+def seed_generators(seed: int, device: torch.device) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
-    (torch.default_generator if cpu_only else torch).manual_seed(seed)
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
-    states = dict(python=random.getstate(), numpy=np.random.get_state(), cpu=torch.get_rng_state())
+    kind, key, *rest = np.random.get_state()
+    states = dict(python=random.getstate(), numpy=(kind, np.array(key).tolist(), *rest), cpu=torch.get_rng_state())
     return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
 
 
 def set_generators(states: dict[str, Any], device: torch.device) -> None:
-    setters: dict[str, Any] = dict(python=random.setstate, numpy=np.random.set_state, cpu=torch.set_rng_state)
-    setters.setdefault(device.type, lambda state: getattr(torch, device.type).set_rng_state(state, device))
-    for name, setter in setters.items():
-        if states.get(name) is not None:
-            setter(states[name])
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu" and device.type in states:
+        getattr(torch, device.type).set_rng_state(states[device.type], device)
 
 
 @contextmanager
-def own_random_numbers(args: Args) -> typing.Iterator[None]:
-    """Whatever is drawn inside is the same each time, and neither training nor a checkpoint notices it."""
-    PAUSED_GENERATORS.append(generator_states(chosen_device(args)))
-    seed_generators(args.seed + 1, cpu_only=chosen_device(args).type == "cpu")
+def own_random_numbers(args: Args) -> Iterator[None]:
+    """Whatever is drawn inside is the same each time, and training does not notice it."""
+    device = chosen_device(args)
+    paused = generator_states(device)
+    seed_generators(args.seed + 1, device)
     try:
         yield
     finally:
-        set_generators(PAUSED_GENERATORS.pop(), chosen_device(args))
+        set_generators(paused, device)
 
 
-# -- What a checkpoint holds
-
-PLAIN = (bool, int, float, str, bytes, type(None))
-MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
-
-
-def leaves(value: Any) -> list[Any]:
-    if not isinstance(value, dict | list | tuple | set | collections.deque):
-        return [value]
-    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+def require_finite(**values: Tensor | float) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value.sum() if isinstance(value, Tensor) else value):
+            raise UserError(f"{name} is not finite: check the environment's output, or lower the learning rates")
 
 
-def is_data(value: Any) -> bool:
-    return all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray | np.generic) for leaf in leaves(value))
+def finite_floats(metrics: dict[str, Tensor]) -> dict[str, float]:
+    """Reads them from the device in one transfer."""
+    values = dict(zip(metrics, torch.stack([*metrics.values()]).tolist(), strict=True)) if metrics else {}
+    require_finite(**values)
+    return values
 
 
-def packed(value: Any) -> Any:
-    """Data in the few types that torch.load takes without running code. A tuple's first item may name another."""
-    if isinstance(value, np.ndarray | np.generic):
-        np.save(buffer := io.BytesIO(), value, allow_pickle=False)
-        return "<numpy>", buffer.getvalue()
-    if isinstance(value, Tensor):
-        return value.detach() if value.is_cpu else ("<device>", value.detach())
-    if isinstance(value, dict):
-        return {packed(key): packed(item) for key, item in value.items()}
-    if isinstance(value, set | collections.deque):
-        return ("<set>", packed([*value])) if isinstance(value, set) else ("<deque>", packed([*value]), value.maxlen)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(packed, value))
-    if type(value) not in PLAIN:
-        raise UserError(f"a checkpoint cannot hold a {type(value).__name__}: keep numbers, text, arrays or tensors")
-    return value
+def other_attributes(agent: nn.Module) -> dict[str, Any]:
+    """What `agent.state_dict()` misses, in the agent and its networks: optimisers, schedulers, counters and modes."""
+    state = {}
+    internals = vars(nn.Module()).keys() - {"training"}
+    for owner, module in agent.named_modules():
+        names = vars(module).keys() - internals - set(getattr(module, "NOT_SAVED", ()))
+        if re.fullmatch(r"torch\..*(?<!container)", type(module).__module__):  # one of torch's layers
+            names &= {"training", "p"}
+        for name in names:
+            value, path = getattr(module, name), f"{owner}.{name}".lstrip(".")
+            items = value if isinstance(value, list | tuple) else [value]
+            if hasattr(value, "state_dict"):
+                state[path] = value.state_dict()
+            elif all(isinstance(item, int | float | str | None) for item in items):
+                state[path] = value
+            elif not (inspect.isroutine(value) or isinstance(value, partial)):
+                fix = "make it an nn.Buffer or nn.Module, give it a state_dict, or, if constant, add it to NOT_SAVED"
+                raise UserError(f"a checkpoint cannot hold agent.{path}: {fix}")
+    return state
 
 
-def is_same(first: Any, second: Any) -> bool:
-    with suppress(AssertionError, TypeError, ValueError):
-        torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
-        return True
-    return False
-
-
-def restored(saved: Any, current: Any, device: torch.device, filled: set[int]) -> Any:
-    """Unpacks data, into the current objects where it can: an optimiser or a closure may hold those too."""
-    again = partial(restored, device=device, filled=filled)
-    if id(current) in filled:  # two names began as one object, and may have parted since
-        value = again(saved, None)
-        return current if is_data(current) and is_same(current, value) else value
-    match saved, current:
-        case ("<numpy>", content), _:
-            return again(np.load(io.BytesIO(content), allow_pickle=False)[()], current)
-        case ("<set>", items), _:
-            return set(again(items, None))
-        case ("<deque>", items, length), _:
-            return collections.deque(again(items, None), length)
-        case ("<device>", tensor), _:
-            return again(tensor.to(device), current)
-        case Tensor(), Tensor() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
-            filled.add(id(current))
-            if not current.equal(saved.to(current.device)):
-                current.detach().copy_(saved)
-            return current
-        case np.ndarray(), np.ndarray() if (saved.shape, saved.dtype) == (current.shape, current.dtype):
-            filled.add(id(current))
-            if not is_same(current, saved):  # it may be read-only
-                current[...] = saved
-            return current
-        case Tensor(), Tensor():
-            return saved.to(current.device)
-        case dict(), _:
-            refill = current if isinstance(current, dict) else {}
-            entries = {(name := again(key, None)): again(item, refill.get(name)) for key, item in saved.items()}
-            refill.clear()
-            refill.update(entries)
-            filled.add(id(refill))
-            return refill
-        case list(), list():
-            current[:] = map(again, saved, [*current, *[None] * len(saved)])
-            filled.add(id(current))
-            return current
-        case list() | tuple(), _:
-            old = [*(current if isinstance(current, tuple) else ()), *[None] * len(saved)]
-            return getattr(current, "_make", type(saved))(map(again, saved, old))
-    return current if type(current) is type(saved) in PLAIN and current == saved else saved
-
-
-class State:
-    """Finds a learner's state by looking: each of its attributes, and of what they hold, under a path like `agent.x`.
-
-    Data is saved as it is. A part tells its own state: a network, an optimiser, a scheduler, a generator or a replay.
-    Other objects are looked into. Only code, and the attributes that a class lists in `NOT_SAVED`, are left out.
-    """
-
-    def __init__(self, learner: Any) -> None:
-        self.learner, self.device, self.seen = learner, chosen_device(learner.args), {id(learner)}
-        self.parts, self.replays = dict[str, Any](), dict[str, Any]()
-        self.data, self.holders = dict[str, tuple[Any, Any]](), dict[str, Any]()  # where each datum lies, and its key
-        self.look_into(learner, "")
-
-    def look_into(self, owner: Any, prefix: str) -> None:
-        self.holders[prefix] = holder = (
-            owner if isinstance(owner, dict | list | tuple | collections.deque) else vars(owner)
-        )
-        left_out = {name for cls in type(owner).__mro__ for name in vars(cls).get("NOT_SAVED", ())}
-        if isinstance(owner, nn.Module):  # its state_dict misses optimisers, counters and networks in plain lists
-            is_layer = re.fullmatch(r"torch\..*(?<!container)", type(owner).__module__)  # whose sizes are no state
-            left_out |= set(holder) - {"training", "p"} if is_layer else MODULE_INTERNALS
-            for name, child in [(name, child) for name, child in owner.named_children() if id(child) not in self.seen]:
-                self.seen.add(id(child))
-                self.look_into(child, f"{prefix}{name}.")
-        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            is_code = inspect.isroutine(value) or isinstance(value, partial | type)
-            if key in left_out or id(value) in self.seen or is_code:
-                continue
-            if is_data(value):
-                self.data[f"{prefix}{key}"] = holder, key
-            elif not isinstance(value, Args | Path | torch.device | torch.dtype):
-                self.look_at(value, f"{prefix}{key}")
-
-    def look_at(self, value: Any, path: str) -> None:
-        self.seen.add(id(value))
-        is_replay = hasattr(value, "prune") and hasattr(value, "folder")
-        if is_replay and value.folder is not None:
-            self.replays[path] = value
-        if isinstance(value, np.random.Generator | torch.Generator) or hasattr(value, "state_dict"):
-            self.parts[path] = value
-            if not (is_replay or isinstance(value, nn.Module)):
-                return
-        is_plain_object = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
-        if not (is_plain_object or isinstance(value, nn.Module | dict | list | tuple | collections.deque)):
-            raise UserError(f"a checkpoint cannot hold {path}: give it a state_dict, or list it in NOT_SAVED")
-        self.look_into(value, f"{path}.")
-
-    def save(self, run_dir: Path) -> dict[str, Any]:
-        state = {path: packed(holder[key]) for path, (holder, key) in self.data.items()}
-        state |= {"<data>": list(self.data), "<parts>": list(self.parts)}
-        for path, part in self.parts.items():
-            if isinstance(part, nn.Module):
-                state[path] = part.state_dict()
-                state[f"{path} learns"] = [weight.requires_grad for weight in part.parameters()]
-            elif isinstance(part, np.random.Generator):
-                state[path] = packed(part.bit_generator.state)
+def load_weights(agent: nn.Module, state: dict[str, Any], resuming: bool = False) -> None:
+    """To resume, it also takes the other attributes, and which weights are frozen."""
+    try:
+        agent.load_state_dict(state["agent"])
+        for path, value in state["attributes"].items() if resuming else ():
+            owner, _, name = path.rpartition(".")
+            if isinstance(value, dict):
+                getattr(agent.get_submodule(owner), name).load_state_dict(value)
             else:
-                state[path] = packed(part.get_state() if isinstance(part, torch.Generator) else part.state_dict())
-        state |= {f"{path} files": part.save(run_dir / (part.folder or path)) for path, part in self.replays.items()}
-        return state | {"<generators>": packed((PAUSED_GENERATORS or [generator_states(self.device)])[0])}
-
-    def load(self, state: dict[str, Any], run_dir: Path) -> None:
-        """Format 1 has no lists of paths, and is taken once the learner has renamed its entries."""
-        unpack = partial(restored, device=self.device, filled=set())
-        differing = self.parts.keys() ^ state.get("<parts>", self.parts.keys() & state)
-        for path in state.get("<data>", self.data.keys() & state):  # some may have been first set during training
-            key = path.split(".")[-1]
-            holder, key = self.data.get(path) or (self.holders.get(path.removesuffix(key), ()), key)
-            if path not in self.data and not isinstance(holder, dict):
-                differing.add(path)
-            elif path not in self.data and key not in holder:
-                holder[key] = unpack(state[path], None)
-            elif path in self.data and (value := unpack(state[path], holder[key])) is not holder[key]:
-                holder[key] = value
-        if differing:
-            raise UserError(f"only one of the script and the checkpoint has {min(differing)}: {AFTER_AN_EDIT}")
-        for path, (holder, key) in self.data.items():
-            if "<data>" in state and path not in state and holder[key] is not None:
-                print(f"note: the checkpoint is older than {path}, which starts afresh")
-        for path, part in self.parts.items():
-            if isinstance(part, nn.Module):
-                load_every_weight(part, state[path])
-                for weight, learns in zip(part.parameters(), state.get(f"{path} learns", ()), strict=False):
-                    weight.requires_grad_(learns)
-            elif isinstance(part, np.random.Generator):
-                part.bit_generator.state = unpack(state[path], None)
-            else:
-                load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
-                load(unpack(state[path], None))
-        for path, part in () if self.learner.finished else self.replays.items():  # a finished run's may be deleted
-            part.load(run_dir / (part.folder or path), state[f"{path} files"])
-        format_1 = dict(cpu=state.get("cpu_rng", state.get("rng")), cuda=state.get("cuda_rng"))
-        set_generators(unpack(state.get("<generators>", format_1), None), self.device)
-
-    def prune(self, run_dir: Path) -> None:
-        for path, part in self.replays.items():
-            part.prune(run_dir / (part.folder or path))
-
-    def holds(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether a checkpoint has this optimiser, and all that it trains."""
-        held = [leaf for holder, key in self.data.values() for leaf in leaves(holder[key])]
-        held += [weight for part in self.parts.values() if isinstance(part, nn.Module) for weight in part.parameters()]
-        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
-        return id(optimizer) in self.seen and {*map(id, trained)} <= {*map(id, held)}
+                setattr(agent.get_submodule(owner), name, value)
+        for name, learns in state["learns"].items() if resuming else ():
+            agent.get_parameter(name).requires_grad_(learns)
+    except (RuntimeError, AttributeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:250]
+        raise UserError(f"the checkpoint does not fit this agent ({cause}): use the run's script.py") from None
 
 
-# -- Files of weights
-
-
-def write_atomically(path: Path, content: bytes | dict[str, Any], backup: Path | None = None) -> None:
-    if isinstance(content, dict):  # serialised in memory, because torch.save obscures a full disk
-        torch.save(content | {"format": FORMAT}, buffer := io.BytesIO())
-        content = buffer.getvalue()
+def write_atomically(path: Path, content: bytes, backup: Path | None = None) -> None:
     path.parent.mkdir(exist_ok=True)
-    with (partial_path := path.with_suffix(".partial")).open("wb") as file:
+    with (unfinished := path.with_suffix(".partial")).open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
     if backup and path.exists():
         path.replace(backup)
-    partial_path.replace(path)
+    unfinished.replace(path)
 
 
-def load_first_whole(paths: list[Path], restore: Callable[[dict[str, Any]], Any]) -> Path:
-    for path in paths:
+def whole_checkpoints(source: Path) -> Iterator[dict[str, Any]]:
+    """A file of weights, or a run directory's checkpoints from the newest on. Asking for one too many is an error."""
+    for path in filter(Path.exists, [source / name for name in CHECKPOINTS] if source.is_dir() else [source]):
         try:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+            with zipfile.ZipFile(path) as archive:  # torch.load verifies no checksums
                 if archive.testzip():
                     raise zipfile.BadZipFile("wrong checksum")
-            if (state := torch.load(path, map_location="cpu", weights_only=True))["format"] > FORMAT:
-                raise UserError(f"{path} has the newer format {state['format']}: update this script")
-            restore(state)
-            return path
-        except UserError:
-            raise
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            version = state["format"]
         except Exception as error:  # damage can show as nearly any exception
-            tqdm.write(f"cannot load {path}: {str(error).partition(chr(10))[0][:200]}")
-    raise UserError("no usable checkpoint: restore the files named above, or use another --run-dir")
+            print(f"cannot load {path}: {' '.join(str(error).split())[:200]}")
+            continue
+        if version != FORMAT:
+            fix = f"upgrade it with `solorl-migrate {source}`" if version < FORMAT else "update this script"
+            raise UserError(f"{path} has format {version}, and this script reads format {FORMAT}: {fix}")
+        yield state | dict(path=path)
+    raise UserError(f"no usable checkpoint at {source}: restore its files, or name another")
 
 
-def load_saved(source: Path, snapshot: str | None = None) -> tuple[dict[str, Any], Path]:
-    """The content of a file of weights, or of a run directory's checkpoint or snapshot, and the file that was read."""
-    if snapshot and not (source / snapshot).is_file():
-        found = ", ".join(str(path.relative_to(source)) for path in sorted(source.rglob("*.pt")))
-        raise UserError(f"{source} has no {snapshot}: give --snapshot one of {found}")
-    files = [source / name for name in ([snapshot] if snapshot else CHECKPOINTS)] if source.is_dir() else [source]
-    if not (files := [path for path in files if path.exists()]):
-        raise UserError(f"no checkpoint at {source}: give a run directory, or a .pt file in one")
-    state: dict[str, Any] = {}
-    return state, load_first_whole(files, state.update)
+def read_checkpoint(source: Path) -> dict[str, Any]:
+    return next(whole_checkpoints(source))
 
 
-def load_every_weight(network: nn.Module, saved: dict[str, Tensor]) -> None:
-    try:
-        network.load_state_dict(saved)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:200]
-        raise UserError(f"the checkpoint does not fit this agent ({cause}): {AFTER_AN_EDIT}") from None
-
-
-def trained_run(source: str | Path) -> tuple[Path, Args, dict[str, Tensor]]:
-    """For `load_policy`: the run that this folder or file belongs to, its settings for a CPU, and the weights."""
-    state, path = load_saved(Path(source).expanduser())
-    for folder in path.resolve().parents[:2]:
-        if settings := stored_settings(str(folder)):
-            settings.update(device="cpu", compile=False, capture_video=False)
-            return folder, Args(**settings), state["agent"]
-    raise UserError(f"{path} has no args.json beside it: leave it in its run directory")
-
-
-def append_evaluation(args: Args, weights: Path, step: int, score: dict[str, float]) -> None:
-    """Records an --eval-only, with the settings in which it differs from the run."""
-    stored, run_dir = stored_settings(args.run_dir), Path(args.run_dir or "")
-    changed = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
-    line = dict(step=step, weights=os.path.relpath(weights, run_dir), env_id=args.env_id, seed=args.seed) | changed
+def evaluate_saved(args: Args) -> None:
+    """Reports an --eval-only, with the settings in which it differs from the run."""
+    run_dir = Path(args.run_dir or "")
+    state = read_checkpoint(run_dir / (args.snapshot or ""))
+    check_settings(args, state, free=EVALUATION_MAY_CHANGE | {"total_timesteps"})
+    set_up_torch(args)
+    score = evaluate_weights(args, state, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    print(f"step {state['step']}: {describe(score)}, from {state['path']}")
+    line = dict(step=state["step"], weights=os.path.relpath(state["path"], run_dir), env_id=args.env_id, seed=args.seed)
+    stored = settings_of(state)
+    line |= {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
     try:
         with (run_dir / "evaluations.jsonl").open("a") as file:
             print(json.dumps(line | score), file=file)
@@ -1650,122 +1316,126 @@ def append_evaluation(args: Args, weights: Path, step: int, score: dict[str, flo
         print(f"note: the result is not recorded: {error}")
 
 
-def note_changed_script(run_dir: Path) -> None:
-    if (record := run_dir / "script.py").exists() and record.read_bytes().splitlines() != SOURCE.splitlines():
-        print(f"note: {Path(__file__).name} differs from the script that started this run, which is kept as {record}")
-
-
-# -- The run directory
-
-
-class Run:
+class Run(ExitStack):
     """The run directory: its lock, logs and checkpoints."""
 
-    def __init__(self, args: Args, learner: Any) -> None:
-        self.args, self.learner, self.stop_signal, self.saved_at, self.log_bytes = args, learner, 0, -math.inf, 0
-        self.started, self.seconds = time.monotonic(), dict[str, float]()
-        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.dir, self.held_optimizers = Path(args.run_dir or Path(args.work_dir, name)), weakref.WeakSet[Any]()
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        if args.track and not importlib.util.find_spec("wandb"):
+            raise UserError("--track needs Weights & Biases: pip install wandb")
+        name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns()}")
+        self.dir = Path(args.run_dir or Path(args.work_dir, name))
+        self.args = args
+        self.stop_signal = 0
+        self.log_lines = 0
+        self.timings: dict[str, float] = {}
+        self.known_optimizers: set[torch.optim.Optimizer] = set()
 
-    @contextmanager
-    def open(self) -> typing.Iterator["Run"]:
-        """Claims the directory, and restores the learner from its checkpoint, if any."""
-        try:
-            with ExitStack() as stack:
-                self.make_directory()
-                stack.enter_context(FileLock(self.dir / "lock", blocking=False))
-                self.resume()
-                print(f"run directory: {self.dir}", flush=True)
-                if not self.learner.finished:
-                    for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
-                        previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
-                        stack.callback(signal.signal, number, previous)
-                    stack.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
-                    self.open_logs(stack)
-                    self.safe_point()
-                yield self
-        except Timeout:
-            raise UserError(f"another process is using {self.dir}: stop it, or use another --run-dir") from None
-        except OSError as error:
-            raise UserError(f"{error}. Fix that, then resume with --run-dir {self.dir}") from error
+    def start(self, agent: nn.Module, now: Progress, stores: dict[str, Any]) -> bool:
+        """Claims the directory, and loads its checkpoint, if any. Returns whether there is work left.
 
-    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if optimizer not in self.held_optimizers and not getattr(optimizer, "temporary", False):
-            if not State(self.learner).holds(optimizer):
-                raise UserError(
-                    f"no checkpoint would hold this {type(optimizer).__name__}: make it, and all that it trains, "
-                    "attributes of the agent in Agent.__init__. If it may start afresh, set its `temporary` to True"
-                )
-            self.held_optimizers.add(optimizer)
-
-    def make_directory(self) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=bool(self.args.run_dir))
-        except FileExistsError:
-            if self.args.run_dir or not self.dir.exists():
-                raise UserError(f"{self.dir} is not a folder: use another --run-dir") from None
-            self.dir = self.dir.with_name(self.dir.name + "+")  # another run started in the same second
-            self.make_directory()
-
-    def resume(self) -> None:
-        budget = stored_settings(self.args.run_dir).get("total_timesteps", 0)
-        check_settings(self.args, free={"total_timesteps"} if self.args.total_timesteps > budget else set())
-        found, log = [self.dir / name for name in CHECKPOINTS if (self.dir / name).exists()], self.dir / "metrics.jsonl"
-        if (found or (log.exists() and log.stat().st_size)) and not (found and budget):
-            raise UserError(f"{self.dir} holds results, but lacks args.json or a checkpoint: use another --run-dir")
-        if found:
-            note_changed_script(self.dir)
-            if load_first_whole(found, self.restore) != found[0]:
-                found[0].replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
-            print(f"{'already finished' if self.learner.finished else 'resuming'} at step {self.learner.step}")
+        `stores` has the replay, and whatever else has its save, load and prune, by their folders in the run directory.
+        """
+        self.agent = agent
+        self.now = now
+        self.stores = stores
+        self.started = time.monotonic()
+        other_attributes(agent)  # what cannot be saved is refused before there is a directory
+        self.dir.mkdir(parents=True, exist_ok=True)
+        self.enter_context(FileLock(self.dir / "lock", blocking=False))
+        if has_results(self.dir):
+            self.resume()
+            print(f"{'already finished' if now.finished(self.args) else 'resuming'} at step {now.step}")
+            if now.finished(self.args):
+                return False
         else:
             write_atomically(self.dir / "script.py", SOURCE)
+        for number in (each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+            previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+            self.callback(signal.signal, number, previous)
+        self.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
+        self.last_step = now.step
+        self.checkpoint()
+        self.open_logs()
+        return True
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.learner.load_state_dict(state, self.dir)
-        own = state.get("<run>", state)  # format 1 has these beside the learner's
-        self.log_bytes, self.started, self.seconds = own["log_bytes"], time.monotonic() - own["elapsed"], own["seconds"]
+    def resume(self) -> None:
+        for state in whole_checkpoints(self.dir):
+            extended = self.args.total_timesteps > state["args"]["total_timesteps"]
+            check_settings(self.args, state, free={"total_timesteps"} if extended else set())
+            load_weights(self.agent, state, resuming=True)
+            vars(self.now).update(state["progress"])
+            try:
+                for name, store in () if self.now.finished(self.args) else self.stores.items():
+                    store.load(self.dir / name, state["stores"][name])
+                break
+            except FileNotFoundError:  # no crash does that, so an older checkpoint is no remedy
+                raise
+            except OSError as error:
+                print(f"cannot load {state['path']}: {error}")
+        if state["path"] != (newest := self.dir / CHECKPOINTS[0]) and newest.exists():
+            newest.replace(self.dir / "checkpoint.damaged.pt")  # or it would become the fallback
+        for path, value in other_attributes(self.agent).items():
+            if isinstance(value, dict) and path not in state["attributes"]:
+                print(f"note: the checkpoint is older than agent.{path}, which starts afresh")
+        set_generators(state["generators"], chosen_device(self.args))
+        self.log_lines = state["log_lines"]
+        self.timings = state["timings"]
+        self.started -= state["seconds"]
 
-    def open_logs(self, stack: ExitStack) -> None:
-        args, step, self.settings = self.args, self.learner.step, dataclasses.asdict(self.args)
+    def open_logs(self) -> None:
+        args, step = self.args, self.now.step
         write_atomically(self.dir / "args.json", json.dumps(vars(args), indent=2).encode())
-        if (log := self.dir / "metrics.jsonl").exists():  # keep the whole lines from before the checkpoint
-            kept = log.read_bytes().replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf")[: self.log_bytes]
-            write_atomically(log, kept[: kept.rfind(b"\n") + 1])
-        self.log_file = stack.enter_context(log.open("ab"))
-        self.writer = stack.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
-        about = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
-        about |= dict(python=platform.python_version(), platform=platform.platform(), cpus=str(os.cpu_count()))
-        about |= dict(gpu=torch.cuda.get_device_name()) if torch.cuda.is_available() else {}
-        with suppress(OSError):
-            command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-            about["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-        for tag, table in (("hyperparameters", vars(args)), ("system", about)):
-            rows = "\n".join(f"|{name}|{value}|" for name, value in table.items())
-            self.writer.add_text(tag, f"|param|value|\n|-|-|\n{rows}", step)
-        self.lap, self.announced_hours = (step, time.monotonic() - self.seconds.get("time/evaluate", 0)), 0.5
-        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        log = self.dir / "metrics.jsonl"
+        kept = log.read_bytes().split(b"\n")[:-1][: self.log_lines] if log.exists() else []  # up to the checkpoint
+        write_atomically(log, b"".join(line + b"\n" for line in kept))
+        self.log_lines = len(kept)
+        self.log_file = self.enter_context(log.open("ab"))
+        self.writer = self.enter_context(SummaryWriter(self.dir, purge_step=step and step + 1, flush_secs=10))
+        rows = "".join(f"\n|{name}|{value}|" for name, value in vars(args).items())
+        self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|{rows}", step)
         if args.track:
             import wandb
 
             if not (id_file := self.dir / "wandb_id").exists():
                 write_atomically(id_file, secrets.token_hex(8).encode())
-            where: dict[str, Any] = dict(project=args.wandb_project_name, entity=args.wandb_entity, dir=self.dir)
-            self.wandb = wandb.init(
-                id=id_file.read_text(), resume="allow", name=self.dir.name, config=vars(args), **where
-            )
-            # Its own exit would print a traceback for a stop that was asked for, and call the run failed.
-            stack.push(lambda kind, *_: self.wandb.finish(exit_code=int(kind not in (None, SystemExit))))
+            where: Any = dict(project=args.wandb_project_name, entity=args.wandb_entity, name=self.dir.name)
+            self.wandb = wandb.init(id=id_file.read_text(), resume="allow", config=vars(args), dir=self.dir, **where)
             self.wandb.define_metric("*", step_metric="global_step")
+            self.push(lambda kind, *_: self.wandb.finish(exit_code=int(kind not in (None, SystemExit))))
+        size = sum(weight.numel() for weight in self.agent.parameters() if weight.requires_grad)
+        print(f"{args.env_id}, preset {args.preset}, seed {args.seed}: {size:,} parameters on {chosen_device(args)}")
+        print(f"run directory: {self.dir}", flush=True)
+        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+
+    def refuse_stray(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer in self.known_optimizers or getattr(optimizer, "temporary", False):
+            return
+        is_held = any(value is optimizer for module in self.agent.modules() for value in vars(module).values())
+        trained = {weight for group in optimizer.param_groups for weight in group["params"]}
+        if not (is_held and trained <= set(self.agent.parameters())):
+            fix = "make it, and all that it trains, attributes of the agent, or else set its `temporary` to True"
+            raise UserError(f"no checkpoint would hold this {type(optimizer).__name__}: {fix}")
+        self.known_optimizers.add(optimizer)
+
+    def passed(self, interval: int) -> bool:
+        """Whether the step has passed a multiple of the interval since the last safe point. Never, for 0."""
+        return interval > 0 and self.now.step // interval > self.last_step // interval
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.timings[f"time/{phase}"] = self.timings.get(f"time/{phase}", 0) + time.monotonic() - start
 
     def log(self, values: dict[str, float]) -> None:
-        step, seconds = self.learner.step, time.monotonic() - self.started
-        for tag in values.keys() & {"charts/episodic_return", "eval/episodic_return"}:
-            require_finite(**{tag: values[tag]})
-            self.bar.set_postfix_str(f"return {values[tag]:.4g}", refresh=False)
-        values = values | {"charts/SPS": step / seconds} | self.seconds
+        step, seconds = self.now.step, time.monotonic() - self.started
+        if "charts/episodic_return" in values:
+            self.bar.set_postfix_str(f"return {values['charts/episodic_return']:.4g}", refresh=False)
+        values = values | {"charts/SPS": step / seconds} | self.timings
         self.log_file.write(json.dumps({"step": step, "seconds": round(seconds, 2)} | values).encode() + b"\n")
         self.log_file.flush()
+        self.log_lines += 1
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, step)
         if self.args.track:
@@ -1773,250 +1443,72 @@ class Run:
 
     def show(self, tag: str, frames: Tensor) -> None:
         """Pictures for TensorBoard: [N, 3, H, W], from 0 to 255."""
-        self.writer.add_images(tag, frames.clamp(0, 255).byte().cpu(), self.learner.step)
+        self.writer.add_images(tag, frames.clamp(0, 255).byte().cpu(), self.now.step)
 
-    def estimate_hours(self) -> None:
-        """From the rate of the last half minute of training. It speaks at an hour, and whenever that doubles."""
-        step, now = self.learner.step, time.monotonic() - self.seconds.get("time/evaluate", 0)
-        if step > self.lap[0] and now - self.lap[1] > 30:
-            hours = (self.args.total_timesteps - step) * (now - self.lap[1]) / (step - self.lap[0]) / 3600
-            if hours > 2 * self.announced_hours:
-                tqdm.write(f"note: at this rate, the run needs about {hours:.1f} more hours")
-                self.announced_hours = hours
-            self.lap = step, now
+    def record(self, score: dict[str, float]) -> None:
+        """Logs an evaluation, and keeps the weights if it is the best so far."""
+        require_finite(**{"the evaluation's return": score["eval/episodic_return"]})
+        self.now.score = score
+        self.log(score)
+        tqdm.write(f"step {self.now.step}: {describe(score)}")
+        if score["eval/episodic_return"] > self.now.best_return:
+            self.now.best_return = score["eval/episodic_return"]
+            self.save("best.pt")
 
-    @contextmanager
-    def timing(self, phase: str) -> typing.Iterator[None]:
-        start = time.monotonic()
-        yield
-        self.seconds[f"time/{phase}"] = self.seconds.get(f"time/{phase}", 0) + time.monotonic() - start
+    def save(self, name: str, backup: Path | None = None, **more: Any) -> None:
+        """Writes the weights and the settings."""
+        weights = self.agent.state_dict()
+        require_finite(**weights)
+        buffer = io.BytesIO()  # in memory first, because torch.save obscures a full disk
+        torch.save(dict(format=FORMAT, step=self.now.step, args=vars(self.args), agent=weights, **more), buffer)
+        try:
+            torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            kind = re.findall(r"GLOBAL (\S+)", str(error)) or ["a value"]
+            raise UserError(f"a checkpoint cannot hold {kind[0]}: keep Python's numbers, or tensors") from None
+        write_atomically(self.dir / name, buffer.getvalue(), backup)
 
-    def keep_weights(self, name: str) -> None:
-        write_atomically(self.dir / name, dict(step=self.learner.step, agent=self.learner.agent.state_dict()))
+    def checkpoint(self) -> None:
+        self.save(
+            CHECKPOINTS[0],
+            backup=self.dir / CHECKPOINTS[1],
+            attributes=other_attributes(self.agent),
+            learns={name: weight.requires_grad for name, weight in self.agent.named_parameters()},
+            progress=vars(self.now),
+            stores={name: store.save(self.dir / name) for name, store in self.stores.items()},
+            generators=generator_states(chosen_device(self.args)),
+            log_lines=self.log_lines,
+            timings=self.timings,
+            seconds=time.monotonic() - self.started,
+        )
+        for name, store in self.stores.items():
+            store.prune(self.dir / name)
+        self.saved_at = time.monotonic()
 
     def safe_point(self) -> None:
-        """Call wherever the learner's state is whole: it saves when that is due, and exits after a signal."""
-        self.bar.update(self.learner.step - self.bar.n)
-        if not PAUSED_GENERATORS:  # outside an evaluation
-            self.estimate_hours()
-        stop_signal = self.stop_signal
-        if stop_signal or self.learner.finished or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
-            require_finite(**self.learner.agent.state_dict())
-            for name in (name for name, value in vars(self.args).items() if value != self.settings.get(name)):
-                raise UserError(f"args.{name} has changed, and would not be resumed: keep a schedule on the agent")
+        """Call it where the state is whole, at the end of a step. It saves if that is due, and exits after a signal."""
+        if self.passed(self.args.keep_every):
+            self.save(f"snapshots/{self.now.step}.pt")
+        self.bar.update(self.now.step - self.last_step)
+        self.last_step = self.now.step
+        stop_signal, is_due = self.stop_signal, time.monotonic() - self.saved_at >= self.args.checkpoint_seconds
+        if stop_signal or is_due or self.now.finished(self.args):
             os.fsync(self.log_file.fileno())
             self.writer.flush()
-            log_bytes, elapsed = os.fstat(self.log_file.fileno()).st_size, time.monotonic() - self.started
-            state = self.learner.state_dict(self.dir)
-            state["<run>"] = dict(log_bytes=log_bytes, elapsed=elapsed, seconds=self.seconds)
-            write_atomically(self.dir / CHECKPOINTS[0], state, backup=self.dir / CHECKPOINTS[1])
-            self.learner.prune(self.dir)
-            self.saved_at = time.monotonic()
+            self.checkpoint()
         if stop_signal:
-            tqdm.write(f"saved at step {self.learner.step}: resume with --run-dir {self.dir}")
+            tqdm.write(f"saved at step {self.now.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
 
 
-# ---- End of shared text ----
-
-
-# ---- This script's command line: a flag beats a stored run, which beats the task's defaults and the preset ----
-
-Flags = Args
-
-
-def make_args(**flags: Any) -> Args:
-    """Resolve flags into settings, as in `make_args(env_id="occluded-maze", lstm=True)`."""
-    flags, stored = typed_and_stored(flags)
-    args = checked(Args(**(stored or preset_defaults(flags)) | flags))
-    if unused := flags.keys() & without_effect(args):
-        print(f"note: {', '.join(map(flag, sorted(unused)))}: no effect with these settings")
-    return args
-
-
-def without_effect(args: Args) -> set[str]:
-    conditions = {
-        ("image_size", "conv_net"): args.encoder_type == "state",
-        ("conv_net", "latent_size", "beta", "density_samples"): args.goal_model != "vae",
-        ("halvings", "residual_blocks", "num_codes", "code_size"): args.goal_model != "vqvae",
-        ("prior_width", "prior_layers"): args.goal_model != "vqvae",
-        ("density_samples", "decoder_variance", "density_floor"): not args.skew_alpha,
-        ("warmup_model_updates",): not args.warmup_iterations,
-        ("goal_pool",): not args.proposed_fraction,
-        ("num_windows", "window_length"): not uses_windows(args),
-    }
-    return {name for names, idle in conditions.items() if idle for name in names}
-
-
-def checked(args: Args) -> Args:
-    check_bounds(args)
-    beta_at(args.beta, 0)
-    pixels, quantised = args.encoder_type == "pixel", args.goal_model == "vqvae"
-    if not -math.inf < args.target_entropy < math.log(2):
-        raise UserError("--target-entropy must be below ln 2, that of uniform actions")
-    if args.future_fraction + args.proposed_fraction > 1:
-        raise UserError("--future-fraction and --proposed-fraction must add up to at most 1")
-    if args.buffer_size < args.horizon * max(args.initial_episodes, args.episodes_per_iteration):
-        raise UserError("the replay cannot hold an iteration's episodes: raise --buffer-size")
-    if not pixels and (quantised or args.matching_weight or world_of(args.env_id).occluded):
-        raise UserError("the VQ-VAE, the occluder and the matching loss need frames: drop --encoder-type state")
-    if pixels and not quantised and (args.image_size % 12 or args.image_size < 24):
-        raise UserError("the VAE's convolutions do not fit: make --image-size a multiple of 12, from 24 up")
-    if quantised and args.image_size % 2 ** min(args.halvings, 64):
-        raise UserError("the VQ-VAE's convolutions do not fit: make --image-size a multiple of 2 ** --halvings")
-    if uses_windows(args) and not 2 <= args.window_length <= args.horizon + 1:
-        raise UserError("--window-length must lie between 2 and --horizon plus 1")
-    if args.contrastive_weight and args.window_length <= FAR_STEPS:
-        raise UserError(f"the contrastive loss needs distant frames: raise --window-length above {FAR_STEPS}")
-    return args
-
-
-# ---- This script's runs: starting, evaluating, and reading those of earlier releases ----
-
-
-def describe(step: int, score: dict[str, float]) -> str:
-    text = f"step {step}: return {score['eval/episodic_return']:.1f}, final distance {score['eval/final_distance']:.3f}"
-    text += f" (random policy {score['eval/random_final_distance']:.3f})"
-    text += f", success {score['eval/success_rate']:.0%}" if "eval/success_rate" in score else ""
-    if "coverage/entropy" in score:
-        text += f", coverage entropy {score['coverage/entropy']:.2f} of {2 * math.log(COVERAGE_BINS):.2f}"
-    return text
-
-
-def make_agent(args: Args, env: World, device: torch.device) -> Agent:
-    with own_random_numbers(args):
-        shape = env.observe(evaluation_goals(env, 1)).shape[1:]
-    return Agent(shape, env.action_size, args, device, env.extra_size)
-
-
-def announce(learner: Learner) -> None:
-    args, agent = learner.args, learner.agent
-    parameters = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
-    print(f"{args.env_id} from {args.encoder_type}, preset {args.preset}, seed {args.seed}, device {agent.device}")
-    print(f"{parameters:,} parameters; {args.goal_model} with latents of {agent.model.latent_size}")
-    seen = "frames from 0 to 255" if agent.pixels else "features"
-    print(f"the agent sees the world's {seen}, of shape {tuple(agent.background.shape)}, and a goal of the same kind")
-    print(f"an episode has {args.horizon} actions, each held for {learner.env.action_repeat} steps")
-    print(f"replay: {learner.replay.capacity:,} episodes, {learner.replay.nbytes / 1e9:.2f} GB when full")
-
-
-def record_observation(learner: Learner, run: Run) -> None:
-    """A picture of an episode's first frame, or what a trained policy must know of a goal environment's actions."""
-    if isinstance(env := learner.env, GoalEnvs) and not learner.finished:
-        actions = dict(repeat=env.action_repeat, bounds=[env.box.low.tolist(), env.box.high.tolist()])
-        write_atomically(run.dir / "actions.json", json.dumps(actions | dict(dtype=env.box.dtype.name)).encode())
-    if learner.agent.pixels and not (learner.finished or (path := run.dir / "observation.png").exists()):
-        with own_random_numbers(learner.args):
-            obs = observe(learner.env, learner.env.start(1, learner.rng(TRAIN_STREAM)), 0)
-        write_picture(path, obs[0].permute(1, 2, 0).numpy())
-
-
-def evaluate_saved(args: Args) -> dict[str, float]:
-    device, run_dir = set_up_torch(args), Path(args.run_dir or "")
-    check_settings(args, free={"seed", "env_id", "num_eval_episodes"})
-    note_changed_script(run_dir)
-    with closing(make_env(args)) as env:
-        agent, (state, path) = make_agent(args, env, device), load_saved(run_dir, args.snapshot)
-        if (sizes := sizes_in(state["agent"])) != (own := sizes_in(agent.state_dict())):
-            raise UserError(f"the run's observations and actions have the sizes {sizes}, not {own}: change --env-id")
-        load_every_weight(agent, state["agent"])
-        score = evaluate(agent, env, run_dir / "videos" / f"eval-{state['step']}.mp4")
-    append_evaluation(args, path, state["step"], score)
-    print(f"{describe(state['step'], score)}, from {path}")
-    return score
-
-
-def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint of format 1, with its entries under today's paths."""
-    if "<parts>" in state:
-        return state
-    candidates, weights = state["skew"]
-    state = state | {"replay files": state["replay"], "replay.candidates": candidates, "replay.weights": weights}
-    return state | {f"agent.optimizers.{part}": saved for part, saved in enumerate(state["optimizers"])}
-
-
-# ---- A trained policy ----
-
-
-class Policy:
-    """Plays one episode at a time: call `reset` when one starts, and the policy once for each step of the world.
-
-    `network` is the torch module that decides, and `inputs` its latest arguments: all that exporting needs.
-    """
-
-    def __init__(self, agent: Agent) -> None:
-        self.network, self.args = agent.eval().requires_grad_(False), agent.args
-        self.reset()
-        blank = torch.zeros_like(agent.background[None], dtype=torch.uint8 if agent.pixels else torch.float32)
-        self.inputs = blank, blank.clone(), *self.memory  # torch.export would take one tensor twice for one input
-
-    def reset(self) -> None:
-        self.memory = [torch.zeros(1, LatentLSTM.WIDTH) for _ in range(2)] if self.network.lstm else []
-
-    def __call__(self, obs: Any, goal: Any) -> np.ndarray:
-        """The goal is the observation to reach, and may change at any step. A batch of one gives a batch of one."""
-        self.inputs = self.as_batch("observation", obs), self.as_batch("goal", goal), *self.memory
-        action, *self.memory = self.network(*self.inputs)
-        return action.numpy() if np.ndim(obs) > self.network.background.ndim else action[0].numpy()
-
-    def as_batch(self, name: str, values: Any) -> Tensor:
-        shape, pixels, given = tuple(self.network.background.shape), self.network.pixels, np.asarray(values)
-        array = np.moveaxis(given, -1, -3) if pixels and given.ndim > 2 and given.shape[-1] == 3 else given
-        if array.shape not in (shape, (1, *shape)) or (pixels and array.dtype != np.uint8):
-            wanted = f"uint8 of shape {shape}, or with its channels last" if pixels else f"of shape {shape}"
-            raise UserError(f"the {name} is {given.dtype} of shape {given.shape}: make it {wanted}")
-        if not np.isfinite(array).all():
-            raise UserError(f"the {name} is not finite: mend the world")
-        return torch.from_numpy(np.array(array, np.uint8 if pixels else np.float32, order="C")).view(1, *shape)
-
-
-class GoalEnvPolicy(Policy):
-    """Plays a Gymnasium goal environment as it is: once a step, on its observation or frame, with a goal alike."""
-
-    def __init__(self, agent: Agent, repeat: int, bounds: list[Any], dtype: str) -> None:
-        super().__init__(agent)
-        self.repeat, self.bounds = repeat, np.array(bounds, dtype)
-
-    def reset(self) -> None:
-        super().reset()
-        self.steps = 0
-
-    def __call__(self, obs: Any, goal: Any) -> np.ndarray:
-        if self.steps % self.repeat == 0:
-            if self.network.pixels:
-                seen, wanted = (resized(frame, self.args.image_size) for frame in (obs, goal))
-            else:
-                seen, wanted = (np.append(part, obs["observation"]) for part in (obs["achieved_goal"], goal))
-            self.action = scaled(super().__call__(seen, wanted), *self.bounds)
-        self.steps += 1
-        return self.action.copy()
-
-
-def sizes_in(weights: dict[str, Tensor]) -> tuple[tuple[int, ...], int]:
-    """The shape of an observation, and the size of an action."""
-    action_size = weights["critics.0.weight"].shape[1] - weights["policy.0.weight"].shape[1]
-    return tuple(weights["background"].shape), action_size
-
-
-def load_policy(source: str | Path) -> Policy:
-    """The policy of a run directory, or of a file of weights in one. docs/skewfit.md shows its use."""
-    run_dir, args, weights = trained_run(source)
-    extra_size = weights["policy.0.weight"].shape[1] - 2 * len(weights["latent_mean"])
-    with torch.random.fork_rng(devices=[]):
-        agent = Agent(*sizes_in(weights), args, torch.device("cpu"), extra_size)
-    load_every_weight(agent, weights)
-    if not is_gymnasium(args.env_id):
-        return Policy(agent)
-    return GoalEnvPolicy(agent, **json.loads((run_dir / "actions.json").read_bytes()))
-
-
 def main(argv: list[str] | None = None) -> None:
-    with short_errors():
+    try:
         args = make_args(**parse_flags(sys.argv[1:] if argv is None else argv))
-        try:
-            (evaluate_saved if args.eval_only else train)(args)
-        except WorldError as error:
-            raise UserError(error) from error
+        (evaluate_saved if args.eval_only else train)(args)
+    except Timeout as error:
+        sys.exit(f"error: another process holds {error.lock_file}: stop it, or use another --run-dir")
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

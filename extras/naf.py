@@ -99,8 +99,8 @@ class NAF(nn.Module):
 def td_loss(online: NAF, target: NAF, batch: Batch) -> Tensor:
     """The best next value is V, with no search over actions. A batch's discount is 0 after a terminal."""
     with torch.no_grad():
-        wanted = batch.reward + batch.discount * target.parts(batch.next_obs[:, 0])[0]
-    return F.mse_loss(online.q(batch.obs[:, 0], batch.action), wanted)
+        wanted = batch.reward + batch.discount * target.parts(batch.next_obs["state"][:, 0])[0]
+    return F.mse_loss(online.q(batch.obs["state"][:, 0], batch.action), wanted)
 
 
 class Combination(nn.Module):
@@ -130,19 +130,19 @@ def train(args: Args, env: gym.Env, run: "Run") -> tuple[NAF, Any]:
     online = NAF(obs_dim, action_dim, args.hidden_dim).to(args.device)
     target, optimizer = copy.deepcopy(online), torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
     capacity = 2 * args.total_timesteps + 1  # a row for each step, and for each reset
-    replay = Replay(capacity, (obs_dim,), torch.float32, action_dim, gamma=args.gamma, device=args.device)
+    replay = Replay(capacity, dict(state=torch.zeros(obs_dim)), action_dim, gamma=args.gamma, device=args.device)
     obs, _ = env.reset(seed=args.seed)
-    replay.start_episode(torch.tensor(obs))
+    replay.start_episode(dict(state=torch.tensor(obs)))
     for step in range(1, args.total_timesteps + 1):
         if step <= args.learning_starts or torch.rand(()) < args.epsilon:
             action = 2 * torch.rand(action_dim) - 1
         else:
             action = (act(online, obs, args) + args.noise * torch.randn(action_dim)).clamp(-1, 1)
         obs, reward, terminated, truncated, _ = env.step(action.numpy())
-        replay.add(action, float(reward), torch.tensor(obs), terminated)
+        replay.add(action, float(reward), dict(state=torch.tensor(obs)), terminated)
         if terminated or truncated:
             obs, _ = env.reset()
-            replay.start_episode(torch.tensor(obs))
+            replay.start_episode(dict(state=torch.tensor(obs)))
 
         metrics = {}
         if step == args.learning_starts + 1:  # V starts at its mean, or Q would get there by pushing mu to a bound
@@ -153,7 +153,7 @@ def train(args: Args, env: gym.Env, run: "Run") -> tuple[NAF, Any]:
             optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - (step - 1) / args.total_timesteps)
             optimizer.zero_grad()
             loss = td_loss(online, target, batch := replay.sample(args.batch_size))
-            drift = online.mean(online.trunk(batch.obs[:, 0])).square().mean()
+            drift = online.mean(online.trunk(batch.obs["state"][:, 0])).square().mean()
             (loss * (1 + args.mean_decay * (drift - drift.detach()))).backward()  # so one weight suits all rewards
             optimizer.step()
             for slow, fast in zip(target.parameters(), online.parameters(), strict=True):

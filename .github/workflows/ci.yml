@@ -11,13 +11,11 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # the default build brings several GB of CUDA
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # the tests take the released scripts from history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

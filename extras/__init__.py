@@ -1,0 +1,1 @@
+"""Further self-contained scripts."""
