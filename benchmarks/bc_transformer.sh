@@ -1,5 +1,8 @@
 #!/usr/bin/env bash
 # Makes the runs behind results/bc_transformer.csv. docs/sweeps.md has the options.
+# The Gymnasium bodies need demonstrations, which take about 40 core-minutes:
+#   benchmarks/rad_sac.sh --only 'demo-*'
+#   python -m solorl_tools.record runs/rad_sac/demo-{HalfCheetah,Hopper,Walker2d} --out runs/demos --every-step --noise 0.1
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -22,7 +25,7 @@ runs() {
     if [ -d runs/demos ]; then
         gymnasium_runs
     else
-        echo "the Gymnasium bodies are left out until you record runs/demos: see docs/bc_transformer.md" >&2
+        echo "the Gymnasium bodies are left out until you record runs/demos: see the top of $0" >&2
     fi
 }
 

@@ -21,6 +21,7 @@ import torch._inductor.config
 import tyro
 from torch.overrides import TorchFunctionMode
 
+from common import UserError
 from races import loops
 
 TOLERANCE = 0.03  # TF32 keeps ten bits, and a few updates add to the difference
@@ -40,6 +41,7 @@ CHECKS = {
     "rad_sac": Check("rad_sac", loops.rad_sac_update, "--buffer-size 1000", BEACON),
     "dreamer": Check("dreamer", loops.dreamer_update, "--buffer-size 1000 --encoder-type pixel", BEACON),
     "c51_bsuite": Check("c51_bsuite", loops.c51_bsuite_update, "", "--env-id CartPole-v1"),
+    "c51_sweep": Check("extras.c51_sweep", loops.c51_sweep_update, "", "--env-id catch/0-1"),
     "pearl": Check("pearl", loops.pearl_update, "--buffer-size 500", ""),
     "bc_transformer": Check("bc_transformer", loops.bc_transformer_update, "--transitions 100", ""),
     "genrl-model": Check("genrl", loops.genrl_pretraining_update, "", ""),
@@ -131,8 +133,10 @@ def main(argv: list[str] | None = None) -> None:
     options, failed = tyro.cli(Options, args=argv, description=__doc__), []
     if unknown := set(options.names) - CHECKS.keys():
         sys.exit(f"error: there is no check {min(unknown)}: choose from {', '.join(CHECKS)}")
-    with loops.rad_sac.short_errors():
+    try:
         loops.rad_sac.set_up_torch(loops.rad_sac.Args(device=options.device))
+    except UserError as error:
+        sys.exit(f"error: {error}")
     columns = ["check", "gap to the CPU", "resumes", "updates a second"]
     columns += ["compiled", "gap to eager", "seconds to compile"] * options.compile
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import tyro
 
+from common import UserError
+from solorl_tasks.bsuite import requested_ids
 from solorl_tools.curve_plot import Line, draw
 from solorl_tools.run_files import code_version, find_runs, has_finished, read_records
 from solorl_tools.scripts import CURVES, EXTRAS, MAY_CHANGE, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
@@ -33,7 +35,11 @@ LAST_VALUE_ONLY = (  # patterns for the start of a tag
     r"eval_pairs/worm\d+/reach/normalized_distance",
 )
 EXPLORING = "charts/episodic_return"
-PUBLISHED_WHILE_EXPLORING = {"dreamer", "c51_bsuite"}  # so their training return is kept too, over the last tenth
+PUBLISHED_WHILE_EXPLORING = {
+    "dreamer",
+    "c51_bsuite",
+    "extras.c51_sweep",
+}  # so their training return is kept too, over the last tenth
 
 
 class Row(NamedTuple):
@@ -48,7 +54,7 @@ class Row(NamedTuple):
 
 def variant(script: ModuleType, settings: dict[str, Any], ignored: set[str] = NOT_A_VARIANT) -> str:
     """The fewest flags that give these settings: those that follow from other flags are left out."""
-    flags = {name: value for name, value in settings.items() if name not in ignored | script.MAY_CHANGE}
+    flags = {name: value for name, value in settings.items() if name not in ignored | MAY_CHANGE}
     wanted = flags.items()
     for name, _ in wanted:
         others = {other: value for other, value in flags.items() if other != name}
@@ -56,7 +62,7 @@ def variant(script: ModuleType, settings: dict[str, Any], ignored: set[str] = NO
             with redirect_stdout(io.StringIO()):
                 if wanted <= vars(script.make_args(env_id=settings["env_id"], **others)).items():
                     flags = others
-        except script.UserError:
+        except UserError:
             continue  # the other flags are not valid without this one
     return typed(flags)
 
@@ -75,7 +81,7 @@ def bsuite_rows(script: ModuleType, settings: dict[str, Any], records: list[dict
     flags = variant(script, settings, NOT_A_VARIANT - {"total_timesteps"} | {"mnist_dir"})
     if "/" in settings["env_id"]:
         flags = f"--env-id {settings['env_id']} {flags}".strip()
-    if len({env_id.split("/")[0] for env_id in script.requested_ids(settings["env_id"])}) == 1:
+    if len({env_id.split("/")[0] for env_id in requested_ids(settings["env_id"])}) == 1:
         # Such a run may have been extended, which outdates the scores at its earlier budgets.
         budget = settings["total_timesteps"]
         records = [last for last in records[-1:] if last["step"] >= budget or not last.get("bsuite/partial")]
@@ -89,9 +95,18 @@ def bsuite_rows(script: ModuleType, settings: dict[str, Any], records: list[dict
     return rows
 
 
+def stored_settings(run_dir: Path) -> dict[str, Any]:
+    """JSON has turned tuples into lists."""
+    try:
+        settings = json.loads((run_dir / "args.json").read_bytes())
+    except ValueError:
+        raise UserError(f"{run_dir / 'args.json'} is damaged: mend it or leave that run out") from None
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+
+
 def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     """The run's evaluations and last diagnostics, or its bsuite scores. A run that has not finished gives none."""
-    settings = script.stored_settings(str(run_dir))
+    settings = script.settings_of(dict(args=stored_settings(run_dir)))
     try:
         records = read_records(run_dir)
     except ValueError as error:
@@ -161,8 +176,8 @@ def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent 
         add: keep the CSV file's other runs
     """
     name = Path(script).stem
-    sys.path.append(str(Path(__file__).parent.parent))  # the extras are not installed
-    source, read = (f"extras.{name}", read_extra) if name in EXTRAS else (name, read_run)
+    source = f"extras.{name}" if name in (*EXTRAS, "c51_sweep") else name
+    read = read_extra if name in EXTRAS else read_run
     for needed, fix in {
         source: "name an installed script, such as rad_sac",
         "matplotlib": "pip install matplotlib",
@@ -176,7 +191,7 @@ def main(script: str, folders: list[Path], /, out: Path = Path(__file__).parent 
     for run_dir in run_dirs:
         try:
             rows += (found := read(module, run_dir))
-        except getattr(module, "UserError", ValueError) as error:
+        except (UserError, ValueError) as error:
             sys.exit(f"error: {error}")
         for row in found:
             if (first := sources.setdefault(row[:3], run_dir)) != run_dir:

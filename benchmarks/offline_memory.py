@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from common.episodes import Rows, write_episode
+from solorl_tasks.episodes import Rows, write_episode
 
 ROWS, SIZE, ACTIONS = 501, 64, 6
 
 
-def peak_bytes(data_dir: Path, episodes: int) -> int:
-    flags = f"--preset debug --image-size {SIZE} --total-timesteps 500 --data-limit {episodes * ROWS}"
+def peak_bytes(data_dir: Path) -> int:
+    flags = f"--preset debug --image-size {SIZE} --total-timesteps 500"
     command = [sys.executable, "-m", "dreamer", *flags.split(), "--data-dir", str(data_dir), "--work-dir", "runs"]
     process = subprocess.Popen(command, cwd=data_dir.parent, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -25,14 +25,15 @@ def peak_bytes(data_dir: Path, episodes: int) -> int:
 
 def main(episodes: int = 400) -> None:
     row, frames = torch.arange(ROWS), torch.full((ROWS, 3, SIZE, SIZE), 128, dtype=torch.uint8)
-    rows = Rows(frames, torch.rand(ROWS, ACTIONS), torch.rand(ROWS), is_first=row == 0, is_terminal=row < 0)
+    rows = Rows(dict(image=frames), torch.rand(ROWS, ACTIONS), torch.rand(ROWS), is_first=row == 0, is_terminal=row < 0)
     with tempfile.TemporaryDirectory() as name:
         data_dir = Path(name, "data")
         write_episode(data_dir / "0.npz", rows, about={})
+        baseline = peak_bytes(data_dir)
         for number in range(1, episodes):
             os.link(data_dir / "0.npz", data_dir / f"{number}.npz")
-        baseline, peak = peak_bytes(data_dir, 1), peak_bytes(data_dir, episodes)
-    held = (episodes - 1) * sum(column.nbytes for column in rows)
+        peak = peak_bytes(data_dir)
+    held = (episodes - 1) * sum(column.nbytes for column in (frames, *rows[1:]))
     print(f"peak with one episode: {baseline / 1e9:.2f} GB")
     print(f"{held / 1e9:.2f} GB more data: {(peak - baseline) / 1e9:.2f} GB more, {(peak - baseline) / held:.2f} times")
 

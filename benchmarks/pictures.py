@@ -33,11 +33,11 @@ def draw_augmentations(path: Path) -> None:
     for column, name in zip(figure.subplots(DRAWS, len(AUGMENTATIONS)).T, AUGMENTATIONS, strict=True):
         args = rad_sac.make_args(preset="paper", domain_name="walker", data_augs=name)
         with rad_sac.make_env(args) as env:
-            batch = rad_sac.Episode(env, 1, (3,)).obs.expand(100, -1, -1, -1, -1)
+            batch = dict(image=env.reset(seed=3)[0]["image"].expand(100, -1, -1, -1, -1))
         augment = rad_sac.Augmenter(args)
-        drawn = augment(batch, batch)[0]
+        drawn = augment(batch, batch)[0]["image"]
         # Some augmentations mostly do nothing, so the draws that change the frame come first.
-        unchanged = (drawn == augment.centre(batch)).flatten(1).all(1)
+        unchanged = (drawn == augment.centre(batch)["image"]).flatten(1).all(1)
         for axes, frame in zip(column, drawn[unchanged.argsort(stable=True)], strict=False):
             axes.imshow(frame[0].permute(1, 2, 0).clamp(0, 255).byte().numpy())
             axes.set_axis_off()
@@ -46,19 +46,18 @@ def draw_augmentations(path: Path) -> None:
 
 
 def film_agent(run_dir: Path, path: Path) -> None:
-    args = rad_sac.make_args(run_dir=str(run_dir), eval_only=True)
-    with rad_sac.make_env(args) as env, rad_sac.make_env(replace(args, cheap_render=False)) as stage:
-        agent = rad_sac.make_agent(args, env, torch.device("cpu"))
-        agent.load_state_dict(torch.load(run_dir / "checkpoint.pt", weights_only=True)["agent"])
-        # The same episode runs twice: as the agent sees it, and with shadows for the viewer.
-        episode, shown = (
-            rad_sac.Episode(e, args.frame_stack, (args.seed, rad_sac.EVAL_STREAM, 0)) for e in (env, stage)
-        )
-        frames = []
-        for _ in range(60):
-            episode.step(action := agent.act(episode.obs, explore=False))
-            shown.step(action)
-            frames.append(Image.fromarray(stage.render()))  # type: ignore[arg-type]
+    policy, frames = rad_sac.load_policy(run_dir), []
+    args, seed = policy.args, rad_sac.evaluation_seed(policy.args, 0)
+    # The same episode runs twice: as the agent sees it, and with shadows for the viewer.
+    with rad_sac.user_env(args) as env, rad_sac.make_env(replace(args, cheap_render=False)) as stage:
+        obs, _ = env.reset(seed=seed)
+        stage.reset(seed=seed)
+        for step in range(60 * args.action_repeat):
+            action = policy(obs, env.render())
+            obs, *_ = env.step(action)
+            stage.unwrapped.step(action)
+            if step % args.action_repeat == 0:
+                frames.append(Image.fromarray(stage.render()))  # type: ignore[arg-type]
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=80, loop=0)
 
 

@@ -13,9 +13,9 @@ CAPACITY, ROWS_PER_SAVE = 100_000, 5_000
 
 
 def main() -> None:
-    frame, process = torch.randint(256, (3, 100, 100), dtype=torch.uint8), psutil.Process()
+    frame, process = dict(image=torch.randint(256, (3, 100, 100), dtype=torch.uint8)), psutil.Process()
     baseline, slowest_save = process.memory_info().rss, 0.0
-    replay = Replay(CAPACITY, frame.shape, frame.dtype, 6, stack=3)
+    replay = Replay(CAPACITY, frame, 6, stack=3)
     with tempfile.TemporaryDirectory() as name:
         for row in range(1, 3 * CAPACITY + 1):
             if row % 250 == 1:

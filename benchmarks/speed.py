@@ -5,7 +5,6 @@ python benchmarks/speed.py dreamer pearl --device cuda --compile
 """
 
 import dataclasses
-import importlib
 import statistics
 import sys
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import tyro
 
+from common import UserError
 from races import baselines, loops, peers, timing
 from races.timing import Loop, ratios, spread
 
@@ -42,7 +42,7 @@ RACES = {
     "c51_bsuite-one": Race("c51_bsuite", CATCH, loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
     "c51_bsuite-dqn": Race("c51_bsuite", f"{CATCH} --agent dqn", loops.c51_bsuite_steps,
                            {"SB3 DQN": peers.sb3_dqn_steps}),
-    "c51_bsuite-stack": Race("c51_bsuite", f"{CATCH}-19", loops.c51_bsuite_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
+    "c51_sweep": Race("extras.c51_sweep", f"{CATCH}-19", loops.c51_sweep_steps, {"SB3 DQN": peers.sb3_dqn_steps}),
     "dreamer": Race("dreamer", f"{PAPER} --size 1M --buffer-size 2e4", updates(loops.dreamer_update),
                     {"TorchRL": peers.torchrl_updates, "SheepRL": peers.sheeprl_updates}),
     "pearl": Race("pearl", f"{PAPER} --env-id cheetah-vel --buffer-size 5000", updates(loops.pearl_update),
@@ -77,6 +77,7 @@ def run_race(title: str, race: Race, args: Any, options: "Options") -> None:
         flops, product = (contenders[name].ask(timing.flops_each) for name in ("ours", "matrices"))
     share = spread([flops / product * ratio for ratio in ratios(times["matrices"], times["ours"])], ".0%")
     rate = f"{share} of {product / statistics.median(times['matrices']) / 1e9:.0f} GFLOP/s"
+    rate = rate if flops else ""  # a whole loop runs in another thread, whose arithmetic is not counted
     for name in starts:
         verdict = rate if name == "ours" else f"{spread(ratios(times[name], times['ours']))} times as long"
         milliseconds = 1000 * statistics.median(times[name])
@@ -119,7 +120,7 @@ def main(options: Options) -> None:
             sys.exit(
                 f'error: {title} needs {error.name}: pip install -e ".[peers]", or leave out that race or its peers'
             )
-        except importlib.import_module(race.script).UserError as error:
+        except UserError as error:
             sys.exit(f"error: {title}: {error}")
 
 

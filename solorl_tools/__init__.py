@@ -1,1 +1,1 @@
-"""The commands solorl-sweep and solorl-report. They import neither torch nor a script."""
+"""The commands: sweep, report, migrate, import, record and goals. A tool may import a script, never the reverse."""

@@ -4,6 +4,7 @@ python -m solorl_tools.goals runs/maze pictures --out tries
 """
 
 import dataclasses
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -13,9 +14,12 @@ import tyro
 from PIL import Image, ImageOps
 
 import skewfit
+from common import UserError
 from common.video import write_video
 from solorl_tasks.goal_camera import resized
-from solorl_tasks.goal_world import VIDEO_SIZE, WorldError
+from solorl_tasks.goal_episodes import Episodes
+from solorl_tasks.goal_pictures import FPS, beside_goal
+from solorl_tasks.goal_world import VIDEO_SIZE
 
 
 @dataclasses.dataclass
@@ -28,7 +32,8 @@ class Options:
 
 def read_pictures(folder: Path) -> dict[str, np.ndarray]:
     """By name. Hidden files, and those whose suffix is no picture's, are passed over."""
-    pictures, formats = {}, Image.registered_extensions()
+    formats = Image.registered_extensions()
+    pictures = {}
     for path in sorted(folder.glob("[!.]*")):
         if formats.get(path.suffix.lower()) in Image.OPEN:
             try:
@@ -37,37 +42,36 @@ def read_pictures(folder: Path) -> dict[str, np.ndarray]:
                         raise OSError("it has more than 8 bits a channel")
                     pictures[path.name] = np.array(ImageOps.exif_transpose(image).convert("RGB"))
             except OSError as error:
-                raise skewfit.UserError(f"cannot read {path} ({error}): save it as an 8-bit PNG") from error
+                raise UserError(f"cannot read {path} ({error}): save it as an 8-bit PNG") from error
     if not pictures:
-        raise skewfit.UserError(f"{folder} holds no pictures: give a folder of PNG files")
+        raise UserError(f"{folder} holds no pictures: give a folder of PNG files")
     return pictures
 
 
-def film(options: Options) -> None:
-    pictures, agent = read_pictures(options.pictures), skewfit.load_policy(options.run).network
+def try_pictures(options: Options) -> None:
+    if options.seed < 0:
+        raise UserError("--seed must be 0 or more")
+    pictures = read_pictures(options.pictures)
+    agent = skewfit.load_policy(options.run).network
     if not agent.pixels:
-        raise skewfit.UserError(f"{options.run} sees states: give a run that was trained with --encoder-type pixel")
+        raise UserError(f"{options.run} sees states: give a run that was trained with --encoder-type pixel")
     options.out.mkdir(parents=True, exist_ok=True)
     with closing(skewfit.make_env(agent.args)) as world:
         for name, picture in pictures.items():
             goal = torch.from_numpy(resized(picture, agent.args.image_size)).permute(2, 0, 1)[None]
-            start = world.start(1, np.random.default_rng(options.seed))
-            states = skewfit.play(agent, world, start, goal, None, lambda: None).states[0]
-            shown = resized(picture, VIDEO_SIZE)
-            frames = [np.hstack([frame, shown]) for frame in world.draw(states, VIDEO_SIZE)]
-            write_video(video := options.out / f"{name}.mp4", frames, fps=20)
+            episodes = Episodes(world, world.start(1, np.random.default_rng(options.seed)))
+            skewfit.play(agent, episodes, goal, None)
+            states = episodes.states[0]
+            video = options.out / f"{name}.mp4"
+            write_video(video, beside_goal(world, states, resized(picture, VIDEO_SIZE)), FPS)
             print(f"{video}: ends at {world.position(states[-1]).round(3).tolist()}")
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = tyro.cli(Options, args=argv, description=__doc__)
-    with skewfit.short_errors():
-        if options.seed < 0:
-            raise skewfit.UserError("--seed must be 0 or more")
-        try:
-            film(options)
-        except (WorldError, OSError) as error:
-            raise skewfit.UserError(error) from error
+    try:
+        try_pictures(tyro.cli(Options, args=argv, description=__doc__))
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

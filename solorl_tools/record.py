@@ -17,6 +17,11 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
+from common import UserError
+from solorl_tasks.checked import layer_of
+from solorl_tasks.observations import Senses
+from solorl_tasks.opening import FALLBACK_TIME_LIMIT, registered_env
+
 
 @dataclasses.dataclass
 class Options:
@@ -43,7 +48,8 @@ def play(policy: Any, env: gym.Env, seed: int, noise: float = 0.0) -> dict[str, 
     """The fields of Minari's `EpisodeBuffer`."""
     obs, _ = env.reset(seed=seed)
     policy.reset(seed)
-    columns, done = defaultdict(list, observations=[np.array(obs)]), False
+    columns = defaultdict(list, observations=[np.array(obs)])
+    done = False
     rng = np.random.default_rng([seed, 1])  # another stream than the environment's
     while not done:
         action = disturbed(policy(obs), env.action_space, noise, rng)
@@ -58,17 +64,29 @@ def play(policy: Any, env: gym.Env, seed: int, noise: float = 0.0) -> dict[str, 
 def prepare(script: Any, run: Path, options: Options) -> tuple[str, Any, gym.Env]:
     """A dataset's id, its policy and its environment."""
     policy = script.load_policy(run)
-    env = script.registered_env(policy.args)
-    if policy.frame_size or not isinstance(env.observation_space, gym.spaces.Box):
-        raise script.UserError(f"{run} does not observe one vector: record a run with --encoder-type state on a Box")
+    env = registered_env(policy.args)
+    spec: Any = env.spec
+    if layer_of(policy.env, Senses).cameras or not isinstance(env.observation_space, gym.spaces.Box):
+        raise UserError(f"{run} does not observe one vector: record a run with --encoder-type state on a Box")
     if options.noise and not (isinstance(env.action_space, gym.spaces.Box) and env.action_space.is_bounded()):
-        raise script.UserError(f"{run} does not have continuous, bounded actions: drop --noise")
+        raise UserError(f"{run} does not have continuous, bounded actions: drop --noise")
     if options.every_step:
         policy.args = dataclasses.replace(policy.args, action_repeat=1)
-    if env.spec.max_episode_steps is None:
-        env = gym.wrappers.TimeLimit(env, script.FALLBACK_TIME_LIMIT)
-    body = re.sub(r"[^\w-]", "_", env.spec.name.lower())
+    if spec.max_episode_steps is None:
+        env = gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+    body = re.sub(r"[^\w-]", "_", spec.name.lower())
     return f"{body}/{options.name}-v0", policy, env
+
+
+def store(name: str, policy: Any, env: gym.Env, options: Options) -> None:
+    import minari
+
+    episodes = [play(policy, env, seed, options.noise) for seed in range(options.episodes)]
+    buffers = [minari.data_collector.EpisodeBuffer(**episode) for episode in episodes]
+    with warnings.catch_warnings(action="ignore"):  # that it has no author
+        minari.create_dataset_from_buffers(name, buffers, env, algorithm_name=options.script, data_format="hdf5")
+    returns = [episode["rewards"].sum() for episode in episodes]
+    print(f"{options.out / name}: {len(returns)} episodes, return {np.mean(returns):.1f} +- {np.std(returns):.1f}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -79,27 +97,20 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit("error: --noise must be from 0 to 1")
     try:
         import h5py  # noqa: F401 (Minari would ask for it only after the episodes were played)
-        import minari
+        import minari  # noqa: F401
     except ImportError as error:
         sys.exit(f"error: recording needs {error.name}: pip install minari h5py")
     script = importlib.import_module(options.script)
     os.environ["MINARI_DATASETS_PATH"] = str(options.out.resolve())
-    with script.short_errors():
+    try:
         jobs = [prepare(script, run, options) for run in options.runs]
         names = [name for name, _, _ in jobs]
         if taken := [name for name in names if (options.out / name).exists() or names.count(name) > 1]:
-            raise script.UserError(f"{options.out / taken[0]} would be overwritten: record under another --name")
+            raise UserError(f"{options.out / taken[0]} would be overwritten: record under another --name")
         for name, policy, env in jobs:
-            episodes = [play(policy, env, seed, options.noise) for seed in range(options.episodes)]
-            buffers = [minari.data_collector.EpisodeBuffer(**episode) for episode in episodes]
-            with warnings.catch_warnings(action="ignore"):  # that it has no author
-                minari.create_dataset_from_buffers(
-                    name, buffers, env, algorithm_name=options.script, data_format="hdf5"
-                )
-            returns = [episode["rewards"].sum() for episode in episodes]
-            print(
-                f"{options.out / name}: {len(returns)} episodes, return {np.mean(returns):.1f} +- {np.std(returns):.1f}"
-            )
+            store(name, policy, env, options)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

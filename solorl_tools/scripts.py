@@ -1,6 +1,6 @@
 """What the tools know of the scripts. It is written out here, because importing a script would load torch."""
 
-SCRIPTS = ("bc_transformer", "c51_bsuite", "dreamer", "genrl", "pearl", "rad_sac", "skewfit")
+SCRIPTS = ("bc_transformer", "c51_bsuite", "dreamer", "genrl", "pearl", "rad_sac", "skewfit", "extras.c51_sweep")
 SCORE = "eval/episodic_return"
 EXTRAS = ("glimpse_lstm", "naf", "svi_classifier")
 SCORES = {SCORE, "eval/accuracy"}  # every evaluation has one of these
@@ -16,4 +16,4 @@ NOT_A_VARIANT = {"env_id", "seed", "total_timesteps", "exp_name", "eval_every", 
 # The settings that any script lets a resumed run change. A test holds this to the scripts' own sets.
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
 MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every"}
-MAY_CHANGE |= {"replay_device", "cache_dir", "export_buffers", "target_return"}
+MAY_CHANGE |= {"replay_device", "cache_dir", "export_buffers", "target_return", "stop_after"}

@@ -73,10 +73,10 @@ def find_script(script: str) -> str:
     """A file at that path, or else the installed script of that name."""
     if Path(script).is_file():
         return script
-    name = script.removesuffix(".py")
+    name = script.removesuffix(".py").replace("/", ".")
     if name in SCRIPTS and (spec := importlib.util.find_spec(name)) and spec.origin:
         return spec.origin
-    installed = ", ".join(f"{name}.py" for name in SCRIPTS)
+    installed = ", ".join(f"{name.replace('.', '/')}.py" for name in SCRIPTS)
     raise ValueError(f"there is no script {script} in {Path.cwd()}: give its path, or one of {installed}")
 
 

@@ -1,15 +1,17 @@
 """The plain way to write an update, for the scripts that have no packaged peer. All else is the script's own code."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import bc_transformer
 import genrl
 import pearl
-from races.loops import bc_transformer_learner, genrl_parts, pearl_parts
+from races.loops import bc_transformer_parts, genrl_parts, pearl_parts
 from races.timing import Loop
 
 
@@ -49,14 +51,15 @@ class TorchEncoder(nn.Module):
 
 def bc_transformer_full_padding(args: bc_transformer.Args) -> Loop:
     """torch's encoder, on one batch that is padded to the largest body."""
-    learner = bc_transformer_learner(args)
-    learner.dataset.GROUPS, agent = 1, learner.agent
+    agent, dataset = bc_transformer_parts(args)
     for network in (agent.network, agent.average):
-        network.layers = nn.ModuleList([TorchEncoder(args).to(learner.team.device)])
-    learner.weights = list(agent.network.parameters())
-    learner.optimizer = torch.optim.Adam(learner.weights, args.learning_rate, fused=True)
-    while True:
-        learner.update()
+        network.layers = nn.ModuleList([TorchEncoder(args).to(agent.device)])
+    agent.optimizer = torch.optim.Adam(agent.network.parameters(), args.learning_rate, fused=True)
+    for step in itertools.count(1):
+        short, long = dataset.sample(args.batch_size)
+        spare = long.real.shape[1] - short.real.shape[1]
+        padded = [F.pad(part, (0, 0) * (part.ndim - 2) + (0, spare)) for part in short]
+        agent.update([bc_transformer.Batch(*map(torch.cat, zip(padded, long, strict=True)))], step)
         yield 1
 
 
@@ -66,8 +69,8 @@ def follow_step_by_step(rssm: genrl.RSSM, h: Tensor, previous_zs: Tensor, drives
 
 def genrl_step_by_step(args: genrl.Args) -> Loop:
     """The frames are encoded at once, but each posterior, each prior and each whole GRU step waits for its turn."""
-    agent, data = genrl_parts(args)
-    model, optimizers = agent.world_model, agent.make_optimizers()
+    agent, batch = genrl_parts(args)
+    model = agent.world_model
     for head in (model.rssm.prior, agent.connector.rssm.prior):
         vars(head)["forward"] = partial(time_by_time, head.forward)
     for rssm in (model.rssm, agent.connector.rssm):
@@ -75,7 +78,7 @@ def genrl_step_by_step(args: genrl.Args) -> Loop:
     at_once = model.posterior.forward
     vars(model.posterior)["forward"] = lambda x: torch.cat([at_once(step) for step in x.split(args.batch_size)])
     while True:
-        agent.pretrain(data, optimizers)
+        agent.update_model(batch)
         yield 1
 
 

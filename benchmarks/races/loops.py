@@ -1,4 +1,4 @@
-"""Our scripts' updates and whole loops, for speed.py and the tests of --compile.
+"""Our scripts' updates and whole loops, for speed.py, check_device.py and the tests of --compile.
 
 Each `..._update` gives a function that samples a batch, learns from it and returns the losses. Its data are random, so
 it needs no simulator.
@@ -7,14 +7,18 @@ it needs no simulator.
 import dataclasses
 import importlib
 import itertools
+import queue
 import tempfile
-from collections.abc import Callable, Generator
-from functools import partial
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
+import gymnasium as gym
 import numpy as np
 import torch
+from torch import Tensor
 
 import bc_transformer
 import c51_bsuite
@@ -23,12 +27,14 @@ import genrl
 import pearl
 import rad_sac
 import skewfit
-from common.replay import Replay, Ring
-from common.task_replay import TaskBuffers
+from common.replay import Obs, Replay, Steps
+from extras import c51_sweep
 from races.timing import Loop
+from solorl_tasks.clips import Batch
 
-Update = Callable[[], dict[str, torch.Tensor]]
+Update = Callable[[], dict[str, Tensor]]
 STATE_SIZE, ACTION_SIZE, EPISODE_LENGTH = 24, 6, 250  # as dm_control's walker
+STEPS_A_TURN = 16  # of a whole loop
 
 
 def settings(script: str, flags: str) -> Any:
@@ -36,18 +42,24 @@ def settings(script: str, flags: str) -> Any:
     return module.make_args(**module.parse_flags(flags.split()))
 
 
-def random_observations(count: int, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.randint(256, (count, *shape), dtype=torch.uint8) if len(shape) == 3 else torch.randn(count, *shape)
+def random_frames(size: int, *batch: int) -> Tensor:
+    return torch.randint(256, (*batch, 3, size, size), dtype=torch.uint8)
 
 
-def fill(replay: Ring) -> None:
-    frames = random_observations(64, replay.columns["obs"].shape[1:]).unbind()
-    actions = (2 * torch.rand(64, *replay.columns["action"].shape[1:]) - 1).unbind()
-    for row, frame, action in zip(range(replay.capacity), itertools.cycle(frames), itertools.cycle(actions)):
+def example(pixels: bool, size: int, stack: int) -> Obs:
+    return dict(image=random_frames(size, 1, stack)) if pixels else dict(vector=torch.randn(1, stack, STATE_SIZE))
+
+
+def fill(replay: Steps, draw_action: Callable[[], Tensor] = lambda: 2 * torch.rand(ACTION_SIZE) - 1) -> None:
+    (key,) = replay.obs_keys
+    shape = (64, *replay.columns[key].shape[1:])
+    frames = torch.randint(256, shape, dtype=torch.uint8) if key == "image" else torch.randn(shape)
+    steps = [({key: frame}, draw_action()) for frame in frames]
+    for row, (obs, action) in zip(range(replay.capacity), itertools.cycle(steps)):
         if row % EPISODE_LENGTH:
-            replay.add(action, row % 7 / 7, frame, terminated=False)
+            replay.add(action, row % 7 / 7, obs, terminated=False)
         else:
-            replay.start_episode(frame)
+            replay.start_episode(obs)
 
 
 def repeated(make_update: Callable[[Any], Update], args: Any) -> Loop:
@@ -56,63 +68,96 @@ def repeated(make_update: Callable[[Any], Update], args: Any) -> Loop:
         yield len([update() for _ in range(period)])
 
 
-def training(script: ModuleType, learner: Any) -> Generator[None, None, None]:
-    """The steps of a real run, with its logs and its checkpoints."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        script.Run(dataclasses.replace(learner.args, run_dir=folder), learner).open() as run,
-    ):
-        while True:
-            script.train_step(learner, run)
-            run.safe_point()
-            yield
+def training(script: ModuleType, args: Any) -> Loop:
+    """The agent steps of a real run, from its first update on. `train` runs in a thread, which waits between turns."""
+    safe_point, calls = script.Run.safe_point, itertools.count(1)
+    turns: queue.Queue[int] = queue.Queue()  # the steps of each, and 0 when the run has ended
+    goes_on: queue.Queue[bool] = queue.Queue()
+
+    def pausing(run: Any) -> None:
+        safe_point(run)
+        if run.now.updates and next(calls) % STEPS_A_TURN == 0:
+            turns.put(STEPS_A_TURN * getattr(run.agent, "count", 1))
+            if not goes_on.get():
+                raise SystemExit
+
+    no_handlers = patch("signal.signal")  # only the main thread may set them
+    with tempfile.TemporaryDirectory() as folder, patch.object(script.Run, "safe_point", pausing), no_handlers:
+        with ThreadPoolExecutor(1) as thread:
+            job = thread.submit(script.train, dataclasses.replace(args, run_dir=folder))
+            job.add_done_callback(lambda _: turns.put(0))
+            try:
+                while steps := turns.get():
+                    yield steps
+                    goes_on.put(True)
+            finally:
+                goes_on.put(False)
+        job.result()
+        raise RuntimeError("the run ended before its race: raise --total-timesteps")
 
 
 def rad_sac_update(args: rad_sac.Args) -> Update:
-    device, pixels = rad_sac.set_up_torch(args), args.encoder_type == "pixel"
-    shape = (3, *[args.pre_transform_image_size] * 2) if pixels else (STATE_SIZE,)
-    agent = rad_sac.Agent(shape, ACTION_SIZE, args, device)
+    device = rad_sac.set_up_torch(args)
+    obs = example(args.encoder_type == "pixel", args.pre_transform_image_size, args.frame_stack)
+    agent = rad_sac.Agent(obs, ACTION_SIZE, args, device)
     options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
-    fill(replay := Replay(args.buffer_size, shape, torch.uint8 if pixels else torch.float32, ACTION_SIZE, **options))
+    fill(replay := Replay(args.buffer_size, rad_sac.newest(obs), ACTION_SIZE, **options))
     numbers = itertools.count()
     return lambda: agent.update(replay.sample(args.batch_size), next(numbers))
 
 
 def rad_sac_steps(args: rad_sac.Args) -> Loop:
-    device = rad_sac.set_up_torch(args)
-    with rad_sac.make_env(args) as env:
-        learner = rad_sac.make_learner(args, env, device)
-        yield from (1 for _ in training(rad_sac, learner) if learner.updates)
+    return training(rad_sac, args)
 
 
 def c51_bsuite_update(args: c51_bsuite.Args) -> Update:
-    """On the first steps of a bsuite id, which is plain Python."""
-    stack, numbers = c51_bsuite.Learner(args, c51_bsuite.set_up_torch(args)).stack, itertools.count()
-    for _ in range(args.learning_starts):
-        c51_bsuite.collect(stack)
-    agents = torch.from_numpy(stack.agents).to(stack.live.device)
-    return lambda: stack.live.update(stack.replay, agents, stack.step, next(numbers))
+    """With the spaces of a bsuite id, which is plain Python."""
+    device, env = c51_bsuite.set_up_torch(args), c51_bsuite.make_env(args)
+    obs, _ = env.reset(seed=0)
+    agent = c51_bsuite.Agent(obs, env, args, device)
+    agent.observe(1.0, terminal=True)
+    options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
+    replay = Replay(args.buffer_size, c51_bsuite.newest(obs), 1, **options)
+    fill(replay, lambda: torch.randint(agent.online.num_actions, (1,)))
+    numbers = itertools.count()
+    return lambda: agent.update(replay.sample(args.batch_size), next(numbers))
 
 
 def c51_bsuite_steps(args: c51_bsuite.Args) -> Loop:
-    learner = c51_bsuite.Learner(args, c51_bsuite.set_up_torch(args))
-    yield from (len(learner.stack.agents) for _ in training(c51_bsuite, learner) if learner.stack.updates)
+    return training(c51_bsuite, args)
+
+
+def c51_sweep_update(args: c51_sweep.Args) -> Update:
+    """On the first steps of a bsuite id."""
+    envs, agent, replay = c51_sweep.make_stack([args.env_id], args, c51_sweep.set_up_torch(args))
+    for _ in range(args.learning_starts):
+        actions = agent.act(envs.frames, explore=True, chance=1.0)
+        reward, terminal, over = envs.step(agent.live, actions)
+        agent.range.observe(reward, terminal, args.gamma)
+        envs.restart(np.flatnonzero(over).tolist(), 0.0)
+        row = dict(action=actions, reward=reward, terminated=terminal, history=envs.lengths)
+        replay.add_steps(envs.newest, mask=np.ones((1, args.ensemble_size), bool), **row)
+    numbers = itertools.count()
+    return lambda: agent.update(replay, args.learning_starts, next(numbers))
+
+
+def c51_sweep_steps(args: c51_sweep.Args) -> Loop:
+    return training(c51_sweep, args)
 
 
 def dreamer_update(args: dreamer.Args) -> Update:
-    shape = (3, args.image_size, args.image_size) if args.encoder_type == "pixel" else (STATE_SIZE,)
-    agent = dreamer.Agent(dreamer.Shapes(shape, ACTION_SIZE, False), args, dreamer.set_up_torch(args))
-    optimizer = agent.make_optimizer()
-    fill(replay := dreamer.make_replay(args, agent, args.buffer_size, "Lower --buffer-size."))
-    return lambda: agent.update(replay, optimizer)
+    device = dreamer.set_up_torch(args)
+    obs = example(args.encoder_type == "pixel", args.image_size, dreamer.frame_stack(args))
+    agent = dreamer.Agent(obs, gym.spaces.Box(-1, 1, (ACTION_SIZE,)), args, device)
+    fill(replay := dreamer.make_replay(agent, obs, args.buffer_size))
+    return lambda: agent.update(replay)
 
 
-def pearl_parts(args: pearl.Args) -> tuple[pearl.Agent, TaskBuffers, TaskBuffers]:
+def pearl_parts(args: pearl.Args) -> tuple[pearl.Agent, pearl.TaskBuffers, pearl.TaskBuffers]:
     agent = pearl.Agent(STATE_SIZE, ACTION_SIZE, args, pearl.set_up_torch(args))
     tasks, width = torch.arange(args.num_train_tasks).repeat(args.buffer_size), sum(agent.widths)
-    replay, contexts = (
-        TaskBuffers(args.num_train_tasks, width, size, agent.device) for size in (args.buffer_size, 400)
-    )
+    replay = pearl.TaskBuffers(args.num_train_tasks, width, args.buffer_size, agent.device)
+    contexts = pearl.TaskBuffers(args.num_train_tasks, width, 400, agent.device)
     for buffers in (replay, contexts):
         buffers.add(tasks, torch.rand(len(tasks), width))
     return agent, replay, contexts
@@ -123,56 +168,54 @@ def pearl_update(args: pearl.Args) -> Update:
     return lambda: agent.update(*agent.sample(replay, contexts))
 
 
-def bc_transformer_learner(args: bc_transformer.Args) -> bc_transformer.Learner:
+def bc_transformer_parts(args: bc_transformer.Args) -> tuple[bc_transformer.Agent, bc_transformer.Dataset]:
     """Its rows have the tokens and actuators of the arms+ants suite: from two-link arms to six-legged ants."""
-    team = bc_transformer.Team(bc_transformer.set_up_torch(args))
+    device = bc_transformer.set_up_torch(args)
+    agent = bc_transformer.Agent(args, device)
     arms = [(links + goals, links) for links in (2, 3, 3, 4, 4, 4, 6, 6, 7) for goals in (1, 1, 2)]
     ants = [(2 * legs + others, 2 * legs) for legs in (2, 3, 3, 3, 4, 4, 6) for others in (2, 3)]
     sizes = [size for size in sorted(arms + ants) for _ in range(args.transitions)]
-    tokens = torch.randn(sum(length for length, _ in sizes), bc_transformer.FEATURES[args.goals], device=team.device)
-    dataset = bc_transformer.Dataset(tokens, tokens[:, 0].tanh(), sizes, args.batch_size)
-    return bc_transformer.Learner(args, team, [], dataset)
+    tokens = torch.randn(sum(length for length, _ in sizes), bc_transformer.FEATURES[args.goals], device=device)
+    return agent, bc_transformer.Dataset(tokens, tokens[:, 0].tanh(), sizes)
 
 
 def bc_transformer_update(args: bc_transformer.Args) -> Update:
-    learner = bc_transformer_learner(args)
-    return lambda: {"losses/loss": learner.update()}
+    agent, dataset = bc_transformer_parts(args)
+    steps = itertools.count(1)
+    return lambda: agent.update(dataset.sample(args.batch_size), next(steps))
 
 
-def genrl_parts(args: genrl.Args) -> tuple[genrl.Agent, Any]:
-    """An agent, and data that give the same batch every time."""
+def genrl_parts(args: genrl.Args) -> tuple[genrl.Agent, Batch]:
     device, width, shape = genrl.set_up_torch(args), 512, (args.batch_length, args.batch_size)
     agent = genrl.Agent(genrl.Actions(ACTION_SIZE, False), genrl.Space(0, width), args, device)
-    frames = random_observations(shape[0] * shape[1], (3, args.image_size, args.image_size)).unflatten(0, shape)
     embeddings = genrl.random_directions(torch.empty(shape[0] // genrl.CHUNK, shape[1], width))
-    columns = (frames, torch.rand(*shape, ACTION_SIZE), torch.rand(shape), embeddings)
-    batch = genrl.Batch(*(column.to(device) for column in columns))
-    agent.prompt.copy_(embeddings[0, 0])
-    return agent, SimpleNamespace(sample=lambda _: batch)
+    columns = (random_frames(args.image_size, *shape), torch.rand(*shape, ACTION_SIZE), torch.rand(shape), embeddings)
+    agent.connector.prompt.copy_(embeddings[0, 0])
+    return agent, Batch(*(column.to(device) for column in columns))
 
 
 def genrl_pretraining_update(args: genrl.Args) -> Update:
-    agent, data = genrl_parts(args)
-    return partial(agent.pretrain, data, agent.make_optimizers())
+    agent, batch = genrl_parts(args)
+    return lambda: agent.update_model(batch)
 
 
 def genrl_behaviour_update(args: genrl.Args) -> Update:
     agent, _ = genrl_parts(args)
-    optimizers = agent.make_optimizers()
     agent.begin_behaviour()
-    return partial(agent.learn_behaviour, None, optimizers)
+    numbers = itertools.count()
+    return lambda: agent.update_behaviour(agent.data_free_starts(), next(numbers))
 
 
 def skewfit_parts(args: skewfit.Args) -> tuple[skewfit.Agent, skewfit.GoalReplay]:
     device, shape = skewfit.set_up_torch(args), (3, args.image_size, args.image_size)
     agent, episodes = skewfit.Agent(shape, ACTION_SIZE, args, device), args.buffer_size // args.horizon
     replay = skewfit.GoalReplay(shape, ACTION_SIZE, agent.model.latent_size, args, device)
-    obs = random_observations(episodes * (args.horizon + 1), shape).unflatten(0, (episodes, -1))
+    obs = random_frames(args.image_size, episodes, args.horizon + 1)
     replay.add_episodes(obs, obs[:, 0], torch.rand(episodes, args.horizon, ACTION_SIZE))
-    replay.candidates = replay.draw_candidates(np.random.default_rng(0))
-    replay.weights = torch.ones(len(replay.candidates), device=device)
-    replay.latents = torch.randn(episodes, args.horizon + 2, agent.model.latent_size, device=device)
-    replay.proposed = replay.latents[:, 0]
+    skewfit.skew_replay(agent, replay, 0, np.random.default_rng(0))
+    replay.encoded = torch.arange(episodes, device=device)
+    replay.latents = torch.randn(episodes, args.horizon + 1, agent.model.latent_size, device=device)
+    replay.goals = replay.proposed = replay.latents[:, 0]
     return agent, replay
 
 

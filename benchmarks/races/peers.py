@@ -86,7 +86,9 @@ def sb3_state_steps(args: rad_sac.Args) -> Loop:
         train_freq=steps, gradient_steps=updates, learning_starts=args.learning_starts // args.action_repeat
     )
     with rad_sac.make_env(args) as env:
-        yield from sb3_steps(sb3_sac(args, env, {}, **schedule))
+        space = gym.spaces.Box(-np.inf, np.inf, (env.reset()[0]["vector"].numel(),))
+        flat = gym.wrappers.TransformObservation(env, lambda obs: obs["vector"].flatten().numpy(), space)
+        yield from sb3_steps(sb3_sac(args, flat, {}, **schedule))
 
 
 class Catch(gym.Env):

@@ -1,5 +1,0 @@
-"""The same as `solorl-report`."""
-
-from solorl_tools.report import main
-
-main()
