@@ -6,19 +6,6 @@ import sys
 from pathlib import Path
 from textwrap import dedent, indent
 
-from runs import ROOT
-
-# The method of each script that makes one update. Any script can take the edits below if it is named here.
-UPDATES = {
-    "rad_sac": "Agent.update",
-    "dreamer": "Agent.update",
-    "c51_bsuite": "Agent.update",
-    "pearl": "Agent.update",
-    "bc_transformer": "Learner.update",
-    "genrl": "Agent.descend",
-    "skewfit": "Agent.update",
-}
-
 
 def find(tree, path):
     for name in path.split("."):
@@ -34,15 +21,17 @@ def insert(text, path, code, *, at_end):
 
 
 def edited_copy(script, *, field="", setup="", update="", name="my_idea"):
-    """Writes and imports a copy with more in `Args`, at the end of `Agent.__init__` and at the start of an update.
+    """Writes and imports a copy with more in `Args`, at the end of `Agent.__init__` and at the start of updates.
 
     `agent` is the agent in both.
     """
-    text, method = (ROOT / f"{script}.py").read_text(), UPDATES[script]
+    text = Path(importlib.util.find_spec(script).origin).read_text()
     text = insert(text, "Args", field, at_end=True)
     text = insert(text, "Agent.__init__", f"agent = self\n{dedent(setup)}", at_end=True)
-    owner = "self" if method.startswith("Agent.") else "self.agent"
-    return load(insert(text, method, f"agent = {owner}\n{dedent(update)}", at_end=False), name)
+    names = [node.name for node in find(ast.parse(text), "Agent").body if isinstance(node, ast.FunctionDef)]
+    for method in (name for name in names if name.startswith("update")):
+        text = insert(text, f"Agent.{method}", f"agent = self\n{dedent(update)}", at_end=False)
+    return load(text, name)
 
 
 def load(text, name="my_idea"):

@@ -8,13 +8,11 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-
-import c51_bsuite
 
 ROOT = Path(__file__).parent.parent
 # A script joins the contract with one line: its name, and the flags that its debug run needs, if any.
@@ -26,6 +24,7 @@ SCRIPTS = {
     "bc_transformer": [],
     "genrl": [],
     "skewfit": [],
+    "extras.c51_sweep": ["--env-id", "CartPole-v1", "--ensemble-size", "2"],
 }
 
 
@@ -33,7 +32,8 @@ class Debug:
     """A script, and one unbroken debug run of it."""
 
     def __init__(self, name, folder):
-        self.name, self.module, self.path = name, importlib.import_module(name), ROOT / f"{name}.py"
+        self.name, self.module = name, importlib.import_module(name)
+        self.path = Path(self.module.__file__)
         self.flags = ["--preset", "debug", "--device", "cpu", "--checkpoint-seconds", "60", *SCRIPTS[name]]
         self.unbroken = folder / "unbroken"
         self.run("--run-dir", self.unbroken)
@@ -56,7 +56,7 @@ def stopped_at(script, step, after=0):
     safe_point, passed = script.Run.safe_point, []
 
     def stopping(run):
-        passed.extend([run] * (run.learner.step >= step))
+        passed.extend([run] * (run.now.step >= step))
         if len(passed) > after:
             signal.raise_signal(signal.SIGTERM)
         safe_point(run)
@@ -71,7 +71,20 @@ def settings(script, flags):
     return script.make_args(**script.parse_flags(flags.split()))
 
 
-c51 = partial(settings, c51_bsuite)
+class Killed(BaseException):
+    pass
+
+
+def fail_at_call(monkeypatch, owner, name, number, error):
+    original, calls = getattr(owner, name), []
+
+    def failing(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == number:
+            raise error
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, failing)
 
 
 @contextmanager

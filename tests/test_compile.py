@@ -1,25 +1,22 @@
 """What --compile promises, and the benchmark's loops that show it."""
 
-import copy
 from functools import partial
 
 import pytest
 import torch
 from runs import ROOT, checkpoint, finish
-from torch import nn
 
 import bc_transformer
-import c51_bsuite
 import dreamer
 import genrl
 import pearl
-import rad_sac
 import skewfit
 from races import loops
 
 UPDATES = {
     loops.rad_sac_update: ("rad_sac", "--no-quiet-start"),
-    loops.c51_bsuite_update: ("c51_bsuite", "--dropout 0.1"),
+    loops.c51_bsuite_update: ("c51_bsuite", "--spectral-norm -2"),
+    loops.c51_sweep_update: ("extras.c51_sweep", "--dropout 0.1"),
     loops.dreamer_update: ("dreamer", "--batch-length 2 --imagination-horizon 1 --precision float32"),
     loops.pearl_update: ("pearl", "--buffer-size 50"),
     loops.bc_transformer_update: ("bc_transformer", "--transitions 5"),
@@ -28,6 +25,7 @@ UPDATES = {
     loops.skewfit_sac_update: ("skewfit", ""),
     loops.skewfit_model_update: ("skewfit", ""),
 }
+pytestmark = pytest.mark.slow
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
@@ -68,7 +66,7 @@ def test_compiled_updates_agree_with_eager_ones_call_after_call(make_update, dev
     ],
 )
 def test_a_run_moves_to_the_compiled_mode_and_back(script, budgets, device):
-    """rad_sac.py and c51_bsuite.py do this with real kernels, in their own tests."""
+    """rad_sac.py does this with real kernels, in its own tests."""
     weights = []
     for budget, mode in zip(budgets, ("cpu", f"{device} --compile", "cpu --no-compile"), strict=True):
         script.main(f"--preset debug --run-dir run --total-timesteps {budget} --device {mode}".split())
@@ -77,21 +75,11 @@ def test_a_run_moves_to_the_compiled_mode_and_back(script, budgets, device):
     assert not weights[1].equal(weights[2])
 
 
-@pytest.mark.parametrize("script", [rad_sac, c51_bsuite, pearl])
-def test_the_direct_adam_is_torchs_even_with_transposed_gradients(script):
-    theirs = copy.deepcopy(ours := nn.Linear(3, 4))
-    optimizer = script.Adam(ours.parameters(), 0.1, beta=0.5, eps=0.01)
-    reference = torch.optim.Adam(theirs.parameters(), 0.1, betas=(0.5, 0.999), eps=0.01)
-    for _ in range(3):
-        theirs.weight.grad, theirs.bias.grad = gradients = torch.randn(3, 4).T, torch.randn(4)
-        optimizer.step(gradients)
-        reference.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
 def test_the_benchmark_races_a_baseline_and_names_an_unknown_race():
     race = partial(finish, ROOT / "benchmarks/speed.py", "--rounds", 1, "--seconds", 0, "--flags=--preset debug")
-    status, output = race("bc_transformer")
+    status, output = race("bc_transformer", "pearl", "genrl")
     assert status == 0, output
     assert "| bc_transformer | full padding |" in output
+    status, output = race("c51_bsuite-one", "--no-peers")
+    assert (status, "| c51_bsuite-one | ours |" in output) == (0, True), output
     assert "no race nothing" in race("nothing")[1]

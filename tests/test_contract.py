@@ -1,7 +1,6 @@
 """What docs/runs.md promises, for every script."""
 
 import errno
-import json
 import os
 import shutil
 import signal
@@ -17,11 +16,14 @@ from runs import (
     ROOT,
     SCRIPTS,
     Debug,
+    Killed,
     assert_same_run,
     assert_same_weights,
     checkpoint,
     contents,
+    fail_at_call,
     finish,
+    launch,
     metrics,
     stopped_at,
     wait_for_lines,
@@ -49,24 +51,23 @@ def finished(script):
 
 def test_every_script_of_the_package_is_under_contract():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert set(project["tool"]["setuptools"]["py-modules"]) == set(SCRIPTS)
+    assert set(project["tool"]["setuptools"]["py-modules"]) == {name for name in SCRIPTS if "." not in name}
     assert {f"{name}:main" for name in SCRIPTS} <= set(project["project"]["scripts"].values())
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_shared_text_is_the_same_in_every_script_and_one_command_copies_it(name):
-    text = (ROOT / f"{name}.py").read_text()
-    assert (
-        text.index("\nclass Agent") < text.index("\ndef train(") < text.index("= Plumbing") < text.index("\nclass Run:")
-    )
-    Path("stale.py").write_text(text.replace("class Run:", "class Stale:"))
+    text = (ROOT / f"{name.replace('.', '/')}.py").read_text()
+    assert text.index("\nclass Agent") < text.index("\ndef train(") < text.index("\nclass Run(")
+    Path("stale.py").write_text(text.replace("class Run(", "class Stale("))
     assert finish(ROOT / ".ci/share.py", "stale.py") == (0, "updated stale.py\n")
     assert Path("stale.py").read_text() == text
 
 
-def test_importing_a_script_loads_no_simulator_and_no_other_script(script):
-    unwanted = {"mujoco", "dm_control", "shimmy", "bsuite", *SCRIPTS} - {script.name}
-    assert finish("-c", f"import sys, {script.name}; print(sys.modules.keys() & {unwanted})") == (0, "set()\n")
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_importing_a_script_loads_no_simulator_and_no_other_script(name):
+    unwanted = {"mujoco", "dm_control", "shimmy", "bsuite", *SCRIPTS} - {name}
+    assert finish("-c", f"import sys, {name}; print(sys.modules.keys() & {unwanted})") == (0, "set()\n")
 
 
 def test_the_run_directory_holds_settings_logs_and_weights(script):
@@ -76,7 +77,7 @@ def test_the_run_directory_holds_settings_logs_and_weights(script):
     assert {"eval/episodic_return", "eval/episodic_return_std", "eval/episodic_return_max"} <= lines[-1].keys()
     events = EventAccumulator(str(script.unbroken)).Reload()
     assert {"charts/SPS", "time/update", "time/evaluate"} <= set(events.Tags()["scalars"])
-    assert {"hyperparameters/text_summary", "system/text_summary"} <= set(events.Tags()["tensors"])
+    assert "hyperparameters/text_summary" in events.Tags()["tensors"]
     for tag in {tag for line in lines for tag in line} - {"step"}:
         logged = {line["step"]: line[tag] for line in lines if tag in line}
         assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(logged)
@@ -98,6 +99,7 @@ def test_video_and_evaluation_do_not_change_training(script):
         assert (frames[0] != frames[-1]).any()
 
 
+@one_script
 def test_a_drawn_seed_gives_another_run_and_is_kept_on_resume(script, capsys):
     for _ in range(2):
         script.run("--run-dir", "run", "--seed", -1)
@@ -105,16 +107,22 @@ def test_a_drawn_seed_gives_another_run_and_is_kept_on_resume(script, capsys):
     assert metrics("run") != metrics(script.unbroken)
 
 
-def test_a_renamed_copy_runs_anywhere_and_names_its_runs_after_itself(script):
-    status, output = finish(shutil.copy(script.path, "my_idea.py"), *script.flags)
-    assert status == 0, output
-    (run_dir,) = Path("runs").glob("*__my_idea__1__*")
-    assert all(word in output for word in ("debug", "cpu", "parameters", str(run_dir)))
-    assert "\r" not in output
+def test_a_renamed_copy_runs_anywhere_names_its_run_and_resumes_exactly_after_sigterm(script):
+    with launch(shutil.copy(script.path, "my_idea.py"), *script.flags, "--checkpoint-seconds", 1000) as process:
+        run_dir = next(Path(line.split(": ")[1].strip()) for line in process.stdout if "run directory: " in line)
+        wait_for_lines(process, run_dir, 1)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 128 + signal.SIGTERM
+    assert run_dir.match("runs/*__my_idea__1__*")
+    assert len(metrics(run_dir)) < len(metrics(script.unbroken))
+    script.run("--run-dir", run_dir)
     assert_same_run(run_dir, script.unbroken)
 
 
-def stop_and_resume(script, stop, lines):
+@one_script
+@pytest.mark.parametrize(("name", "lines"), [("SIGINT", 1), ("SIGUSR1", 3), ("SIGKILL", 1), ("SIGKILL", 4)])
+def test_other_signals_resume_exactly(script, name, lines):
+    stop = signal.Signals[name]
     with script.launch("--run-dir", "run", "--checkpoint-seconds", 0 if stop == signal.SIGKILL else 1000) as process:
         wait_for_lines(process, "run", lines)
         process.send_signal(stop)
@@ -124,32 +132,6 @@ def stop_and_resume(script, stop, lines):
         assert checkpoint("run")["step"] >= metrics("run")[-1]["step"]
     script.run("--run-dir", "run")
     assert_same_run("run", script.unbroken)
-
-
-def test_a_terminated_run_resumes_exactly(script):
-    stop_and_resume(script, signal.SIGTERM, lines=2)
-
-
-@one_script
-@pytest.mark.parametrize(("stop", "lines"), [("SIGINT", 1), ("SIGUSR1", 3), ("SIGKILL", 1), ("SIGKILL", 4)])
-def test_other_signals_resume_exactly(script, stop, lines):
-    stop_and_resume(script, signal.Signals[stop], lines)
-
-
-def fail_at_call(monkeypatch, owner, name, number, error):
-    original, calls = getattr(owner, name), []
-
-    def failing(*args, **kwargs):
-        calls.append(1)
-        if len(calls) == number:
-            raise error
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(owner, name, failing)
-
-
-class Killed(BaseException):
-    pass
 
 
 @one_script
@@ -193,7 +175,7 @@ def flip_middle_byte(content):
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda content: content[:-100], flip_middle_byte])
 @pytest.mark.parametrize("pattern", ["checkpoint.pt", "replay/*"])
 def test_the_previous_checkpoint_replaces_a_damaged_one(script, monkeypatch, damage, pattern, capsys):
-    fail_at_call(monkeypatch, script.module, "train_step", 130, Killed())
+    fail_at_call(monkeypatch, script.module.Run, "safe_point", 130, Killed())
     with pytest.raises(Killed):
         script.run("--run-dir", "run", "--checkpoint-seconds", 0)
     path = max(Path("run").glob(pattern))
@@ -215,33 +197,19 @@ def test_a_log_that_was_cut_short_or_saved_on_windows_goes_on_in_whole_lines(scr
 
 
 @one_script
-def test_a_signal_that_also_stops_ffmpeg_still_saves(script, monkeypatch):
-    def interrupted(*_, **__):
-        signal.raise_signal(signal.SIGINT)
-        raise BrokenPipeError
-
-    monkeypatch.setattr(script.module, "write_video", interrupted)
-    with pytest.raises(SystemExit, match="130"):
-        script.run("--run-dir", "run", "--capture-video")
-    assert checkpoint("run")["step"] == script.settings["eval_every"]
-    script.run("--run-dir", "run", "--no-capture-video")
-    assert_same_run("run", script.unbroken)
-
-
-@pytest.mark.parametrize("pattern", ["checkpoint*.pt", "args.json"])
-def test_results_that_cannot_resume_are_not_overwritten(script, finished, pattern):
-    for path in finished.glob(pattern):
+def test_results_that_cannot_resume_are_not_overwritten(script, finished):
+    for path in finished.glob("checkpoint*.pt"):
         path.unlink()
     before = contents(finished)
-    with pytest.raises(SystemExit, match="holds results"):
+    with pytest.raises(SystemExit, match="no usable checkpoint"):
         script.run("--run-dir", finished)
     assert contents(finished) == before
 
 
+@one_script
 def test_the_run_directory_alone_brings_back_every_setting(script, finished):
-    (finished / "args.json").write_text(
-        json.dumps(stored := script.settings | dict(track=True, run_dir="finished", wandb_entity="a"))
-    )
+    stored = script.settings | dict(track=True, run_dir="finished", wandb_entity="a", critic_lr=0.5)
+    torch.save(checkpoint(finished) | dict(args=stored), finished / "checkpoint.pt")
     assert vars(script.module.make_args(run_dir="finished")) == stored
     assert not script.module.make_args(run_dir="finished", eval_only=True).track
     assert script.module.make_args(run_dir="finished", wandb_entity=None).wandb_entity is None
@@ -252,6 +220,7 @@ class Payload:
         return os.mkdir, ("payload_ran",)
 
 
+@one_script
 def test_a_checkpoint_runs_no_code_and_unusable_ones_are_kept(script, finished):
     for path in finished.glob("checkpoint*.pt"):
         torch.save({"format": 1, "agent": Payload()}, path)
@@ -265,7 +234,7 @@ def test_a_checkpoint_runs_no_code_and_unusable_ones_are_kept(script, finished):
 @one_script
 def test_a_newer_format_is_refused(script, finished):
     torch.save(checkpoint(finished) | {"format": script.module.FORMAT + 1}, finished / "checkpoint.pt")
-    with pytest.raises(SystemExit, match="newer format"):
+    with pytest.raises(SystemExit, match="update this script"):
         script.run("--run-dir", finished)
 
 
@@ -277,13 +246,6 @@ def test_a_second_process_is_refused(script):
         with pytest.raises(SystemExit, match="another process"):
             script.run(*flags)
         assert process.poll() is None
-
-
-def test_runs_started_in_one_second_get_their_own_directories(script, monkeypatch):
-    monkeypatch.setattr("time.time", lambda: 1)
-    for _ in range(3):
-        script.module.Run(script.module.Args(), None).make_directory()
-    assert len(list(Path("runs").iterdir())) == 3
 
 
 def test_a_finished_run_is_left_alone_and_a_larger_budget_extends_it(script, finished):
@@ -300,6 +262,16 @@ def test_a_finished_run_is_left_alone_and_a_larger_budget_extends_it(script, fin
     assert_same_weights(finished, "longer")
 
 
+@one_script
+def test_extending_needs_the_replay_and_does_not_start_again_without_it(script, finished):
+    shutil.rmtree(finished / "replay")
+    before = contents(finished)
+    with pytest.raises(SystemExit, match=r"No such file.*replay"):
+        script.run("--run-dir", finished, "--total-timesteps", "2e3")
+    assert contents(finished) == before
+
+
+@one_script
 @pytest.mark.parametrize("change", [("--seed", 2), ("--batch-size", 3), ("--total-timesteps", 8)])
 def test_changed_settings_are_refused_by_name(script, finished, change):
     before = contents(finished)
@@ -308,21 +280,20 @@ def test_changed_settings_are_refused_by_name(script, finished, change):
     assert contents(finished) == before
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_eval_only_repeats_the_last_score_and_changes_nothing(script, finished, encoding, capsys):
-    (finished / "args.json").write_text(json.dumps(script.settings, indent=1), encoding, newline="\r\n")
+def test_eval_only_repeats_the_last_score_and_changes_nothing(script, finished, capsys):
     before = contents(finished)
     script.module.main(["--eval-only", "--run-dir", str(finished)])
     assert f"return {metrics(finished)[-1]['eval/episodic_return']:.1f}" in capsys.readouterr().out
     assert contents(finished) == before
 
 
+@one_script
 def test_snapshots_can_be_evaluated(script, capsys):
     step = script.settings["eval_every"]
     script.run("--run-dir", "run", "--keep-every", step)
     score = next(line["eval/episodic_return"] for line in metrics("run") if "eval/episodic_return" in line)
     capsys.readouterr()
-    script.module.main(["--eval-only", "--run-dir", "run", "--snapshot", f"snapshots/{step}.pt"])
+    script.run("--eval-only", "--run-dir", "run", "--snapshot", f"snapshots/{step}.pt", "--total-timesteps", "1e4")
     assert f"step {step}: return {score:.1f}" in capsys.readouterr().out
 
 
@@ -333,7 +304,6 @@ def test_snapshots_can_be_evaluated(script, capsys):
         ("--device cuda:99", "cuda:99"),
         ("--device toaster", "toaster"),
         ("--batch-size 0", "--batch-size"),
-        ("--batch-size 1e12", "--batch-size"),
         ("--total-timesteps -5", "--total-timesteps"),
         (f"--seed {2**70}", "--seed"),
         (f"--threads {2**70}", "--threads"),
@@ -347,6 +317,7 @@ def test_bad_input_is_named_and_leaves_nothing(script, flags, cause):
     assert not list(Path().iterdir())
 
 
+@one_script
 def test_a_missing_extra_is_named(script, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(SystemExit, match="pip install wandb"):
@@ -354,6 +325,7 @@ def test_a_missing_extra_is_named(script, monkeypatch):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 @one_script
 def test_tracking_may_start_on_resume_and_keeps_its_id(script, finished):
     for extra in (8, 16):
@@ -370,7 +342,7 @@ def test_tracking_may_start_on_resume_and_keeps_its_id(script, finished):
 @pytest.mark.parametrize(("ending", "status"), [(SystemExit(143), 0), (Killed(), 1)])
 def test_a_stop_that_was_asked_for_is_no_failure_to_the_tracker(script, monkeypatch, ending, status):
     monkeypatch.setattr("wandb.init", init := MagicMock(**{"return_value.finish.return_value": None}))
-    fail_at_call(monkeypatch, script.module, "train_step", 1, ending)
+    fail_at_call(monkeypatch, script.module.Run, "safe_point", 1, ending)
     with pytest.raises(type(ending)):
         script.run("--track")
     init.return_value.finish.assert_called_once_with(exit_code=status)

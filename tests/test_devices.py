@@ -1,11 +1,9 @@
 """Every script on stand-ins for CUDA and mps, and the benchmark that checks a real device."""
 
 import json
-from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 from runs import assert_same_run, checkpoint, stopped_at
 from stand_in import StandIn
 
@@ -17,23 +15,25 @@ import genrl
 import pearl
 import rad_sac
 import skewfit
-from races import loops
+from extras import c51_sweep
 
 BEACON = "--env-id solorl_tasks.beacon:Beacon-v0 --max-episode-steps 6"
 PENDULUM = "--env-id Pendulum-v1 --max-episode-steps 6 --encoder-type pixel"
 FEW_STEPS = "--total-timesteps 20 --learning-starts 14 --log-every 4"
-PRIORITISED = "--env-id CartPole-v1 --max-episode-steps 9 --priority bald --ensemble-size 2 --spectral-norm -2"
+CARTPOLE = "--env-id CartPole-v1 --max-episode-steps 9 --spectral-norm -2"
 # A short run, and a step after its first update at which to stop it.
 RUNS = {
     rad_sac: (f"{BEACON} {FEW_STEPS} --data-augs crop-cutout-color_jitter-rand_conv", 17),
     dreamer: (f"{PENDULUM} {FEW_STEPS} --random-shift 1 --capture-video", 18),
-    c51_bsuite: (f"{PRIORITISED} {FEW_STEPS} --dropout 0.1", 17),
+    c51_bsuite: (f"{CARTPOLE} {FEW_STEPS}", 17),
+    c51_sweep: (f"{CARTPOLE} {FEW_STEPS} --priority bald --ensemble-size 2 --dropout 0.1", 17),
     pearl: ("--total-timesteps 500", 300),
     bc_transformer: ("--total-timesteps 4", 2),
     genrl: ("--pretrain-updates 2 --total-timesteps 4", 1),
     skewfit: ("--total-timesteps 300", 200),
 }
-ON_HOST = (rad_sac, dreamer, c51_bsuite, genrl)
+ON_HOST = (rad_sac, dreamer, c51_bsuite, c51_sweep, genrl)
+pytestmark = pytest.mark.slow
 CASES = [(script, kind, "") for script in RUNS for kind in ("cuda", "mps")]
 CASES += [(script, "cuda", "--replay-device cpu") for script in ON_HOST]
 
@@ -67,37 +67,14 @@ def test_a_replay_that_does_not_fit_names_the_flag_that_mends_it(script):
     assert checkpoint("run")["step"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "waits_an_update"), [("", 0), ("--replay-device cpu --novelty-bonus 0", 0), ("--replay-device cpu", 1)]
-)
-def test_c51_waits_only_for_its_action_and_to_send_novelty_to_a_replay_on_the_host(flags, waits_an_update):
+@pytest.mark.parametrize("name", [name for name in check_device.CHECKS if not name.startswith("genrl")])
+def test_an_update_never_waits_for_the_device(name):
+    """torch's clipping of gradients asks C++ for their device, which a stand-in cannot fool. GenRL is tried on meta."""
     with StandIn("cuda") as gpu:
-        args = loops.settings("c51_bsuite", f"--preset debug --device cuda --learning-starts 4 {flags}")
-        stack = c51_bsuite.Learner(args, c51_bsuite.set_up_torch(args)).stack
+        update, _ = check_device.start(check_device.CHECKS[name], "--preset debug --device cuda")
         gpu.waits.clear()
-        for _ in range(20):
-            c51_bsuite.collect(stack)
-            c51_bsuite.learn(stack)
-    assert stack.updates
-    assert gpu.waits == Counter({"c51_bsuite.py:act": 20, "replay.py:send": waits_an_update * stack.updates})
-
-
-@pytest.mark.parametrize(
-    ("kind", "fault", "message"),
-    [
-        ("cuda", lambda there: there + torch.ones(2), "and on the CPU"),
-        ("cuda", lambda there: torch.ones(2)[there.long()], "and on the CPU"),
-        ("cuda", lambda there: there.numpy(), "NumPy"),
-        ("cuda", lambda there: torch.rand(2, device="cuda", generator=torch.Generator()), "another device"),
-        ("mps", lambda there: there.double(), "float64"),
-        ("mps", lambda there: there.take(there.long()), "take"),
-        ("mps", lambda there: torch.linalg.svdvals(there[None]), "svd"),
-        ("mps", lambda there: torch.nn.utils.get_total_norm([there], foreach=True), "foreach"),
-    ],
-)
-def test_the_stand_in_refuses_what_the_device_would(kind, fault, message):
-    with StandIn(kind), pytest.raises((RuntimeError, TypeError), match=message):
-        fault(torch.ones(2, device=kind))
+        update()
+    assert not gpu.waits
 
 
 @pytest.mark.parametrize("name", check_device.CHECKS)

@@ -19,9 +19,10 @@ from runs import ROOT, fake_commands
 
 from solorl_tools import scripts
 
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
-SCRIPTS = {f"{name}.py" for name in scripts.SCRIPTS}
-SCRIPT_COMMAND = r"(python \S+\.py|solorl-(?!sweep|report)\S+)"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = {f"{name.replace('.', '/')}.py": name for name in scripts.SCRIPTS}
+INSTALLED = {f"solorl-{Path(file).stem.replace('_', '-')}": file for file in SCRIPTS}
+SCRIPT_COMMAND = rf"(python \S+\.py|{'|'.join(INSTALLED)})"
 # These change the machine, serve for ever, or would start the tests again.
 NOT_RUN = ("apt ", "pip ", "pytest", "tensorboard ", ".ci/")
 
@@ -67,8 +68,9 @@ def commands(page):
 def debug_flags(script, words):
     """Flags to add. The command is first checked at its full size."""
     typed = script.parse_flags(words)
-    full_size, stored = script.make_args(**typed), script.stored_settings(typed.get("run_dir"))
-    if stored and (full_size.eval_only or typed.keys() <= script.MAY_CHANGE | {"seed", "total_timesteps"}):
+    full_size, stored = script.make_args(**typed), script.stored_settings(typed)
+    free = script.MAY_CHANGE | script.ALSO_MAY_CHANGE | {"seed", "total_timesteps"}
+    if stored and (full_size.eval_only or typed.keys() <= free):
         flags, budget = [], 2 * stored["total_timesteps"]
     else:
         flags, budget = ["--preset", "debug"], script.make_args(preset="debug").total_timesteps
@@ -95,15 +97,16 @@ def run(command):
     for folder in (Path(name) for name in BROUGHT if name in command and not Path(name).exists()):
         BROUGHT[str(folder)](folder)
     # .ci/check-install tries the scripts' installed commands themselves.
-    command = re.sub(r"^solorl-(?!sweep|report)(\S+)", lambda match: f"python {match[1].replace('-', '_')}.py", command)
+    command = re.sub(f"^({'|'.join(INSTALLED)})", lambda match: f"python {INSTALLED[match[1]]}", command)
     program, name, *words = shlex.split(command) if " " in command else [command, ""]
     if program == "python" and name in SCRIPTS:  # in this process, which saves importing torch every time
-        script = importlib.import_module(Path(name).stem)
+        script = importlib.import_module(SCRIPTS[name])
         script.main(words + debug_flags(script, words))
     elif not command.startswith(NOT_RUN):
         subprocess.run(["bash", "-euo", "pipefail", "-c", shrunk(command)], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_commands_run(page, monkeypatch):
     for folder in ("benchmarks", "extras"):
@@ -122,9 +125,12 @@ def test_the_commands_run(page, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_the_extras_and_linked_files_exist(page):
+def test_the_extras_and_linked_files_and_headings_exist(page):
     text, project = page.read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = {name for names in re.findall(r'"\.\[([\w,]+)\]"', text) for name in names.split(",")}
     assert extras <= project["optional-dependencies"].keys()
     links = re.findall(r'(?:\]\(|src=")(?!https?:)([\w./-]+)[#)"]', re.sub(r"(?s)```.*?```", "", text))
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", text):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (file or page.name)).read_text())
+        assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

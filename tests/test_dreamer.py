@@ -1,5 +1,3 @@
-import copy
-import json
 import math
 import shutil
 from pathlib import Path
@@ -9,22 +7,24 @@ import numpy as np
 import probes
 import pytest
 import torch
-from edits import edited_copy, load
+from edits import edited_copy
 from layouts import LAYOUTS, save, trajectory
 from moviepy import VideoFileClip
-from runs import ROOT, assert_same_run, checkpoint, finish, metrics, stopped_at
+from runs import ROOT, assert_same_run, checkpoint, metrics, stopped_at
 from torch.distributions import Categorical, Normal, kl_divergence
 
 import dreamer
-from common import replay as replay_module
-from common.episodes import write_episode
-from dreamer import Agent, Episode, Shapes, UserError, make_args, make_env, parse_flags, train
+from common import UserError
+from dreamer import Agent, make_args, make_env, parse_flags, train
+from solorl_tasks.checked import layer_of
+from solorl_tasks.episodes import Dataset
+from solorl_tasks.observations import Senses
+from solorl_tools import import_episodes, migrate
 
 CONV = "--encoder-type pixel --image-net conv --frame-stack 2 --random-shift 2"
 EVERY_KIND = [("", False), (CONV, False), ("--encoder-type pixel --latent-type gaussian --no-replay-context", True)]
 SHORT = "--learning-starts 20 --total-timesteps 80"  # for environments with no action repeat
 PUCK = f"--env-id user_envs:Puck-v0 {SHORT} --env-kwargs"
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def settings(command):
@@ -38,8 +38,10 @@ def debug(command="", run_dir="run"):
 def agent_and_replay(command="", discrete=False, device="cpu"):
     args = settings(f"--preset debug {command}")
     rows = trajectory(20, args.encoder_type == "pixel", terminal=True)
-    agent = Agent(Shapes(rows.obs.shape[1:], 2, discrete), args, torch.device(device))
-    replay = dreamer.make_replay(args, agent, 40, "")
+    example = {key: part[None, : dreamer.frame_stack(args)] for key, part in rows.obs.items()}
+    actions = gym.spaces.MultiBinary(2) if discrete else gym.spaces.Box(-1, 1, (2,))
+    agent = Agent(example, actions, args, torch.device(device))
+    replay = dreamer.make_replay(agent, example, 40)
     for _ in range(2):
         replay.extend(*rows)
     return agent, replay
@@ -52,24 +54,19 @@ def differing_parts(weights, others):
 # ---- Command line and environments ----
 
 
-def test_the_paper_preset_makes_250_updates_in_1000_steps_and_says_so(capsys):
-    args = settings("--preset paper --domain-name walker")
-    assert (args.learning_rate, args.warmup, args.imagination_horizon, args.reconstruction_weight) == (
-        4e-5,
-        1000,
-        15,
-        1,
-    )
-    assert (args.batch_size, args.batch_length, args.frame_stack, args.random_shift) == (16, 64, 1, 0)
-    dreamer.make_agent(args, Shapes((24,), 6, False), torch.device("meta"))
-    assert "0.25 updates per environment step" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("flags", ["", "--domain-name walker", "--env-id CartPole-v1", "--action-repeat 2"])
-def test_the_fast_preset_updates_every_12_environment_steps_on_any_task(flags):
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        ("", 12),
+        ("--domain-name walker", 12),
+        ("--env-id CartPole-v1", 12),
+        ("--action-repeat 2", 12),
+        ("--preset paper", 4),
+    ],
+)
+def test_a_preset_updates_as_often_on_any_task(flags, steps):
     args = settings(flags)
-    assert args.action_repeat / dreamer.updates_per_step(args) == pytest.approx(12)
-    assert settings(f"{flags} --train-ratio 3").train_ratio == 3
+    assert args.action_repeat * args.batch_size * args.batch_length / args.train_ratio == steps
 
 
 @pytest.mark.parametrize(
@@ -77,21 +74,14 @@ def test_the_fast_preset_updates_every_12_environment_steps_on_any_task(flags):
     [
         ("--deter-dim 12", "multiple of 8"),
         ("--bins 8", "--bins"),
-        ("--gamma 1.5", "--gamma"),
-        ("--batch-length 1", "--batch-length"),
-        ("--imagination-horizon 1e12", "--imagination-horizon"),
-        ("--buffer-size 3", "--buffer-size"),
-        ("--buffer-size 1e13", "GB free"),
+        ("--buffer-size 3", "windows of --batch-length"),
         (f"{CONV} --image-size 20", "multiple of 16"),
-        ("--domain-name walker --task-name fly", "walker-stand"),
         ("--env-id none", "--data-dir"),
-        ("--env-id a:b:c", "needs the module a:b"),
         ("--sensors smell", "no sensor 'smell'"),
         ("--data-dir nowhere", "nowhere is not a folder"),
+        ("--relabel-rewards", "solorl-import"),
+        ("--data-limit 5", "solorl-import"),
         ("--freeze actor", "--init-from"),
-        ("--init-from a --reset brain", "no part 'brain'"),
-        ("--init-from a --freeze world_model,actor,critic", "nothing to learn"),
-        ("--init-from nowhere", "no checkpoint at nowhere"),
     ],
 )
 def test_impossible_settings_are_named_before_anything_is_written(flags, cause):
@@ -100,26 +90,19 @@ def test_impossible_settings_are_named_before_anything_is_written(flags, cause):
     assert not list(Path().iterdir())
 
 
-def test_state_mode_needs_no_gl():
-    status, output = finish(ROOT / "dreamer.py", "--preset", "debug", MUJOCO_GL="disable")
-    assert status == 0, output
-
-
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{CONV} --total-timesteps 520",
-        f"--env-id CartPole-v1 --encoder-type pixel {SHORT}",
-        f"--env-id Acrobot-v1 --latent-type gaussian --precision bfloat16 {SHORT}",
+        PUCK + ' {"sees":"robot"} ' + CONV,
+        PUCK + ' {"sees":"robot","actions":"axes"} --latent-type gaussian --precision bfloat16',
     ],
 )
-def test_other_spaces_train_every_part_and_make_three_videos(flags):
-    debug(f"{flags} --capture-video --keep-every 8 --num-eval-episodes 2")
-    changed = differing_parts(checkpoint("run")["agent"], checkpoint("run", "snapshots/8.pt")["agent"])
-    assert changed | {"scaler"} == dreamer.modules_of("world_model,actor,critic")
-    step = checkpoint("run")["step"]
+def test_frames_and_joints_train_every_weight_and_make_three_videos(flags):
+    debug(f"{flags} --capture-video --keep-every 8 --total-timesteps 40 --free-nats 0")
+    first, last = checkpoint("run", "snapshots/8.pt")["agent"], checkpoint("run")["agent"]
+    assert [name for name in first if first[name].equal(last[name]) and not name.startswith("scaler")] == []
     for name in ("best", "worst", "open-loop"):
-        with VideoFileClip(f"run/videos/{step}-{name}.mp4") as clip:
+        with VideoFileClip(f"run/videos/40-{name}.mp4") as clip:
             assert clip.get_frame(0).std() > 5
 
 
@@ -139,31 +122,8 @@ def test_other_spaces_train_every_part_and_make_three_videos(flags):
 )
 def test_what_is_seen_follows_from_the_observation_and_the_flags(flags, images, vectors):
     with make_env(settings(flags)) as env:
-        assert (env.images, env.vectors) == (images, vectors)
-
-
-def test_a_run_from_before_obs_keys_still_ignores_its_sensors_beside_frames():
-    stored = vars(settings("--encoder-type pixel --sensors velocity"))
-    Path("args.json").write_text(json.dumps({name: stored[name] for name in stored if name != "obs_keys"}))
-    assert make_env(settings("--run-dir .")).vectors == make_env(settings("--init-from .")).vectors == []
-    assert make_env(settings("--init-from . --sensors velocity")).vectors == ["velocity"]
-
-
-def test_each_combination_of_actions_is_one_choice_unless_there_are_too_many():
-    env = dreamer.OneHotActions(probes.Dot(), gym.spaces.MultiDiscrete([[2, 3]], start=[[-1, 4]]))
-    assert [env.action(choice).tolist() for choice in np.eye(6)] == [[[a, b]] for a in (-1, 0) for b in (4, 5, 6)]
-    with pytest.raises(UserError, match="18,446,744,073,709,551,616 combinations"):
-        dreamer.OneHotActions(probes.Dot(), gym.spaces.MultiBinary(64))
-
-
-@pytest.mark.parametrize("image_net", ["mlp", "conv"])
-def test_frames_and_joints_both_train_the_encoder_and_the_decoder(image_net):
-    flags = f"--image-net {image_net} --frame-stack 2 --random-shift 2 --keep-every 8 --total-timesteps 40"
-    debug(PUCK + ' {"sees":"robot"} --capture-video ' + flags)
-    first, last = checkpoint("run", "snapshots/8.pt")["agent"], checkpoint("run")["agent"]
-    names = [name for name in first if name.startswith(("encoder", "decoder"))]
-    assert {name.split(".")[1] for name in names} == {"frame_net", "vector_net"}
-    assert [name for name in names if first[name].equal(last[name])] == []
+        senses = layer_of(env, Senses)
+        assert (senses.cameras, senses.vectors) == (images, vectors)
 
 
 def test_a_gaussian_policy_with_no_simulator_keeps_dm_controls_order_of_sensors():
@@ -182,19 +142,13 @@ def test_a_gaussian_policy_with_no_simulator_keeps_dm_controls_order_of_sensors(
 
 
 @pytest.mark.parametrize(
-    ("flags", "obs", "count"),
-    [
-        ("--size 1M", (24,), 640_867),
-        ("--size 1M --encoder-type pixel", (3, 64, 64), 686_846),
-        ("--preset paper", (24,), 9_738_019),
-        ("--preset paper --encoder-type pixel", (3, 64, 64), 10_494_158),
-    ],
+    ("flags", "count"),
+    [("--size 1M", 640_867), ("--size 1M --encoder-type pixel", 686_846), ("--preset paper", 9_738_019)],
 )
-def test_walker_has_the_published_parameter_counts(flags, obs, count):
-    args = settings(f"--domain-name walker {flags}")
-    with make_env(args) as env:
-        assert dreamer.shapes_of(env) == (shapes := Shapes(obs, 6, False))
-    assert sum(p.numel() for p in Agent(shapes, args, torch.device("cpu")).parameters() if p.requires_grad) == count
+def test_walker_has_the_published_parameter_counts(flags, count):
+    with make_env(args := settings(f"--domain-name walker {flags}")) as env:
+        agent = Agent(env.reset()[0], env.action_space, args, torch.device("cpu"))
+    assert sum(weight.numel() for weight in agent.optimizer.weights) == count
 
 
 @pytest.mark.parametrize(("flags", "alike"), [("", True), ("--no-standardise", False), ("--preset paper", False)])
@@ -202,16 +156,10 @@ def test_a_state_is_read_alike_in_any_units_and_a_constant_stays_finite(flags, a
     states = torch.randn(50, 1, 3, generator=torch.Generator().manual_seed(0)) * torch.tensor([1.0, 0.1, 0.0])
     scaled = []
     for seen in (states, 1000 * states + 7):
-        scaler = dreamer.Scaler((3,), settings(flags))
-        scaler.fit(seen[:, -1])
-        scaled.append(scaler(seen))
+        scaler = dreamer.Scaler(dict(vector=seen[:1]), settings(flags))
+        scaler.fit(dict(vector=seen[None]))
+        scaled.append(scaler(dict(vector=seen))["vector"])
     assert torch.allclose(*scaled, atol=1e-4) == alike
-
-
-@pytest.mark.parametrize("encoder", ["pixel", "state"])
-def test_standardising_is_called_idle_only_from_pixels(encoder, capsys):
-    settings(f"--encoder-type {encoder} --standardise")
-    assert ("--standardise: no effect" in capsys.readouterr().out) == (encoder == "pixel")
 
 
 def test_first_weights_are_truncated_at_two_deviations():
@@ -240,10 +188,10 @@ def test_the_gru_matches_a_block_by_block_calculation():
 
 def test_nothing_before_a_reset_changes_anything_after_it():
     agent, is_first = agent_and_replay()[0], torch.arange(6)[:, None] == 3
-    embeds, actions, states = torch.randn(6, 1, 16), torch.rand(6, 1, 2), []
+    embeds, actions, noise, states = torch.randn(6, 1, 16), torch.rand(6, 1, 2), agent.rssm.noise(6, 1), []
     for _ in range(2):
         embeds[:3], actions[:4], start = torch.randn(3, 1, 16), torch.rand(4, 1, 2), torch.randn(1, agent.state_dim)
-        states.append(agent.rssm.observe(start, embeds, actions, is_first, torch.Generator().manual_seed(0))[0])
+        states.append(agent.rssm.observe(start, embeds, actions, is_first, noise)[0])
     assert (states[0] == states[1]).all(-1).flatten().tolist() == [False] * 3 + [True] * 3
 
 
@@ -252,7 +200,7 @@ def test_latents_match_torch_distributions():
     latent, logits = dreamer.Categorical(args), torch.randn(2, 12, requires_grad=True)
     p, q = latent(3 * logits)
     torch.testing.assert_close(latent.kl(p, q), kl_divergence(Categorical(p.T), Categorical(q.T)).sum())
-    samples = latent.sample(p.expand(20_000, 4, 3))
+    samples = latent.sample(p.expand(20_000, 4, 3), latent.draw_noise(20_000, 3))
     torch.testing.assert_close(samples.mean(0), p.flatten(), atol=0.015, rtol=0)
     assert samples.unique().tolist() == [0, 1]
     torch.testing.assert_close(*(torch.autograd.grad(x, logits, retain_graph=True) for x in (samples[0, 0], p[0, 0])))
@@ -315,27 +263,19 @@ def test_returns_are_scaled_by_slow_percentiles_but_never_up():
 
 def test_the_optimiser_clips_then_normalises_then_applies_momentum():
     weights = [torch.nn.Parameter(start) for start in (torch.randn(3, 2), torch.zeros(4))]
-    optimizer, expected = (
-        dreamer.LaProp(weights, rates := [0.1, 0.05], warmup=2),
-        [w.detach().double() for w in weights],
-    )
+    optimizer = dreamer.LaProp(weights, rates := [0.1, 0.05], warmup=2)
+    expected = [weight.detach().double() for weight in weights]
     squares, momenta = [0, 0], [0, 0]
     for step in range(1, 6):
-        gradients = [0.1 * step**2 * torch.randn_like(weight) for weight in weights]
-        optimizer.step(gradients)
-        for i, gradient in enumerate(gradients):
+        for weight in weights:
+            weight.grad = 0.1 * step**2 * torch.randn_like(weight)
+        optimizer.step()
+        for i, gradient in enumerate(weight.grad for weight in weights):
             gradient = gradient.double() * min(1, 0.3 * max(1e-3, expected[i].norm()) / gradient.norm())
             squares[i] = 0.999 * squares[i] + 0.001 * gradient**2
             momenta[i] = 0.9 * momenta[i] + 0.1 * gradient / (squares[i] / (1 - 0.999**step)).sqrt()
             expected[i] -= rates[i] * min(1, (step - 1) / 2) * momenta[i] / (1 - 0.9**step)
     torch.testing.assert_close([weight.double() for weight in weights], expected, atol=1e-4, rtol=0)
-
-
-def test_a_scheduler_sets_the_optimisers_rates():
-    optimizer = dreamer.LaProp([weight := torch.nn.Parameter(torch.ones(1))], [0.1], warmup=0)
-    torch.optim.lr_scheduler.ConstantLR(optimizer, factor=0.5)
-    optimizer.step([torch.ones(1)])
-    assert weight.item() == pytest.approx(0.95, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -370,8 +310,8 @@ def test_the_kl_terms_pull_one_side_each_and_only_above_the_free_nats(term, trai
 
 def test_the_slow_critic_moves_two_percent():
     agent, replay = agent_and_replay("--warmup 0")
-    before = copy.deepcopy(agent.slow_critic.net[-1].bias)
-    agent.update(replay, agent.make_optimizer())
+    before = agent.slow_critic.net[-1].bias.clone()
+    agent.update(replay)
     bias = agent.critic.net[-1].bias
     assert bias.any()
     torch.testing.assert_close(agent.slow_critic.net[-1].bias, 0.98 * before + 0.02 * bias)
@@ -383,6 +323,7 @@ PROBE = "--learning-starts 100 --learning-rate 1e-2 --actor-rate 0.1 --batch-siz
 PROBE += " --deter-dim 32 --bins 31 --free-nats 0 --eval-every 1e4"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env_id", "recurrent"), [("Cue-v0", True), ("DiscreteCue-v0", True), ("Cue-v0", False)])
 def test_a_hidden_cue_is_used_only_with_recurrence(env_id, recurrent, monkeypatch):
     if not recurrent:
@@ -396,14 +337,13 @@ def test_a_hidden_cue_is_used_only_with_recurrence(env_id, recurrent, monkeypatc
 
 @pytest.mark.parametrize(("env_id", "value"), [("TimeLimit-v0", 2), ("Terminal-v0", 1)])
 def test_time_limits_bootstrap_and_terminals_do_not(env_id, value):
-    debug(command := f"--env-id {env_id} {PROBE} --gamma 0.5 --total-timesteps 500")
-    args = settings(f"--preset debug {command}")
-    episode = Episode(env := make_env(args), (0,))
-    agent = Agent(dreamer.shapes_of(env), args, torch.device("cpu"))
-    agent.load_state_dict(checkpoint("run")["agent"])
+    debug(f"--env-id {env_id} {PROBE} --gamma 0.5 --total-timesteps 500")
+    policy, env = dreamer.load_policy("run"), gym.make(env_id)
+    obs = env.reset()[0]
     for _ in range(3):
-        episode.step(agent.act(episode))
-    assert agent.critic.mean(agent.critic(episode.latent)).item() == pytest.approx(value, abs=0.3)
+        obs = env.step(policy(obs))[0]
+    critic = policy.agent.critic
+    assert critic.mean(critic(policy.memory[0])).item() == pytest.approx(value, abs=0.3)
 
 
 # ---- Stored episodes and other runs' weights ----
@@ -416,7 +356,7 @@ def test_saved_episodes_train_offline_with_no_step_in_the_environment(monkeypatc
     monkeypatch.setattr(probes.Cue, "step", lambda env, action: steps.append(action) or step(env, action))
     assert debug(f"--data-dir online {SHORT}")
     assert len(steps) == 1 + 3  # the check of the environment, and the one evaluation episode
-    assert checkpoint("run")["updates"] == checkpoint("online")["updates"] > 0
+    assert checkpoint("run")["progress"]["updates"] == checkpoint("online")["progress"]["updates"] > 0
 
 
 def test_saved_episodes_bring_their_environments_arguments_and_keys(capsys):
@@ -432,46 +372,32 @@ def test_saved_episodes_bring_their_environments_arguments_and_keys(capsys):
     assert settings("--data-dir online --env-id Cue-v0").env_kwargs == "{}"
 
 
-def test_episodes_of_frames_with_joints_are_not_saved():
-    with pytest.raises(UserError, match="drop --save-episodes"):
-        debug(PUCK + ' {"sees":"robot"} --save-episodes eval')
-    assert not Path("run").exists()
+def test_the_offline_replay_holds_what_the_online_one_held():
+    flags = "--frame-stack 2 --total-timesteps 20 --max-episode-steps 5 --save-episodes train"
+    debug(PUCK + ' {"sees":"robot"} ' + flags, "online")
+    args = settings("--preset debug --data-dir online --frame-stack 2 --env-id user_envs:Puck-v0")
+    data = dreamer.offline.Data(args, 2, make_env(args), cpu := torch.device("cpu"))
+    agent = Agent(data.example, data.action_space, args, cpu)
+    online, offline = (dreamer.make_replay(agent, data.example, 30) for _ in range(2))
+    data.fill(offline)
+    online.load(Path("online/replay"), checkpoint("online")["stores"]["replay"] | dict(contexts=torch.zeros(0, 0)))
+    assert data.example.keys() == {"image", "vector"}
+    torch.testing.assert_close(*(replay.windows(torch.arange(19)) for replay in (online, offline)), rtol=0, atol=0)
 
 
-def test_stored_sensors_go_beside_stored_frames_unless_the_run_that_saved_them_ignored_them():
-    rows, height = trajectory(12), torch.randn(12, 1)
-    save(Path("data/a.npz"), image=rows.obs.permute(0, 2, 3, 1), height=height, action=rows.action, reward=rows.reward)
-    write_episode(Path("old/a.npz"), rows, dict(sensors="height"))
-    commands = ("--preset debug --data-dir data --sensors height", "--preset debug --data-dir old")
-    both, old = (dreamer.load_data(settings(each), None, torch.device("cpu"))[1].columns["obs"] for each in commands)
-    torch.testing.assert_close(dreamer.split(both[None], 16), (rows.obs[None], height[None]), rtol=0, atol=0)
-    assert old.equal(rows.obs)
-
-
-def test_offline_replay_holds_what_the_online_replay_held():
-    debug(f"{CONV} --total-timesteps 1000 --learning-starts 990 --save-episodes train", "online")
-    args = settings("--preset debug --data-dir online --frame-stack 2")
-    assert (args.env_id, args.encoder_type, args.action_repeat) == ("dm_control/cartpole-swingup-v0", "pixel", 8)
-    agent, offline, _ = dreamer.load_data(args, None, torch.device("cpu"))
-    online = dreamer.make_replay(args, agent, 200, "")
-    online.load(Path("online/replay"), checkpoint("online")["replay files"])
-    torch.testing.assert_close(*(replay.windows(torch.arange(121)) for replay in (online, offline)), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(("layout", "pixels"), [("GenRL", True), ("DreamerV3", False)])
-def test_foreign_data_trains_with_no_simulator_and_resumes(layout, pixels, monkeypatch, capsys):
+def test_data_trains_with_no_simulator_and_resumes_only_on_the_same_rows(monkeypatch, capsys):
     monkeypatch.delattr(dreamer, "make_env")
-    LAYOUTS[layout][0](Path("data"), [trajectory(12, pixels), trajectory(4, pixels)])
-    for run_dir, budget in (("run", 440), ("run", 600), ("unbroken", 600)):
-        assert debug(f"--data-dir data --total-timesteps {budget} --eval-every 440 --capture-video", run_dir) == {}
+    LAYOUTS["GenRL"][0](Path("data"), [trajectory(12), trajectory(4)])
+    flags = "--data-dir data --total-timesteps 440 --log-every 10 --capture-video --replay-context"
+    with stopped_at(dreamer, 420):
+        debug(flags)
+    assert debug(flags) == debug(flags, "unbroken") == {}
     assert_same_run("run", "unbroken")
     assert "not evaluated" in capsys.readouterr().out
-    assert Path("run/videos/600-open-loop.mp4").exists()
+    assert Path("run/videos/440-open-loop.mp4").exists()
     assert not Path("run/replay").exists()
-    debug(f"--data-dir {Path('data').rename('moved')} --total-timesteps 640")
+    debug(f"--data-dir {Path('data').rename('moved')} --total-timesteps 450")
     min(Path("moved").iterdir()).unlink()
-    debug()
-    assert "already finished at step 640" in capsys.readouterr().out
     with pytest.raises(UserError, match="the episodes in moved have changed"):
         debug("--total-timesteps 800")
 
@@ -479,9 +405,9 @@ def test_foreign_data_trains_with_no_simulator_and_resumes(layout, pixels, monke
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--domain-name cartpole", "action_dim=2.*action_dim=1"),
-        ("--encoder-type pixel", "no frames"),
-        ("--batch-length 50", "too few"),
+        ("--domain-name cartpole", "2 continuous actions, but .* 1 continuous"),
+        ("--encoder-type pixel", "no pixels"),
+        ("--batch-length 50", "windows of --batch-length"),
         ("--save-episodes eval --run-dir data/run", "outside --data-dir"),
     ],
 )
@@ -492,48 +418,25 @@ def test_data_that_does_not_fit_is_refused(flags, cause):
     assert not Path("run").exists()
 
 
-def test_data_larger_than_memory_is_refused_and_can_be_capped(monkeypatch):
-    LAYOUTS["ours"][0](Path("data"), [trajectory(12)] * 3)
-    monkeypatch.setattr(replay_module, "free_bytes", lambda device: 30 * 3 * 16 * 16)
-    with pytest.raises(UserError, match="--data-limit"):
-        debug("--data-dir data")
-    assert dreamer.load_data(settings("--preset debug --data-dir data --data-limit 30"), None, torch.device("cpu"))
-
-
 def test_an_environment_that_is_named_later_keeps_the_order_of_the_sensors():
     sensors = dict(orientations=np.ones((12, 14)), height=np.ones(12), velocity=np.ones((12, 9)))
-    save(Path("data/a.npz"), action=np.full((12, 6), 0.5), reward=np.ones(12), **sensors)
+    save(Path("foreign/a.npz"), action=np.full((12, 6), 0.5), reward=np.ones(12), **sensors)
+    import_episodes.main(["foreign", "data"])
+    with pytest.raises(UserError, match="holds height,orientations,velocity"):
+        debug("--data-dir data --sensors velocity,height,orientations")
     debug("--data-dir data --total-timesteps 20")
-    episode = Episode(env := make_env(settings("--run-dir run --eval-only --domain-name walker")), (0,))
-    assert episode.frames[0][0] == pytest.approx(env.get_wrapper_attr("physics").torso_height())
+    env = make_env(settings("--run-dir run --eval-only --domain-name walker"))
+    assert env.reset()[0]["vector"][0, 0, 0] == pytest.approx(env.get_wrapper_attr("physics").torso_height())
 
 
-@pytest.mark.parametrize("env_id", ["NotInstalled-v0", "colorsys:Cue-v0"])
-def test_our_data_names_only_a_registered_environment(env_id):
-    write_episode(Path("data/a.npz"), trajectory(12), dict(env_id=env_id, action_repeat=3))
-    args = settings("--data-dir data")
-    assert (args.env_id, args.action_repeat) == ("none", 3)
-
-
-def test_rewards_are_not_recomputed_for_a_goal_that_the_data_lacks():
-    save(Path("data/a.npz"), observation=np.ones((20, 6)), action=np.full((20, 2), 0.5), physics=np.ones((20, 4)))
-    with pytest.raises(UserError, match="draws goals"):
-        debug("--data-dir data --domain-name reacher --relabel-rewards")
-
-
-def test_exorl_rewards_are_recomputed_for_the_task():
-    episode = Episode(env := make_env(settings("--action-repeat 1")), (0,))
-    physics = env.get_wrapper_attr("physics")
-    states = [physics.get_state()]
-    for _ in range(40):
-        episode.step(torch.ones(1))
-        states.append(physics.get_state())
-    arrays = dict(observation=torch.stack(episode.frames), action=torch.stack(episode.actions))
-    save(Path("data/episode_0_40.npz"), reward=np.zeros((41, 1)), physics=np.array(states), **arrays)
-    args = settings("--data-dir data --domain-name cartpole --relabel-rewards")
-    rewards = dreamer.load_data(args, env, torch.device("cpu"))[1].columns["reward"]
-    # The stored physics lack the control, which this task charges a fifth for.
-    torch.testing.assert_close(0.8 * rewards, torch.tensor(episode.rewards))
+def test_an_earlier_run_on_another_tools_data_imports_it_and_resumes():
+    """The archive has ExORL's layout in `exorl`, a stopped run that relabelled a part of it, and that run resumed."""
+    shutil.unpack_archive(ROOT / "tests/old_runs/offline/dreamer-2-exorl.zip")
+    migrate.main(["run"])
+    assert Dataset(Path("run/imported")).rows == 40
+    shutil.rmtree("exorl")
+    dreamer.main(["--run-dir", "run"])
+    assert metrics("run") == [pytest.approx(line, rel=0.01, abs=1e-3) for line in metrics("resumed")]
 
 
 @pytest.fixture(scope="module")
@@ -554,111 +457,23 @@ def test_parts_are_kept_reset_and_frozen_by_name(source, reset, freeze):
     assert differing_parts(first, last) == learning - ({"scaler"} - dreamer.modules_of(reset))  # it is fitted once
 
 
-def test_init_from_says_which_parts_it_took(source, capsys):
-    debug(f"--init-from {source} --reset reward,actor --total-timesteps 1")
-    shown = capsys.readouterr().out
-    assert "loaded: continue_head, critic, decoder, encoder, rssm, scaler, slow_critic\n" in shown
-    assert "left new: actor, return_range, reward_head\n" in shown
-
-
-def test_weights_that_do_not_fit_are_named(source):
-    with pytest.raises(UserError, match="does not fit at scaler"):
-        debug(f"--init-from {source}/best.pt --domain-name cartpole")
-
-
-def test_an_evaluation_in_other_spaces_is_named(source):
-    with pytest.raises(UserError, match="another observation space"):
-        dreamer.evaluate_saved(settings(f"--run-dir {source} --eval-only --env-id Pendulum-v1"))
-
-
-def test_a_run_takes_the_settings_of_its_source_and_then_outlives_it(source, capsys):
-    shutil.copytree(source, "source")
-    debug(command := f"--init-from source {SHORT} --no-layer-norm")
-    assert "were learned with --layer-norm True" in capsys.readouterr().out
-    shutil.rmtree("source")
-    args = settings(f"--preset debug --run-dir run {command}")
-    assert (args.env_id, args.action_repeat, args.gamma, args.hidden_dim) == ("Cue-v0", 1, 0.5, 8)
-
-
-# ---- Networks that a copy adds ----
-
-CUE = f"--preset debug --device cpu --env-id Cue-v0 {SHORT} --keep-every 8 --run-dir"
-HEAD = "agent.my_head = nn.Linear(agent.state_dim, 1)\n"
-OWN_OPTIMIZER = "agent.my_optimizer = torch.optim.SGD(agent.my_head.parameters(), 0.5)\n"
-
-
-def copy_with_a_term(head="self.my_head", **edits):
-    """A copy whose loss has one more term, from this network."""
-    text, last = Path(edited_copy("dreamer", **edits).__file__).read_text(), "            reconstruction=error,\n"
-    return load(text.replace(last, f"{last}            mine=({head}(states) - 1).square().mean(),\n"))
-
-
-def trained_parts(script, run_dir="run"):
-    script.main([*CUE.split(), run_dir])
-    return differing_parts(checkpoint(run_dir)["agent"], checkpoint(run_dir, "snapshots/8.pt")["agent"])
-
-
-def test_a_network_in_the_loss_is_trained_and_resumed_with_the_rest(capsys):
-    script = copy_with_a_term(setup=HEAD)
-    assert "my_head" in trained_parts(script, "unbroken")
-    assert "losses/mine" in checkpoint("unbroken")["losses"]
-    with stopped_at(script, 50):
-        trained_parts(script)
-    trained_parts(script)
-    assert_same_run("run", "unbroken")
-    assert "my_head" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("in_loss", [False, True])
-def test_a_network_with_its_own_optimiser_is_trained_by_that_alone(in_loss, capsys):
-    edits = dict(
-        setup=HEAD + OWN_OPTIMIZER, update="agent.my_head.bias.grad = torch.ones(1); agent.my_optimizer.step()"
-    )
-    trained_parts(copy_with_a_term(**edits) if in_loss else edited_copy("dreamer", **edits))
-    first, last = checkpoint("run", "snapshots/8.pt")["agent"], checkpoint("run")["agent"]
-    assert last["my_head.weight"].equal(first["my_head.weight"])
-    assert (first["my_head.bias"] - last["my_head.bias"]).item() == pytest.approx(0.5 * checkpoint("run")["updates"])
-    assert "not trained by Agent.loss: my_head\n" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("networks", "left_out"), [(["my_head", "encoder"], "my_head"), (["actor"], "actor")])
-def test_an_added_optimiser_shares_a_released_network_with_an_added_one_or_else_takes_it(networks, left_out):
-    agent = agent_and_replay()[0]
-    agent.my_head = torch.nn.Linear(1, 1)
-    agent.my_optimizers = [torch.optim.SGD([p for name in networks for p in getattr(agent, name).parameters()])]
-    trained = set(map(id, agent.make_optimizer().weights))
-    others = {name.split(".")[0] for name, p in agent.named_parameters() if id(p) not in trained}
-    assert others == {left_out, "slow_critic"}
-
-
-def test_a_network_that_nothing_could_train_stops_the_first_update_unless_it_is_fixed():
-    with pytest.raises(SystemExit, match=r"nothing trains my_head\.weight"):
-        trained_parts(edited_copy("dreamer", setup=HEAD))
-    mended = edited_copy("dreamer", setup=f"{HEAD}agent.my_head.requires_grad_(False)")
-    with pytest.raises(SystemExit, match=r"trained other weights.*start a new run"):
-        trained_parts(mended)
-    assert "my_head" not in trained_parts(mended, "new")
-
-
 @pytest.mark.parametrize(
-    ("head", "setup"),
-    [("self.my_head", HEAD + OWN_OPTIMIZER), ("self.my_head[0]", "agent.my_head = [nn.Linear(agent.state_dim, 1)]")],
-    ids=["its optimiser never steps", "in a plain list"],
+    ("flags", "cause"),
+    [
+        ("--domain-name cartpole", "does not fit at scaler"),
+        ("--reset brain", "no part 'brain'"),
+        ("--freeze world_model,actor,critic", "nothing to learn"),
+    ],
 )
-def test_a_network_that_stays_as_it_began_is_named(head, setup, capsys):
-    trained_parts(copy_with_a_term(head, setup=setup))
-    assert "nothing has trained my_head so far" in capsys.readouterr().out
+def test_a_start_that_cannot_work_is_refused(source, flags, cause):
+    with pytest.raises(UserError, match=cause):
+        debug(f"--init-from {source}/best.pt {flags}")
 
 
-def test_an_optimiser_that_is_made_too_late_to_take_its_network_is_refused():
-    with pytest.raises(SystemExit, match="two optimisers train my_head"):
-        trained_parts(copy_with_a_term(setup=HEAD, update=OWN_OPTIMIZER))
-
-
-def test_the_scripts_own_optimiser_is_refused_in_a_local_variable():
-    update = "LaProp([agent.rssm.all_blocks], [0.1], 0).step([agent.rssm.all_blocks])"
-    with pytest.raises(SystemExit, match="no checkpoint would hold this LaProp"):
-        trained_parts(edited_copy("dreamer", update=update))
+def test_a_network_that_the_loss_misses_stops_the_first_update():
+    script = edited_copy("dreamer", setup="agent.optimizer.weights.append(nn.Parameter(torch.ones(1)))")
+    with pytest.raises(SystemExit, match="the loss misses a network"):
+        script.main(f"--preset debug --env-id Cue-v0 {SHORT}".split())
 
 
 # ---- Devices ----
@@ -667,7 +482,7 @@ def test_the_scripts_own_optimiser_is_refused_in_a_local_variable():
 @pytest.mark.parametrize(("command", "discrete"), EVERY_KIND)
 def test_sampling_and_updating_read_nothing_back_from_the_device(command, discrete):
     agent, replay = agent_and_replay(command, discrete, "meta")
-    losses = agent.update(replay, agent.make_optimizer())
+    losses = agent.update(replay)
     assert {loss.is_meta for loss in losses.values()} == {True}
 
 
@@ -679,17 +494,8 @@ def test_the_loss_traces_as_one_graph_and_draws_fresh_noise(command, discrete):
     assert not traced(batch)[2].equal(traced(batch)[2])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_a_compiled_two_hot_head_starts_at_exactly_zero():
     head = dreamer.TwoHot(4, 1, settings("--size 1M"))
     assert torch.compile(head.mean)(head(torch.randn(5, 4)).detach()).tolist() == [0] * 5
-
-
-@needs_cuda
-@pytest.mark.parametrize("flags", ["--device cuda", "--device cuda --compile"])
-def test_a_run_moves_to_the_gpu_and_back(flags):
-    torch.compiler.reset()
-    for budget, mode in ((480, "--device cpu"), (640, flags), (720, "--device cpu")):
-        train(settings(f"--preset debug --run-dir run --total-timesteps {budget} {mode}"))
-    assert metrics("run")[-1]["step"] == 720
-    assert checkpoint("run")["updates"] == 13

@@ -134,7 +134,7 @@ def fixed_naf(value, mean, factor):
 
 def test_nafs_loss_is_the_squared_error_worked_out_by_hand():
     online, target = fixed_naf(1.0, [0.5, 0.0], [[1.0, 0], [2, 3]]), fixed_naf(10.0, [0.0, 0.0], [[1.0, 0], [0, 1]])
-    obs, action = torch.zeros(2, 1, 1), torch.tensor([[-0.5, 1.0], [0.5, 0.0]])
+    obs, action = dict(state=torch.zeros(2, 1, 1)), torch.tensor([[-0.5, 1.0], [0.5, 0.0]])
     # P = [[1, 2], [2, 13]], so the first Q is 1 - (1 - 4 + 13) / 2 = -4. The targets are 2 + 0.5 * 10, and 3.
     loss = naf.td_loss(online, target, Batch(obs, action, torch.tensor([2.0, 3]), torch.tensor([0.5, 0]), obs))
     assert loss.item() == pytest.approx((11**2 + 2**2) / 2)

@@ -1,22 +1,54 @@
-"""genrl.py's networks, losses and learning. test_genrl_stages.py covers its data, prompts and command line."""
+"""genrl.py's networks, losses, learning and stages. test_genrl_data.py covers its episodes, encoders and prompts."""
 
-import copy
+import json
 import math
+import random
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
+import probes  # noqa: F401 (registers its environments)
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import checkpoint, metrics, settings
+import user_envs  # noqa: F401 (likewise)
+from edits import load as load_copy
+from moviepy import VideoFileClip
+from runs import ROOT, assert_same_run, checkpoint, metrics, settings, stopped_at
 from torch.distributions import Categorical, kl_divergence
 
 import genrl
 from genrl import Actions, Agent, Batch, Episode, Latents, Space
-from genrl_cartpole import ENV_ID, GAINS
+from solorl_tasks.shapes import Morph
 
-CONV = "--conv-depth 2 --image-size 64"
+BRIEF = "--pretrain-updates 2 --total-timesteps 4"
 LN2, LN3 = math.log(2), math.log(3)
+
+
+def run(flags="", run_dir="run"):
+    genrl.main(f"--preset debug --device cpu --run-dir {run_dir} {flags}".split())
+
+
+def changed_parts(run_dir, other):
+    weights, others = checkpoint(run_dir)["agent"], checkpoint(other)["agent"]
+    return {
+        name.split(".")[0] for name in weights.keys() - {"connector.prompt"} if not weights[name].equal(others[name])
+    }
+
+
+@pytest.fixture(autouse=True)
+def no_prompt_videos(request, monkeypatch):
+    """Starting ffmpeg would take most of these runs' time."""
+    if "videos" not in request.node.name:
+        monkeypatch.setattr(genrl, "write_video", lambda *_, **__: None)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    run(run_dir=(folder := tmp_path_factory.mktemp("source")))
+    return folder
 
 
 def debug_agent(flags="", discrete=False, device="cpu"):
@@ -25,7 +57,7 @@ def debug_agent(flags="", discrete=False, device="cpu"):
     with torch.no_grad():
         for weight in agent.parameters():  # or the layers that start at zero would hide what lies behind them
             weight.add_(0.3 * torch.randn_like(weight))
-        agent.prompt.fill_(6**-0.5)
+        agent.connector.prompt.fill_(6**-0.5)
     return agent
 
 
@@ -40,59 +72,7 @@ def random_starts(agent):
     return torch.rand(agent.args.num_starts, sum(agent.world_model.sizes), device=agent.device)
 
 
-def reached_parts(agent):
-    return {name.split(".")[0] for name, weight in agent.named_parameters() if weight.grad is not None}
-
-
-# ---- The built-in task ----
-
-
-def mean_return(env_id, policy, episodes):
-    env, total = genrl.make_env(genrl.make_args(env_id=env_id, image_size=4, render_size=4)), 0
-    for seed in range(episodes):
-        episode = Episode(env, seed)
-        while not episode.done:
-            episode.step(policy(env))
-        total += sum(episode.rewards)
-    return total / episodes
-
-
-def random_policy(env):
-    return Actions.of(env).random(1)[0]
-
-
-def morph_expert(env):
-    morph = env.unwrapped
-    distances = np.array([morph.offset(morph.goal[0]), morph.goal[1] - morph.state[1]])
-    return torch.tensor(distances / morph.SPEED).clamp(-1, 1).float()
-
-
-def test_the_anchors_of_the_normalised_score_are_the_measured_returns(monkeypatch):
-    monkeypatch.setattr(genrl.Morph, "render", lambda _: np.zeros((4, 4, 3), np.uint8))
-    _, random, expert = genrl.TASKS[env_id := "morph/blue-circle-v0"]
-    assert mean_return(env_id, random_policy, 300) == pytest.approx(random, abs=0.8)
-    assert mean_return(env_id, morph_expert, 100) == pytest.approx(expert, abs=0.5)
-
-
-def test_cartpoles_anchors_are_measured_and_doing_nothing_falls_well_short(monkeypatch):
-    def controller(env):
-        return torch.tensor([GAINS @ env.get_wrapper_attr("physics").get_state()]).clamp(-1, 1).float()
-
-    monkeypatch.setattr(genrl.SmallCamera, "render", lambda *_: np.zeros((4, 4, 3), np.uint8))
-    _, random, expert = genrl.TASKS[ENV_ID]
-    assert mean_return(ENV_ID, random_policy, 10) == pytest.approx(random, abs=15)
-    assert mean_return(ENV_ID, controller, 2) == expert
-    assert mean_return(ENV_ID, lambda _: torch.zeros(1), 5) == pytest.approx(350, abs=60)
-
-
-@pytest.mark.parametrize(("state", "paid"), [((2.9, 0.9), 1), ((0.3, 0.7), 1), ((0.4, 1), 0), ((0, 0.6), 0)])
-def test_morph_pays_near_its_goal_on_either_side_of_the_wheel(state, paid):
-    morph = genrl.Morph("red", "triangle")
-    morph.state = np.array(state)
-    assert morph.step(np.zeros(2))[1] == paid
-
-
-# ---- Networks ----
+# ---- Networks and losses ----
 
 
 def test_the_paper_preset_has_the_published_shapes():
@@ -109,14 +89,17 @@ def test_the_paper_preset_has_the_published_shapes():
 
 
 def test_acting_builds_the_states_that_training_sees(monkeypatch):
-    monkeypatch.setattr(genrl, "sample", genrl.mode)
+    monkeypatch.setattr(genrl, "sample", lambda probs, _: genrl.mode(probs))
     agent = debug_agent()
     episode, model = Episode(genrl.make_env(agent.args), 0), agent.world_model
+    states, action = [torch.zeros(1, agent.state_dim)], torch.zeros(1, 2)
     for _ in range(5):
-        episode.step(agent.act(episode))
+        action, state = agent(episode.frames[-1][None, None], states[-1], action, None)
+        states.append(state)
+        episode.step(action[0].detach())
     frames, actions = (torch.stack(column[:5])[:, None] for column in (episode.frames, episode.actions))
     actions[0] = 1  # a window's first action led to it from a state that it does not have
-    torch.testing.assert_close(model.observe(genrl.mode(model.encode(frames)), actions), torch.stack(episode.states))
+    torch.testing.assert_close(model.observe(genrl.mode(model.encode(frames)), actions), torch.stack(states[1:]))
 
 
 def test_the_recurrent_cell_is_the_published_gru():
@@ -151,9 +134,6 @@ def test_two_hot_splits_a_target_between_its_neighbours_in_symlog_space():
     assert head.loss(state, target).item() == pytest.approx(-0.25 * math.log(0.5) - 0.75 * math.log(0.3))
     assert head.loss(state, torch.tensor([1e6])).item() == pytest.approx(-math.log(0.2))
     assert head(state).item() == pytest.approx(-math.expm1(0.3 * 20 / 127))
-
-
-# ---- Losses ----
 
 
 def test_the_decoders_first_product_is_a_transposed_convolution():
@@ -204,25 +184,14 @@ def test_rewards_and_embeddings_train_only_their_own_parts(column, changed):
 
 
 def test_rewards_do_not_reach_the_world_model_through_gradient_clipping():
-    agent = debug_agent()
-    batch, gradients = random_batch(agent), []
-    for rewards in (batch.rewards, -1000 * batch.rewards):
+    gradients = []
+    for scale in (1, -1000):
         torch.manual_seed(0)
-        optimizer = (learner := copy.deepcopy(agent)).make_optimizers()["world_model"]
-        learner.descend(learner.pretraining_loss, batch._replace(rewards=rewards), [optimizer], max_norm=1e-3)
-        gradients.append(optimizer.state[learner.world_model.project.weight]["exp_avg"])
+        batch = random_batch(agent := debug_agent())
+        agent.descend(agent.pretraining_loss, batch._replace(rewards=scale * batch.rewards), ["world_model"], 1e-3)
+        gradients.append(agent.world_model_optimizer.state[agent.world_model.project.weight]["exp_avg"])
     assert 0 < gradients[0].norm() < 1e-3
     assert gradients[0].equal(gradients[1])
-
-
-@pytest.mark.parametrize("part", genrl.BEHAVIOUR_PARTS)
-def test_each_behaviour_part_steps_with_a_gradient_no_longer_than_the_clip(part):
-    agent = debug_agent("--behaviour-grad-clip 1e-3")
-    agent.begin_behaviour()
-    optimizers = agent.make_optimizers()
-    agent.learn_behaviour(None, optimizers)
-    moments = torch.cat([state["exp_avg"].flatten() for state in optimizers[part].state.values()])
-    assert moments.norm().item() == pytest.approx(1e-4, rel=1e-2)  # Adam's first moment is a tenth of it
 
 
 @pytest.mark.parametrize(
@@ -272,12 +241,15 @@ def test_the_actor_follows_scaled_returns_from_the_second_state_on(monkeypatch):
 
 
 @pytest.mark.parametrize(("flags", "discrete"), [("", False), ("--task-reward", True)])
-def test_the_actors_gradient_comes_through_the_frozen_model(flags, discrete):
-    agent = debug_agent(flags, discrete)
+def test_the_behaviour_gets_a_clipped_gradient_through_the_frozen_model(flags, discrete):
+    agent = debug_agent(f"--behaviour-grad-clip 1e-3 {flags}", discrete)
     agent.begin_behaviour()
-    agent.behaviour_loss(random_starts(agent))[0].backward()
-    assert reached_parts(agent) == {"actor", "critic"}
-    assert all(weight.grad.any() for weight in agent.actor.parameters())
+    agent.update_behaviour(random_starts(agent), 1)
+    assert all(weight.grad is None for weight in agent.parameters())
+    for optimizer in (agent.actor_optimizer, agent.critic_optimizer):
+        moments = [state["exp_avg"].flatten() for state in optimizer.state.values()]
+        assert all(moment.any() for moment in moments)
+        assert torch.cat(moments).norm().item() == pytest.approx(1e-4, rel=1e-2)  # a tenth of the gradient
 
 
 @pytest.mark.parametrize(("flags", "responds"), [("", False), ("--no-detach-actor-input", True)])
@@ -308,6 +280,16 @@ def test_the_warm_up_splits_the_starts_between_the_policy_and_random_actions(mon
     assert (by_policy == 0).float().mean().item() == pytest.approx(0.25, abs=0.05)
 
 
+@pytest.mark.parametrize(("flags", "discrete"), [("", False), ("--conv-depth 2 --image-size 64 --starts mix", True)])
+def test_updates_never_read_the_device(flags, discrete, fused_on_meta):
+    agent = debug_agent(f"--imagination-horizon 2 --alignment initial --warmup-steps 1 {flags}", discrete, "meta")
+    data = SimpleNamespace(sample=lambda _: random_batch(agent, length=8))
+    losses = agent.update_model(data.sample(3))
+    agent.begin_behaviour()
+    losses |= agent.update_behaviour(agent.data_free_starts() if flags else agent.starts_from_data(data), 0)
+    assert {loss.is_meta for loss in losses.values()} == {True}
+
+
 # ---- Learning ----
 
 PROBE = "--encoder thumbnail --image-size 8 --deter-dim 32 --hidden-dim 48 --latents 8 --classes 6 --mlp-layers 1"
@@ -321,7 +303,7 @@ BEHAVIOUR += " --behaviour-learning-rate 3e-3 --no-aligner"
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     flags = f"{PROBE} --collect-episodes 100 --pretrain-updates 600 --device cpu --run-dir {folder}"
-    genrl.train(settings(genrl, flags), stop_after="pretrain")
+    genrl.main([*flags.split(), "--stop-after", "pretrain"])
     return folder
 
 
@@ -330,12 +312,10 @@ def normalised_score(model, flags):
     return genrl.train(args)["eval/normalized_return"]
 
 
-@pytest.mark.parametrize("starts", ["data", "mix"])
-@pytest.mark.parametrize("goal", ["red-triangle", "blue-circle"])
+@pytest.mark.parametrize(("goal", "starts"), [("red-triangle", "data"), ("blue-circle", "mix")])
 def test_opposite_prompts_give_opposite_real_behaviour_in_one_frozen_model(model, goal, starts):
     assert normalised_score(model, f"--env-id morph/{goal}-v0 --starts {starts}") > 0.7
-    before, after = (checkpoint(folder)["agent"] for folder in (model, Path("run")))
-    assert all(after[name].equal(before[name]) for name in before if name.startswith(genrl.MODEL_PARTS))
+    assert changed_parts("run", model) == {"actor", "critic"}
 
 
 def test_the_task_reward_is_learned_without_a_prompt(model):
@@ -348,49 +328,140 @@ def test_a_prompt_teaches_nothing_without_a_trained_connector(model):
 
 
 def test_the_aligner_restores_embeddings_that_are_far_from_the_data(model):
-    saved = checkpoint(model)["agent"]
-    agent = Agent(*genrl.saved_spaces(saved), genrl.make_args(run_dir=str(model)), torch.device("cpu"))
-    agent.load_state_dict(saved)
-    clean = agent.prompt.expand(100, -1)
-    far = F.normalize(clean + genrl.random_directions(clean), dim=-1)
-    assert (agent.aligned(far) @ agent.prompt).mean() > 0.95
-    agent.args.aligner = False
-    assert (agent.aligned(far) @ agent.prompt).mean() < 0.75
+    agent = genrl.load_policy(model).network
+    prompt = agent.connector.prompt
+    far = F.normalize(prompt + genrl.random_directions(prompt.expand(100, -1)), dim=-1)
+    assert (far @ prompt).mean() < 0.75 < 0.95 < (agent.aligned(far) @ prompt).mean()
 
 
-# ---- Devices ----
+# ---- Stages, and starting from another run ----
 
 
-class OneBatch:
-    def __init__(self, agent):
-        self.sample = lambda _: random_batch(agent, length=8)
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--prompt up --task-reward", "only one"),
+        ("--encoder none", "no connector"),
+        ("--task-reward --starts mix", "no connector"),
+        ("--encoder stored", "--data-dir"),
+        ("--env-id none", "--data-dir"),
+        ("--env-id Dot-v0", "no prompt of its own"),
+        ("--env-id Cue-v0", "draws no frames: GenRL needs a camera"),
+        ('--env-id Puck-v0 --env-kwargs {"sees":"robot"}', "cannot see arm.*--obs-keys head,wrist$"),
+        ('--env-id Puck-v0 --env-kwargs {"sees":"robot"} --obs-keys arm', "no image to see: GenRL needs a camera"),
+        ("--expert-return 1", "larger --expert-return"),
+        ("--imagination-horizon 8", "--imagination-horizon must be at least 9"),
+        ("--conv-depth 2", "--image-size 64"),
+        ("--bins 4", "odd"),
+        ("--pretrain-updates 0", "--init-from"),
+        ("--init-from SOURCE --reset wings", "wings"),
+        ("--init-from SOURCE --freeze actor,critic", "nothing to learn"),
+        ("--init-from SOURCE --hidden-dim 8", "does not fit"),
+    ],
+)
+def test_bad_input_is_named_before_a_run_exists(flags, cause, source):
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
+        run(flags.replace("SOURCE", str(source)))
+    assert not Path("run").exists()
 
 
-@pytest.mark.parametrize(("flags", "discrete"), [("", False), (f"{CONV} --starts mix --warmup-steps 1", True)])
-def test_updates_never_read_the_device(flags, discrete, fused_on_meta):
-    agent = debug_agent(flags, discrete, "meta")
-    data, optimizers = OneBatch(agent), agent.make_optimizers()
-    losses = agent.pretrain(data, optimizers)
-    agent.begin_behaviour()
-    assert {loss.is_meta for loss in (losses | agent.learn_behaviour(data, optimizers)).values()} == {True}
+def test_stage_by_stage_is_one_run_and_shows_videos_of_the_prompt_before_training_on_it(source):
+    for stage, made in dict(data="*.npz", embed="*.npy", pretrain="prompt.mp4").items():
+        assert not list(Path().rglob(made))
+        run(f"--stop-after {stage}")
+        assert list(Path().rglob(made))
+    assert checkpoint("run")["step"] == 10
+    with VideoFileClip("run/prompt.mp4") as clip:
+        frames = np.stack(list(clip.iter_frames()))
+    assert len(frames) == pytest.approx(11, abs=1)  # moviepy rounds the duration
+    assert frames[:, :8, :8].min() > 200 > frames[:, 140, 128].min()  # a figure on white
+    genrl.main(["--run-dir", "run"])
+    assert_same_run("run", source)
 
 
-def test_each_loss_traces_as_one_graph_and_draws_fresh_noise():
-    torch.compiler.reset()
-    agent = debug_agent("--imagination-horizon 2 --alignment initial --score combo")
-    agent.begin_behaviour()
-    for loss, inputs in {
-        agent.pretraining_loss: random_batch(agent, 8),
-        agent.behaviour_loss: random_starts(agent),
-    }.items():
-        traced = torch.compile(loss, backend="eager", fullgraph=True)
-        assert traced(inputs)[0] != traced(inputs)[0]
+@pytest.mark.parametrize(("step", "after"), [(0, 1), (0, 5), (10, 0)], ids=["data", "embed", "pretrained"])
+def test_each_stage_resumes_exactly_with_any_random_numbers(source, monkeypatch, step, after):
+    env_step, descend = Morph.step, genrl.Agent.descend
+
+    def draw():
+        return np.random.rand() + random.random()
+
+    def noisy_descend(agent, *args, **kwargs):
+        agent.actor.net[-1].bias.data += 0.01 * draw()
+        return descend(agent, *args, **kwargs)
+
+    monkeypatch.setattr(Morph, "step", lambda env, action: env_step(env, action + draw() - 1))
+    monkeypatch.setattr(genrl.Agent, "descend", noisy_descend)
+    run(run_dir="unbroken")
+    with stopped_at(genrl, step, after):
+        run()
+    draw()
+    run()
+    assert_same_run("run", "unbroken")
+    assert metrics("run") != metrics(source)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("flags", ["--device cuda", "--device cuda --compile"])
-def test_a_run_moves_to_the_gpu_and_back(flags):
-    torch.compiler.reset()
-    for budget, mode in ((4, "--device cpu"), (20, flags), (24, "--device cpu")):
-        genrl.train(settings(genrl, f"--preset debug --run-dir run --total-timesteps {budget} {mode}"))
-    assert metrics("run")[-1]["step"] == 24
+def test_a_part_that_a_copy_names_is_trained(source):
+    text = (ROOT / "genrl.py").read_text().replace('"aligner")\nBEHAVIOUR', '"aligner", "probe")\nBEHAVIOUR')
+    text = text.replace("self.state_dim = sum", "self.probe = nn.Linear(1, 1); self.state_dim = sum")
+    text = text.replace("weights = LOSS_", 'terms["probe"] = self.probe(torch.ones(1)).square().sum(); weights = LOSS_')
+    load_copy(text).main(f"--init-from {source} --reset probe --total-timesteps 9 --device cpu --run-dir copy".split())
+    losses = [line["losses/probe"] for line in metrics("copy") if "losses/probe" in line]
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("part", [*genrl.MODEL_PARTS, *genrl.BEHAVIOUR_PARTS])
+def test_each_part_can_be_frozen_or_reset(source, part):
+    run(f"--init-from {source} --freeze {part} {BRIEF}", "frozen")
+    assert changed_parts("frozen", source) == {*genrl.MODEL_PARTS, *genrl.BEHAVIOUR_PARTS} - {part}
+    run(f"--init-from {source} --reset {part} --stop-after data", "reset")
+    assert changed_parts("reset", source) == {part}
+    pretrains = json.loads(Path("reset/args.json").read_text())["pretrain_updates"] > 0
+    assert pretrains == (part in genrl.MODEL_PARTS)
+
+
+def test_a_source_passes_on_its_settings_but_no_goal_and_its_data_only_to_the_same_dynamics(source):
+    run(f"--init-from {source} --task-reward --score cosine --total-timesteps 1")
+    same = settings(genrl, "--init-from run --env-id morph/blue-circle-v0")
+    assert (same.score, same.task_reward, same.data_dir) == ("cosine", False, str(source / "episodes/train"))
+    assert (same.pretrain_updates, same.total_timesteps) == (0, 20)
+    other = settings(genrl, f"--init-from {source} --env-id dm_control/reacher-easy-v0")
+    assert (other.data_dir, other.action_repeat) == (None, 8)
+
+
+def test_a_data_free_run_reads_no_episodes_and_outlives_its_source(source):
+    shutil.copytree(source, "source", ignore=shutil.ignore_patterns("episodes"))
+    run(flags := "--init-from source/best.pt --starts mix --env-id morph/blue-circle-v0 --total-timesteps 2")
+    shutil.rmtree("source")
+    run(f"{flags}0")
+    assert checkpoint("run")["step"] == 20
+    assert not list(Path().rglob("*.npz"))
+
+
+def test_the_three_returns_are_logged_side_by_side(source):
+    run(f"--init-from {source} --total-timesteps 1 --random-return -10 --expert-return 30")
+    last = metrics("run")[-1]
+    assert last["eval/normalized_return"] == (last["eval/episodic_return"] + 10) / 40
+    assert 0 < last["eval/imagined_return"] <= 10  # a horizon of scores that are at most 1
+
+
+@pytest.mark.parametrize("options", [{}, dict(sees="camera", actions="axes")])
+def test_a_loaded_policy_scores_what_an_evaluation_does_and_exports(options):
+    flags = f"--env-id Puck-v0 --env-kwargs {json.dumps(options).replace(' ', '')} --task-reward {BRIEF}"
+    run(f"{flags} --action-repeat 2 --max-episode-steps 17 --num-eval-episodes 4 --behaviour-learning-rate 0.1")
+    env = gym.make("Puck-v0", 17, render_mode="rgb_array", disable_env_checker=True, **options)
+    generator, policy = torch.get_rng_state(), genrl.load_policy("run/best.pt")
+    returns, actions = np.zeros(4), set()
+    for number in range(4):
+        obs, done = env.reset(seed=(seed := genrl.evaluation_seed(policy.args, number)))[0], False
+        policy.reset(seed)
+        while not done:
+            obs, reward, _, done, _ = env.step(action := policy(obs if options else env.render()))
+            returns[number] += reward
+            actions.add(str(action))
+    assert returns.mean() == pytest.approx(metrics("run")[-1]["eval/episodic_return"])
+    assert len(actions) > 1
+    assert torch.get_rng_state().equal(generator)
+    program = torch.export.export(policy.network, policy.inputs)
+    assert "aten.rand" not in str(program.graph)
+    torch.testing.assert_close(program.module()(*policy.inputs), policy.network(*policy.inputs))

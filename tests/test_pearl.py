@@ -2,22 +2,31 @@ import json
 import math
 import re
 import shutil
+import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
 from edits import load
-from moviepy import VideoFileClip
+from hypothesis import strategies as st
 from PIL import Image
 from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings, stopped_at
 from torch.nn.utils import parameters_to_vector
 
 import pearl
-from common.task_replay import Transitions
+from common import UserError
+from solorl_tasks.family import Family
+from solorl_tasks.task_chunks import TaskChunks
+from solorl_tasks.transitions import Transitions
+from solorl_tools.migrate import main as migrate
+
+CPU = torch.device("cpu")
 
 
-class HiddenSide(pearl.Family):
+class HiddenSide(Family):
     """Pushing toward a hidden side pays up to 1 a step."""
 
     action_size, held_out = 1, False
@@ -33,7 +42,7 @@ class HiddenSide(pearl.Family):
         return np.zeros_like(action), self.sides * action[:, 0], np.zeros_like(live)
 
 
-class Fuse(pearl.Family):
+class Fuse(Family):
     """Observes the step number, pays the task's number, and ends after that many steps."""
 
     action_size = 1
@@ -63,23 +72,25 @@ def train(flags="", steps=400):
     return pearl.train(debug(f"--total-timesteps {steps} --updates-per-iteration 3 {flags}"))
 
 
-def collected(flags="", iterations=0):
-    """A learner after its initial steps and the collection of some iterations, with no update."""
-    args = debug(flags)
-    learner = pearl.Learner(args, pearl.set_up_torch(args), pearl.make_env(args))
-    for _ in range(1 + iterations):
-        pearl.begin_iteration(learner)
-        while learner.phases:
-            pearl.collect(learner, lambda: None)
-    return learner
+def trained(flags="", steps=1):
+    """A run's agent, family, replay and contexts. By default, it ends with its initial steps."""
+    found, make_buffers = [], pearl.make_buffers
+
+    def spy(agent, env):
+        found.extend([agent, env, *make_buffers(agent, env)])
+        return found[2:]
+
+    with patch.object(pearl, "make_buffers", spy):
+        train(flags, steps)
+    return found
 
 
 def agent_and_batch(flags=""):
-    learner = collected(flags)
-    for weight in learner.agent.parameters():  # the first outputs are too small to tell formulas apart
+    agent = pearl.Agent(2, 2, debug(flags), CPU)
+    for weight in agent.parameters():  # the first outputs are too small to tell formulas apart
         weight.data.normal_(0, 0.2)
-    context, batch = learner.agent.sample(learner.replay, learner.contexts)
-    return learner.agent, context, batch._replace(terminated=(torch.rand_like(batch.reward) < 0.3).float())
+    batch = agent.columns(torch.randn(4 * 8, 9))
+    return agent, torch.randn(4, 8, 9), batch._replace(terminated=(batch.terminated > 0.5).float())
 
 
 # ---- Inference and losses ----
@@ -106,14 +117,12 @@ def test_padding_changes_no_posterior_and_only_the_lstm_minds_the_order(flags):
     assert torch.allclose(reversed_mean, agent.encoder(context)[0], atol=1e-6) == (flags != "--recurrent")
 
 
-@pytest.mark.parametrize(
-    ("env_id", "seen"),
-    [("sparse-point-robot", "obs action reward"), ("hopper-rand-params", "obs action reward next_obs")],
-)
-def test_the_encoder_sees_only_its_columns(env_id, seen):
-    agent, context, _ = agent_and_batch(f"--env-id {env_id} --no-skip-unrewarded")
+@pytest.mark.parametrize(("flags", "more"), [("", []), ("--next-obs-in-context", ["next_obs"])])
+def test_the_encoder_sees_only_its_columns(flags, more):
+    agent, context, _ = agent_and_batch(flags)
     agent.encoder(context.requires_grad_())[0].sum().backward()
-    assert [name for name, column in agent.columns(context.grad)._asdict().items() if column.any()] == seen.split()
+    seen = [name for name, column in agent.columns(context.grad)._asdict().items() if column.any()]
+    assert seen == ["obs", "action", "reward", *more]
 
 
 @pytest.mark.parametrize(("flags", "prior_variance"), [("", 1), ("--recurrent", 1), ("--no-information-bottleneck", 0)])
@@ -137,7 +146,6 @@ def test_only_a_task_with_no_reward_in_its_context_is_weighed_down():
 
 def test_the_losses_match_a_calculation_task_by_task():
     agent, context, batch = agent_and_batch("--kl-weight 0.3 --reward-scale 7 --gamma 0.6 --bc-weight 2")
-    batch = batch._replace(reward=batch.reward + 100)  # the critics must read the dense one
     torch.manual_seed(1)
     critic_loss, z, _ = agent.critic_loss(context, batch)
     _, logged = agent.actor_loss(z, batch)
@@ -172,24 +180,20 @@ def test_only_the_critic_loss_trains_the_encoder_and_the_critics():
 
     loss, z, _ = agent.critic_loss(context, batch)
     assert not z.requires_grad
-    assert moved_by(agent.optimizers[0], loss) == {"encoder", "critics"}
-    assert moved_by(agent.optimizers[1], agent.actor_loss(z, batch)[0]) == {"value", "policy", "log_alpha"}
+    assert moved_by(agent.critic_optimizer, loss) == {"encoder", "critics"}
+    assert moved_by(agent.actor_optimizer, agent.actor_loss(z, batch)[0]) == {"value", "policy", "log_alpha"}
 
 
-@pytest.mark.parametrize(
-    ("flags", "follower", "leader"),
-    [
-        ("--tau 0.25", lambda agent: agent.target_value, "value"),
-        ("--policy-average 4", lambda agent: agent.averaged().policy, "policy"),
-        ("--policy-average 4", lambda agent: agent.averaged().encoder, "encoder"),
-    ],
-)
-def test_the_target_and_the_evaluated_weights_follow_the_trained_ones(flags, follower, leader):
-    agent, context, batch = agent_and_batch(flags)
-    before = parameters_to_vector(follower(agent).parameters())
+def test_the_target_and_the_evaluated_weights_follow_the_trained_ones():
+    agent, context, batch = agent_and_batch("--tau 0.25 --policy-average 4")
+
+    def weights(*networks):
+        return parameters_to_vector(torch.nn.ModuleList(networks).parameters())
+
+    before = weights(agent.target_value, agent.averages)
     agent.update(context, batch)
-    after, newest = (parameters_to_vector(net.parameters()) for net in (follower(agent), getattr(agent, leader)))
-    torch.testing.assert_close(after, 0.75 * before + 0.25 * newest)
+    after = weights(agent.target_value, agent.averaged().encoder, agent.averaged().policy)
+    torch.testing.assert_close(after, 0.75 * before + 0.25 * weights(agent.value, agent.encoder, agent.policy))
 
 
 def test_without_the_bottleneck_z_is_not_random():
@@ -210,14 +214,45 @@ def test_the_update_reads_nothing_from_the_device_and_its_losses_are_whole_graph
     assert all(value.is_meta for value in agent.update(*agent.sample(buffers, buffers)).values())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("flags", ["", "--compile"])
-def test_a_gpu_run_goes_on_on_the_cpu(flags):
-    train(f"--run-dir run --device cuda {flags}")
-    assert math.isfinite(train("--run-dir run", steps=600)["eval/episodic_return"])
+# ---- Buffers and collection ----
+
+derandomized = hypothesis.settings(derandomize=True, deadline=None, database=None)
+operation = st.tuples(st.sampled_from(["add", "add", "clear", "save", "reload"]), st.lists(st.integers(0, 2)))
 
 
-# ---- Collection ----
+@derandomized
+@hypothesis.given(st.lists(operation, max_size=15), st.integers(1, 9))
+def test_the_buffers_hold_and_sample_what_a_list_for_each_task_would(operations, capacity):
+    store, model, count = TaskChunks(pearl.TaskBuffers(3, 1, capacity, CPU)), [[], [], []], 0
+    with tempfile.TemporaryDirectory() as folder:
+        for operation, tasks in operations:
+            numbers = torch.tensor(tasks, dtype=torch.int64)
+            if operation == "add":
+                store.buffers.add(numbers, count + torch.arange(float(len(tasks)))[:, None])
+                for task in tasks:
+                    model[task], count = [*model[task], count][-capacity:], count + 1
+            elif operation == "clear":
+                store.buffers.clear(numbers)
+                model = [[] if task in tasks else rows for task, rows in enumerate(model)]
+            else:
+                saved = store.save(Path(folder))
+                store.prune(Path(folder))
+                if operation == "reload":
+                    store = TaskChunks(pearl.TaskBuffers(3, 1, capacity, CPU))
+                    store.load(Path(folder), saved)
+            assert [store.buffers.of_task(task).flatten().tolist() for task in range(3)] == model
+            for task, rows in enumerate(model):
+                slots = store.buffers.choose(torch.tensor([task]), (torch.arange(len(rows))[None] + 0.5) / len(rows))
+                assert sorted(store.buffers.read(torch.tensor([task]), slots).flatten().tolist()) == rows
+
+
+@derandomized
+@hypothesis.given(st.lists(st.integers(0, 9), min_size=1, max_size=9))
+def test_draws_cover_each_slot_that_is_not_avoided_once(avoid):
+    buffers, free = pearl.TaskBuffers(2, 1, 99, CPU), sorted(set(range(10)) - set(avoid))
+    buffers.add(torch.ones(10, dtype=torch.int64), torch.ones(10, 1))
+    draws = (torch.arange(len(free))[None] + 0.5) / len(free)
+    assert buffers.choose(torch.tensor([1]), draws, torch.tensor([avoid])).tolist() == [free]
 
 
 @pytest.mark.parametrize(
@@ -231,8 +266,8 @@ def test_a_gpu_run_goes_on_on_the_cpu(flags):
 )
 def test_each_context_source_fills_the_buffers_by_its_rule(source, replay, context):
     flags = f"--context-source {source} --num-train-tasks 1 --tasks-per-iteration 1 --initial-steps 60"
-    learner = collected(flags, iterations=2)
-    assert (learner.step, learner.replay.sizes.item(), learner.contexts.sizes.item()) == (replay, replay, context)
+    sizes = [buffers.sizes.item() for buffers in trained(flags, steps=replay)[2:]]
+    assert sizes == [replay, context]
 
 
 @pytest.mark.parametrize(("clear", "expected"), [("--clear-context", "pp pqq pq"), ("--no-clear-context", "pp qqq qq")])
@@ -241,54 +276,65 @@ def test_each_phase_draws_z_from_the_prior_or_the_posterior(monkeypatch, clear, 
     for name, letter in (("prior_z", "p"), ("stored_z", "q")):
         monkeypatch.setattr(pearl.Agent, name, lambda *_, letter=letter: draws.append(letter) or torch.zeros(1, 16))
     flags = "--num-train-tasks 1 --tasks-per-iteration 1 --horizon 20 --prior-steps 40 --posterior-steps 41"
-    collected(f"{flags} --extra-steps 40 {clear}", iterations=1)
-    assert "".join(draws[1:]) == expected.replace(" ", "")
+    train(f"{flags} --extra-steps 40 {clear}", steps=21)
+    assert "".join(draws) == f"p {expected} p".replace(" ", "")  # between the initial steps and the evaluation
 
 
 def test_a_terminal_is_stored_and_a_time_limit_is_not_and_no_test_task_is():
-    learner = collected("--env-id fuse --num-train-tasks 3 --horizon 4 --initial-steps 4")
-    short, exact, cut = (learner.agent.columns(learner.replay.of_task(task)) for task in range(3))
+    agent, _, replay, _ = trained("--env-id fuse --num-train-tasks 3 --horizon 4 --initial-steps 4")
+    short, exact, cut = (agent.columns(replay.of_task(task)) for task in range(3))
     assert short.obs.flatten().tolist() == [0, 1, 2, 0, 1, 2]
     assert short.next_obs.flatten().tolist() == [1, 2, 3, 1, 2, 3]
-    assert [steps.terminated.flatten().tolist() for steps in (short, exact, cut)] == [
-        [0, 0, 1] * 2,
-        [0, 0, 0, 1],
-        [0] * 4,
-    ]
+    assert [steps.terminated.nonzero()[:, 0].tolist() for steps in (short, exact, cut)] == [[2, 5], [3], []]
     assert [steps.reward.unique().item() for steps in (short, exact, cut)] == [3, 4, 5]
-    assert learner.step == 14
 
 
 def test_the_sparse_robot_keeps_its_dense_reward_from_the_score():
-    learner = collected("--env-id sparse-point-robot")
-    steps = learner.agent.columns(learner.replay.rows)
+    agent, _, replay, _ = trained("--env-id sparse-point-robot --run-dir run")
+    steps = agent.columns(replay.of_task(0))
     torch.testing.assert_close(steps.reward, (1 + steps.dense_reward) * (steps.dense_reward >= -0.2))
-    assert pearl.evaluate(learner, Path(), "test")["eval/episodic_return"] >= 0 > steps.dense_reward.max()
+    assert metrics("run")[-1]["eval/episodic_return"] >= 0 > steps.dense_reward.max()
+
+
+def test_a_stop_resumes_exactly_even_if_the_family_draws_global_numbers_and_a_chunk_is_damaged(monkeypatch, capsys):
+    exact = pearl.PointRobot.step
+    monkeypatch.setattr(pearl.PointRobot, "step", lambda env, action, live: exact(env, action * np.random.rand(), live))
+    flags = "--eval-every 400 --buffer-size 50 --autotune --checkpoint-seconds 0"
+    train(f"{flags} --run-dir unbroken", steps=1000)
+    with stopped_at(pearl, 800):
+        train(f"{flags} --run-dir run", steps=1000)
+    (newest := max(Path("run/replay/transitions").iterdir())).write_bytes(b"")
+    pearl.main(["--run-dir", "run"])
+    assert f"{newest} is damaged" in capsys.readouterr().out
+    assert_same_run("run", "unbroken")
 
 
 # ---- Evaluation ----
 
 
-def test_evaluation_reads_no_buffer_and_only_the_averaged_weights():
-    learner = collected()
-    score, agent = pearl.evaluate(learner, Path(), "test"), learner.agent
-    for unread in (learner.replay.rows, learner.contexts.rows, *agent.encoder.parameters(), *agent.policy.parameters()):
+def test_evaluation_reads_no_buffer_and_only_the_averaged_weights_and_draws_the_paths():
+    agent, env, _, contexts = trained("--run-dir run")
+    for unread in (contexts.rows, *agent.encoder.parameters(), *agent.policy.parameters()):
         unread.data.fill_(math.nan)
-    assert pearl.evaluate(learner, Path(), "test") == score
+    score = pearl.evaluate(agent, env, contexts, None, None)
+    assert score.items() <= metrics("run")[-1].items()
     assert score["eval/episodic_return"] == score["eval/return_episode_03"] != score["eval/return_episode_02"]
+    before, after = np.hsplit(np.asarray(Image.open("run/trajectories/200.png"))[40:], 2)
+    assert (before != after).any()
 
 
-def test_a_trial_lasts_its_steps_and_infers_from_all_of_its_own_episodes(monkeypatch):
-    learner, seen = collected("--env-id fuse --horizon 5 --trial-steps 14 --prior-episodes 2"), []
+def test_a_trial_lasts_its_steps_and_infers_from_all_of_its_own_episodes():
+    args, seen = debug("--env-id fuse --horizon 5 --trial-steps 14 --prior-episodes 2"), []
+    agent = pearl.Agent(1, 1, args, CPU)
 
-    def spy(_, context, rng, sizes):
-        rewards = learner.agent.columns(context).reward
+    def spy(context, rng, sizes):
+        rewards = agent.columns(context).reward
         seen.append([rows[:size].flatten().tolist() for rows, size in zip(rewards, sizes, strict=True)])
-        return learner.agent.prior_z(len(context), rng)
+        return agent.prior_z(len(context), rng)
 
-    monkeypatch.setattr(pearl.Agent, "posterior_z", spy)
-    tasks, rng = np.array([[3.0], [9.0]]), np.random.default_rng(0)
-    assert pearl.play_trials(learner.agent, learner.env, tasks, rng, lambda: None)[1].tolist() == [9, 45]
+    agent.posterior_z = spy
+    trials = pearl.play_trials(agent, pearl.make_env(args), np.array([[3.0], [9.0]]), np.random.default_rng(0))
+    assert trials.returns.tolist() == [9, 45]
     assert seen == [[[3] * 6, [9] * 10], [[3] * 9], [[3] * 12]]
 
 
@@ -304,23 +350,6 @@ def test_it_infers_a_hidden_side_from_rewards_and_cannot_without_them(monkeypatc
     assert score["eval/return_episode_01"] < 1
 
 
-def test_the_point_robot_leaves_a_picture_of_before_and_after():
-    train("--run-dir run")
-    before, after = np.hsplit(np.asarray(Image.open("run/trajectories/400.png"))[40:], 2)
-    assert before.std() > 10
-    assert (before != after).any()
-
-
-def test_a_body_is_filmed_and_two_directions_are_labelled(capfd):
-    train("--env-id cheetah-dir --run-dir run --capture-video --trial-steps 11 --num-eval-trials 1", steps=40)
-    printed = "".join(capfd.readouterr())
-    assert "no held-out set" in printed
-    assert "WARNING" not in printed
-    with VideoFileClip("run/videos/40.mp4") as clip:
-        assert clip.get_frame(0).std() > 10
-        assert clip.n_frames == 20  # the scored episode is whole
-
-
 def test_a_run_stops_at_its_target_and_goes_on_with_a_higher_one():
     train("--run-dir run --eval-every 400 --target-return -1000", steps=800)
     assert metrics("run")[-1]["step"] == 400
@@ -330,89 +359,17 @@ def test_a_run_stops_at_its_target_and_goes_on_with_a_higher_one():
 
 
 def test_an_old_score_does_not_meet_a_new_target():
-    train("--run-dir run --eval-every 400")
-    args = pearl.make_args(run_dir="run", total_timesteps=2000, target_return=-1000)
-    learner = pearl.Learner(args, torch.device("cpu"), pearl.make_env(args))
-    learner.load_state_dict(checkpoint("run"), Path("run"))
-    assert learner.finished
-    learner.step += 200
-    assert not learner.finished
-
-
-@pytest.mark.parametrize(
-    "flags",
-    ["--recurrent", "--recurrent --no-information-bottleneck", "--next-obs-in-context --autotune", "--buffer-size 30"]
-    + [f"--env-id {env_id} --num-train-tasks 2" for env_id in ("ant-goal", "humanoid-dir", "walker-rand-params")],
-)
-def test_options_and_families_take_gradient_steps(flags):
-    train(f"{flags} --run-dir run")
-    first, last = collected(flags).agent.state_dict(), checkpoint("run")["agent"]
-    still = {name for name in first if first[name].equal(last[name])}
-    assert still == (set() if "autotune" in flags else {"log_alpha"})
-
-
-def test_the_family_in_the_docs_trains_in_a_copy():
-    family = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)[0]
-    table = "FAMILIES: dict[str, type[Family]] = {\n"
-    copy = load((ROOT / "pearl.py").read_text().replace(table, family + table + '    "windy-point": WindyPoint,\n'))
-    args = settings(copy, "--preset debug --device cpu --env-id windy-point --total-timesteps 400")
-    assert args.next_obs_in_context
-    assert copy.train(args)["eval/episodic_return"] < 0
-
-
-@pytest.mark.parametrize(
-    ("method", "mistake", "cause"),
-    [
-        ("draw_tasks", np.ravel, r"Fuse.draw_tasks.*\[count, P\]"),
-        ("draw_tasks", np.ones_like, "draw distinct tasks"),
-        ("reset", np.ravel, r"Fuse.reset.*\[N, O\]"),
-        ("step", lambda parts: (parts[0], np.tile(parts[1], (1, 2)), parts[2]), r"Fuse.step.*rewards of \[N\]"),
-        ("step", lambda parts: (*parts[:2], False), r"Fuse.step.*terminals of \[N\]"),
-        ("step", lambda parts: (*parts, False, {}), "Fuse.step"),
-    ],
-)
-def test_a_mistake_in_a_family_is_named_before_training(monkeypatch, method, mistake, cause):
-    right = getattr(Fuse, method)
-    monkeypatch.setattr(Fuse, method, lambda *arguments: mistake(right(*arguments)))
-    with pytest.raises(pearl.UserError, match=cause):
-        train("--env-id fuse")
-    assert not list(Path().iterdir())
-
-
-def test_rewards_in_a_column_give_the_same_run(monkeypatch):
-    def in_a_column(env, action, live, step=Fuse.step):
-        obs, reward, terminal = step(env, action, live)
-        return obs, reward[:, None], terminal
-
-    train("--env-id fuse --run-dir flat")
-    monkeypatch.setattr(Fuse, "step", in_a_column)
-    train("--env-id fuse --run-dir column")
-    assert_same_run("flat", "column")
-    monkeypatch.setattr(Fuse, "step", lambda env, action, live: (env.count, env.lengths + action, ~live))
-    with pytest.raises(pearl.UserError, match=r"one reward a task, not \(10, 10\)"):
-        train("--env-id fuse")
-
-
-@pytest.mark.parametrize(("part", "name", "value"), [(0, "observation", np.inf), (1, "reward", np.nan)])
-@pytest.mark.parametrize("task", [5, 14], ids=["training", "evaluation"])
-def test_a_value_that_is_not_finite_stops_the_run_at_its_step(monkeypatch, part, name, value, task):
-    def spoiled(env, action, live, step=Fuse.step):
-        assert not (task in env.lengths and env.count.max() == 2), "it went on"
-        parts = [array.copy() for array in step(env, action, live)]
-        parts[part][(env.lengths == task) & (env.count[:, 0] == 2)] = value
-        return parts
-
-    monkeypatch.setattr(Fuse, "step", spoiled)
-    with pytest.raises(pearl.UserError, match=rf"the {name} from Fuse is not finite at step 2 .* task \[{task}\.\]"):
-        train("--env-id fuse --run-dir run")
-    assert not any("eval/episodic_return" in line for line in metrics("run"))
+    with stopped_at(pearl, 600):
+        train("--run-dir run --eval-every 400", steps=2000)
+    pearl.main(["--run-dir", "run", "--target-return", "-1000"])
+    assert metrics("run")[-1]["step"] == 800
 
 
 def test_eval_only_takes_another_family_of_the_same_sizes_and_records_its_score():
     score = train("--run-dir run")["eval/episodic_return"]
     for env_id in ("point-robot", "sparse-point-robot"):
         pearl.main(["--run-dir", "run", "--eval-only", "--env-id", env_id])
-    with pytest.raises(SystemExit, match=r"sizes \(2, 2\), not \(1, 1\)"):
+    with pytest.raises(SystemExit, match=r"sizes \[2, 2\], not \[1, 1\]"):
         pearl.main(["--run-dir", "run", "--eval-only", "--env-id", "fuse"])
     same, other = map(json.loads, Path("run/evaluations.jsonl").read_text().splitlines())
     assert same["eval/episodic_return"] == score < 0 <= other["eval/episodic_return"]
@@ -420,13 +377,13 @@ def test_eval_only_takes_another_family_of_the_same_sizes_and_records_its_score(
 
 
 @pytest.mark.parametrize("flags", ["", "--recurrent --next-obs-in-context --prior-episodes 2"])
-def test_a_loaded_policy_scores_what_eval_only_scores(flags, monkeypatch):
-    train(f"--run-dir run --learning-rate 0.03 {flags}")
-    score, generator = pearl.evaluate_saved(pearl.make_args(run_dir="run", eval_only=True)), torch.get_rng_state()
+def test_a_loaded_policy_scores_what_an_evaluation_scores(flags, monkeypatch):
+    test_tasks = trained(f"--run-dir run --learning-rate 0.03 {flags}", steps=400)[1].test_tasks
+    score, generator = metrics("run")[-1], torch.get_rng_state()
     monkeypatch.setattr(pearl, "FAMILIES", {})
     policies, env = [pearl.load_policy("run") for _ in range(4)], pearl.PointRobot()
     args = policies[0].args
-    tasks, rng = np.tile(pearl.split_tasks(env, args)[1], (2, 1)), np.random.default_rng([args.seed, pearl.EVAL_STREAM])
+    tasks, rng = np.tile(test_tasks, (2, 1)), np.random.default_rng([args.seed, pearl.EVAL_STREAM])
     for policy in policies:  # an earlier trial, which must leave no trace
         policy.reset()
         policy([9, 9])
@@ -452,40 +409,27 @@ def test_the_documented_policy_exports_and_names_a_wrong_call():
     exec(page.split("## A trained policy")[1].split("```python")[1].split("```")[0], names := {})
     policy, first_rows = names["policy"], names["policy"].context[:, :7]
     torch.testing.assert_close(names["encoder"].module()(policy.context, torch.tensor([7])), policy.encoder(first_rows))
-    with pytest.raises(pearl.UserError, match=r"policy\.reset"):
+    with pytest.raises(UserError, match=r"policy\.reset"):
         policy([0, 0])
     policy.reset()
     action = policy([0.3, 0.7])
     np.testing.assert_allclose(names["actor"].module()(*policy.inputs)[0], action, atol=1e-7)
     for arguments, cause in (([[0, 0]], "reward"), ([[0, 0, 0], 1], "size 2"), ([[0, np.nan], 1], "finite obs")):
-        with pytest.raises(pearl.UserError, match=cause):
+        with pytest.raises(UserError, match=cause):
             policy(*arguments)
-    with pytest.raises(pearl.UserError, match="end_episode"):
+    with pytest.raises(UserError, match="end_episode"):
         policy.reset()
 
 
-@pytest.mark.parametrize(
-    ("step", "after", "owed"), [(200, 5, "phases"), (400, 1, "updates_owed"), (400, 9, "eval_due")]
-)
-def test_a_stop_in_any_loop_resumes_exactly_even_if_the_family_draws_global_numbers(monkeypatch, step, after, owed):
-    exact = pearl.PointRobot.step
-    monkeypatch.setattr(pearl.PointRobot, "step", lambda env, action, live: exact(env, action * np.random.rand(), live))
-    train("--run-dir unbroken --eval-every 400", steps=600)
-    with stopped_at(pearl, step, after):
-        train("--run-dir run --eval-every 400", steps=600)
-    assert next(name for name in ("phases", "updates_owed", "eval_due") if checkpoint("run")[name]) == owed
-    pearl.main(["--run-dir", "run"])
-    assert_same_run("run", "unbroken")
+# ---- Settings and families ----
 
 
 def test_the_paper_preset_has_the_published_steps():
     starts_and_iterations = [(16, 2), (16, 10), (4, 10), (200, 5), (4, 5), (300, 5), (200, 5), (80, 5), (80, 5)]
-    for env_id, (start, iteration) in zip(pearl.PAPER, starts_and_iterations, strict=True):
+    for env_id, (start, iteration) in zip(pearl.FAMILIES, starts_and_iterations, strict=False):
         args = settings(pearl, f"--preset paper --env-id {env_id}")
         assert args.initial_steps * (args.num_train_tasks if pearl.FAMILIES[env_id].held_out else 2) == 1000 * start
-        assert (
-            args.tasks_per_iteration * (args.prior_steps + args.posterior_steps + args.extra_steps) == 1000 * iteration
-        )
+        assert args.tasks_per_iteration * pearl.steps_per_visit(args) == 1000 * iteration
         assert args.total_timesteps == 1000 * (start + 500 * iteration)
 
 
@@ -495,21 +439,73 @@ def test_the_paper_preset_has_the_published_steps():
         ("--prior-steps 0", "would stay empty"),
         ("--prior-steps 0 --extra-steps 0 --no-clear-context", "no steps"),
         ("--trial-steps 10", "before it adapts"),
-        ("--gamma 2", "--gamma"),
         ("--target-return nan", "--target-return"),
         ("--env-id side --capture-video", "draws no frames"),
-        ("--num-train-tasks 1e12", "--num-train-tasks"),
-        ("--hidden-dim 1e7", "--hidden-dim"),
-        ("--context-size 1e12", "--context-size"),
-        ("--num-eval-trials 1e12", "--num-eval-trials"),
         ("--total-timesteps 1e13 --buffer-size 1e12", "--buffer-size"),
         ("--data-dir nowhere", "not a folder"),
     ],
 )
 def test_bad_settings_are_named_and_leave_nothing(flags, cause):
-    with pytest.raises(pearl.UserError, match=cause):
+    with pytest.raises(UserError, match=cause):
         train(flags)
     assert not list(Path().iterdir())
+
+
+def test_the_family_in_the_docs_trains_in_a_copy():
+    family = re.findall(r"`windy_point.py`:\s+```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)[0]
+    table = "FAMILIES: dict[str, type[Family]] = {\n"
+    copy = load((ROOT / "pearl.py").read_text().replace(table, family + table + '    "windy-point": WindyPoint,\n'))
+    args = settings(copy, "--preset debug --device cpu --env-id windy-point --total-timesteps 400")
+    assert args.next_obs_in_context
+    assert copy.train(args)["eval/episodic_return"] < 0
+
+
+@pytest.mark.parametrize(
+    ("method", "mistake", "cause"),
+    [
+        ("draw_tasks", np.ravel, r"Fuse.draw_tasks.*\[count, P\]"),
+        ("draw_tasks", np.ones_like, "draw distinct tasks"),
+        ("reset", np.ravel, r"Fuse.reset.*\[N, O\]"),
+        ("step", lambda parts: (parts[0], np.tile(parts[1], (1, 2)), parts[2]), r"Fuse.step.*rewards of \[N\]"),
+        ("step", lambda parts: (*parts[:2], False), r"Fuse.step.*terminals of \[N\]"),
+        ("step", lambda parts: (*parts, False, {}), "Fuse.step"),
+    ],
+)
+def test_a_mistake_in_a_family_is_named_before_training(monkeypatch, method, mistake, cause):
+    right = getattr(Fuse, method)
+    monkeypatch.setattr(Fuse, method, lambda *arguments: mistake(right(*arguments)))
+    with pytest.raises(UserError, match=cause):
+        train("--env-id fuse")
+    assert not list(Path().iterdir())
+
+
+def test_rewards_in_a_column_give_the_same_run(monkeypatch):
+    def in_a_column(env, action, live, step=Fuse.step):
+        obs, reward, terminal = step(env, action, live)
+        return obs, reward[:, None], terminal
+
+    train("--env-id fuse --run-dir flat")
+    monkeypatch.setattr(Fuse, "step", in_a_column)
+    train("--env-id fuse --run-dir column")
+    assert_same_run("flat", "column")
+    monkeypatch.setattr(Fuse, "step", lambda env, action, live: (env.count, env.lengths + action, ~live))
+    with pytest.raises(UserError, match=r"for N = 10 .*\(10, 10\)"):
+        train("--env-id fuse")
+
+
+@pytest.mark.parametrize(("part", "name", "value"), [(0, "observation", np.inf), (1, "reward", np.nan)])
+@pytest.mark.parametrize("task", [5, 14], ids=["training", "evaluation"])
+def test_a_value_that_is_not_finite_stops_the_run_at_its_step(monkeypatch, part, name, value, task):
+    def spoiled(env, action, live, step=Fuse.step):
+        assert not (task in env.lengths and env.count.max() == 2), "it went on"
+        parts = [array.copy() for array in step(env, action, live)]
+        parts[part][(env.lengths == task) & (env.count[:, 0] == 2)] = value
+        return parts
+
+    monkeypatch.setattr(Fuse, "step", spoiled)
+    with pytest.raises(UserError, match=rf"the {name} from Fuse is not finite at step 2 .* task \[{task}\.\]"):
+        train("--env-id fuse --run-dir run")
+    assert not any("eval/episodic_return" in line for line in metrics("run"))
 
 
 # ---- Offline ----
@@ -530,24 +526,27 @@ def rewrite(path, **changes):
     np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
 
 
-def test_offline_training_takes_no_step_and_reports_both_contexts(exported, monkeypatch):
-    monkeypatch.setattr(pearl, "collect", None)
+def test_offline_training_reports_both_contexts_and_resumes_only_on_the_same_data(exported):
     score = train(f"--data-dir {exported} --bc-weight 1 --run-dir run")
     assert score["eval/train_return_stored_context"] != score["eval/train_return_own_context"]
-    assert metrics("run")[-2]["charts/updates"] == 6
+    assert metrics("run")[0].keys() & {"charts/updates", "charts/episodic_return"} == {"charts/updates"}
     assert not Path("run/replay").exists()
-    train(f"--data-dir {exported} --bc-weight 1 --run-dir halves --eval-every 200", steps=200)
-    assert pearl.train(pearl.make_args(run_dir="halves", total_timesteps=400)) == score
+    train(f"--data-dir {shutil.copytree(exported, 'moved')} --bc-weight 1 --run-dir halves", steps=200)
+    assert train(f"--data-dir {exported} --run-dir halves") == score
+    rewrite(exported / "task-003.npz", reward=lambda x: x + 1)
+    for run_dir, steps in (("run", 600), ("run", 400), ("online", 600)):
+        with pytest.raises(UserError, match="have changed"):
+            train(f"--data-dir {exported} --run-dir {run_dir}", steps)
 
 
 def test_exported_buffers_read_back_whole_and_batches_leave_out_the_context(exported):
-    online = collected(iterations=1)  # the run updated only after collecting the same steps
+    _, online, replay, _ = trained(steps=400)
     plain = dict.fromkeys(["env_id", "dense_reward"]) | dict(reward=np.ravel, terminated=lambda x: x.ravel() > 0)
     rewrite(exported / "task-003.npz", **plain, obs=np.float64)
-    offline = pearl.Learner(debug(f"--data-dir {exported} --meta-batch 50"), torch.device("cpu"), online.env)
+    agent, offline, *data = trained(f"--data-dir {exported} --meta-batch 50")
     np.testing.assert_array_equal(offline.train_tasks, online.train_tasks)
-    assert all(offline.replay.of_task(task).equal(online.replay.of_task(task)) for task in range(10))
-    context, batch = offline.agent.sample(offline.replay, offline.contexts)
+    assert all(data[0].of_task(task).equal(replay.of_task(task)) for task in range(10))
+    context, batch = agent.sample(*data)
     rows = torch.cat(batch, 1).unflatten(0, (50, -1))
     assert not (rows[:, :, None] == context[:, None]).all(-1).any()
 
@@ -557,29 +556,30 @@ def test_exported_buffers_read_back_whole_and_batches_leave_out_the_context(expo
     [("", False), ("--recurrent", True), ("--data-dir d", True), ("--data-dir d --no-consecutive-context", False)],
 )
 def test_a_context_is_consecutive_offline_and_for_the_lstm(flags, consecutive):
-    agent, buffers = pearl.Agent(2, 2, debug(flags), torch.device("cpu")), collected().replay  # 20 rows a task
+    agent, buffers = pearl.Agent(2, 2, debug(flags), CPU), trained()[2]  # 20 rows a task
     slots = agent.context_slots(buffers, torch.tensor([0]), torch.tensor([[0.91, 0.51, 0.11]]))
     assert slots.tolist() == [[18, 19, 0] if consecutive else [18, 10, 2]]
 
 
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        (dict(next_obs=None), "has no next_obs"),
-        (dict(task=None), "named task"),
-        (dict(reward=lambda x: x * np.nan), "not finite"),
-        (dict(reward=lambda x: x[1:]), "rows of reward"),
-        (dict(obs=lambda x: x[:, :1]), "1 values of obs"),
-        (dict(action=lambda x: 9 * x), "outside -1 to 1"),
-        (dict(env_id=lambda _: "ant-dir"), "use --env-id ant-dir"),
-        (dict.fromkeys(Transitions._fields, lambda x: x[:8]), "lower --context-size"),
-        (dict(task=lambda x: x.astype(object)), "damaged"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_cause(exported, changes, cause):
-    rewrite(exported / "task-003.npz", **changes)
-    with pytest.raises(pearl.UserError, match=f"task-003.npz.*{cause}"):
-        train(f"--data-dir {exported} --run-dir run")
+def test_a_bad_file_is_named_with_its_cause(exported):
+    path, test_task = exported / "task-003.npz", pearl.make_env(debug()).test_tasks[0]
+    whole = path.read_bytes()
+    for cause, changes in {
+        "003.npz has no next_obs": dict(next_obs=None),
+        "003.npz.*named task": dict(task=None),
+        "003.npz.*not finite": dict(reward=lambda x: x * np.nan),
+        "003.npz.*rows of reward": dict(reward=lambda x: x[1:]),
+        "003.npz.*1 values of obs": dict(obs=lambda x: x[:, :1]),
+        "003.npz.*outside -1 to 1": dict(action=lambda x: 9 * x),
+        "003.npz.*use --env-id ant-dir": dict(env_id=lambda _: "ant-dir"),
+        "003.npz.*lower --context-size": dict.fromkeys(Transitions._fields, lambda x: x[:8]),
+        "003.npz is damaged": dict(task=lambda x: x.astype(object)),
+        "also a training task": dict(task=lambda _: test_task.astype(np.float32)),
+    }.items():
+        path.write_bytes(whole)
+        rewrite(path, **changes)
+        with pytest.raises(UserError, match=cause):
+            train(f"--data-dir {exported} --run-dir run")
     assert not Path("run").exists()
 
 
@@ -587,21 +587,26 @@ def test_exporting_without_the_replay_is_refused_and_loses_nothing():
     train("--run-dir run")
     shutil.rmtree("run/replay")
     before = contents("run")
-    with pytest.raises(SystemExit, match="needs the run's replay"):
+    with pytest.raises(SystemExit, match="run/replay"):
         pearl.main(["--run-dir", "run", "--export-buffers"])
     assert contents("run") == before
 
 
-def test_data_from_a_test_task_is_refused(exported):
-    rewrite(exported / "task-003.npz", task=lambda _: collected().test_tasks[0].astype(np.float32))
-    with pytest.raises(pearl.UserError, match="also a training task"):
-        train(f"--data-dir {exported}")
+# ---- Earlier formats ----
 
 
-def test_moved_data_resumes_and_changed_data_is_refused(exported):
-    train(f"--data-dir {shutil.copytree(exported, 'first')} --run-dir run", steps=200)
-    train(f"--data-dir {exported} --run-dir run")
-    rewrite(exported / "task-003.npz", reward=lambda x: x + 1)
-    with pytest.raises(pearl.UserError, match="have changed"):
-        train(f"--data-dir {exported} --run-dir run", steps=600)
-    assert json.loads(Path("run/args.json").read_text())["total_timesteps"] == 400
+def test_a_run_that_stopped_while_collecting_keeps_its_rows_and_gets_those_that_it_owed():
+    shutil.unpack_archive(ROOT / "tests/old_runs/pearl-1-mid_phases.zip")
+    old, chunks = checkpoint("run"), contents("run/replay")
+    shutil.copy("run/checkpoint.pt", "lone.pt")
+    shutil.rmtree(shutil.copytree("run", "slim") / Path("replay"))
+    with pytest.raises(SystemExit, match=r"^error: lone.pt: .*run directory"):
+        migrate(["lone.pt", "run", "slim"])
+    new = checkpoint("run")
+    assert chunks.items() < contents("run/replay").items()
+    assert (old["step"], new["step"], sum(new["stores"]["replay/transitions"]["added"])) == (450, 700, 700)
+    assert new["attributes"]["actor_optimizer"]["state"][0]["exp_avg"].equal(old["optimizers"][1]["tensors"][1])
+    pearl.main(["--run-dir", "slim", "--eval-only"])
+    shutil.copytree("run/replay", "slim/replay")
+    with pytest.raises(SystemExit, match=r"No such file.*slim/replay"):  # its collection is unfinished
+        pearl.main(["--run-dir", "slim"])

@@ -1,10 +1,19 @@
-"""The task families of pearl.py, against the benchmark's known numbers."""
+"""The families of pearl.py: the built-in ones against the benchmark's known numbers, and those of users."""
 
+from pathlib import Path
+
+import gymnasium as gym
 import numpy as np
 import pytest
-from runs import settings
+from moviepy import VideoFileClip
+from runs import metrics, settings
 
 import pearl
+from solorl_tasks.gym_family import GymFamily
+from solorl_tasks.ml1 import Reach
+from solorl_tasks.rollouts import play
+from solorl_tasks.transitions import Episodes, Transitions
+from solorl_tasks.trials import Trials
 
 SIZES = {  # observations, actions, training tasks and test tasks
     "point-robot": (2, 2, 80, 20),
@@ -20,9 +29,8 @@ SIZES = {  # observations, actions, training tasks and test tasks
 
 
 def family(env_id, flags=""):
-    args = settings(pearl, f"--env-id {env_id} {flags}")
-    env = pearl.make_env(args)
-    return env, *pearl.split_tasks(env, args)
+    env = pearl.make_env(settings(pearl, f"--env-id {env_id} {flags}"))
+    return env.family, env.train_tasks, env.test_tasks
 
 
 def rollout(env, tasks, policy, steps):
@@ -108,3 +116,121 @@ def test_random_parameters_change_the_dynamics_and_do_not_compound(env_id):
     np.testing.assert_array_equal(family(env_id)[1], env.draw_tasks(50, np.random.RandomState(1337))[:40])
     assert 1.5**-3 <= train.min() < 0.35
     assert 3 < train.max() <= 1.5**3
+
+
+def test_a_body_is_filmed_and_two_directions_are_labelled(capfd):
+    flags = "--preset debug --env-id cheetah-dir --capture-video --trial-steps 11 --total-timesteps 1 --run-dir run"
+    pearl.main(flags.split())
+    printed = "".join(capfd.readouterr())
+    assert "no held-out set" in printed
+    assert "WARNING" not in printed
+    with VideoFileClip("run/videos/40.mp4") as clip:
+        assert clip.get_frame(0).std() > 10
+        assert clip.n_frames == 20  # the scored episode is whole
+
+
+def test_ml1_hides_the_goal_that_it_pays_for():
+    pytest.importorskip("metaworld")
+    family, rng, live = Reach(), np.random.default_rng(0), np.ones(2, bool)
+    tasks = family.draw_tasks(100, np.random.RandomState(0))
+    assert len(np.unique(tasks, axis=0)) == 100
+    tasks[0, 3], tasks[1] = 0.1, [*tasks[0, :3], -0.1, *tasks[0, 4:]]  # two goals, on either side
+    obs = family.reset(tasks[:2], rng)
+    for _ in range(100):  # both hands go to the first goal
+        action = np.hstack([5 * (tasks[0, 3:] - obs[:, :3]), np.zeros((2, 1))]).clip(-1, 1)
+        obs, reward, _ = family.step(action, live)
+        np.testing.assert_allclose(obs[0], obs[1])
+    assert family.succeeded.tolist() == [True, False]
+    assert reward[0] > reward[1]
+
+
+# ---- Users' families ----
+
+
+class Dial(gym.Env):
+    """Pays for turning a dial, from 0 to 10, to a hidden end. It ends after `fuse` steps, and is cut after 4."""
+
+    observation_space = gym.spaces.Dict(age=gym.spaces.Box(0, 9, (1,)), lamp=gym.spaces.Discrete(2))
+    action_space, end, fuse = gym.spaces.Box(0, 10, (1, 1)), 0, 9
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        return dict(age=[0], lamp=1), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        assert self.age < min(self.fuse, 4)
+        self.age, miss = self.age + 1, abs(action[0] - self.end)
+        info = dict(is_success=miss < 2) if self.age == 1 else {}
+        return dict(age=[self.age], lamp=1), 1 - miss / 5, self.age == self.fuse, self.age == 4, info
+
+
+class Dials(GymFamily):
+    held_out = False
+
+    def make(self):
+        return Dial()
+
+    def draw_tasks(self, count, rng):
+        return np.array([[0.0, 9], [10.0, 9]])
+
+    def set_task(self, env, task):
+        env.end, env.fuse = task
+
+
+FLAGS = f"--preset debug --device cpu --env-id {__name__}:Dials --horizon 5 --trial-steps 8"
+
+
+def test_the_adapter_scales_flattens_and_tells_an_end_from_a_cut():
+    env, tasks = pearl.make_env(settings(pearl, FLAGS)), np.array([[10.0, 2], [0.0, 9]])
+    episodes = play(env, tasks, lambda _: np.full((2, 1), 0.8), np.random.default_rng(0))  # a dial of 9
+    steps = Transitions(*episodes.rows.split(Transitions.widths(3, 1), dim=-1))
+    assert episodes.lengths.tolist() == [2, 4]
+    assert steps.terminated[..., 0].tolist() == [[0, 1, 0, 0], [0, 0, 0, 0]]
+    assert steps.next_obs[1, -1].tolist() == [4, 0, 1]
+    assert episodes.returns == pytest.approx([2 * 0.8, 4 * -0.8])
+    assert episodes.successes.tolist() == [True, False]
+
+
+def test_success_is_that_of_each_trials_last_episode():
+    trials = Trials(3)
+    for going, successes in (([0, 1, 2], [True, True, False]), ([0, 2], None), ([2], [True])):
+        trials.add(going, Episodes(None, None, np.zeros(len(going)), successes))
+    assert trials.successes.tolist() == [0, 1, 1]
+
+
+def test_a_gymnasium_family_is_learned():
+    flags = "--learning-rate 3e-3 --gamma 0.5 --alpha 0.02 --tau 0.1 --kl-weight 1e-4"
+    pearl.main(f"{FLAGS} {flags} --total-timesteps 3600 --num-eval-trials 40 --run-dir run".split())
+    score = metrics("run")[-1]
+    assert score["eval/success_rate"] > 0.7 > score["eval/success_rate_episode_01"] > 0  # a blind guess gets up to half
+
+
+@pytest.mark.parametrize(
+    ("env_id", "cause"),
+    [
+        ("nowhere:Dials", "needs the module nowhere"),
+        ("./mistakes.py:Dials", "or my_module:MyFamily"),
+        ("mistakes.py:Dials", "drop any .py"),
+        (f"{__name__}:Dial", "no Family called Dial"),
+        ("mistakes:Misspelt", "'horizn', which is no setting"),
+        ("mistakes:Discrete", "bounded Box"),
+        (f"{__name__}:Dials --capture-video", "render_mode"),
+    ],
+)
+def test_a_mistake_is_named_before_training(env_id, cause):
+    Path("mistakes.py").write_text(
+        f"from {__name__} import *\n"
+        "class Misspelt(Dials): defaults = dict(horizn=5)\n"
+        "class Discrete(Dials): make = lambda self: gym.make('CartPole-v1')\n"
+    )
+    with pytest.raises(SystemExit, match=cause):
+        pearl.main(f"--preset debug --run-dir run --env-id {env_id}".split())
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("code", "error"), [("import nowhere", ModuleNotFoundError), ("open('none')", RuntimeError)])
+def test_a_failure_in_a_users_module_keeps_its_traceback(code, error):
+    Path(f"{error.__name__}.py").write_text(code)
+    with pytest.raises(error):
+        pearl.main(["--env-id", f"{error.__name__}:Dials"])

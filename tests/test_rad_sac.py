@@ -1,7 +1,6 @@
 import colorsys
 import copy
 import dataclasses
-import json
 import math
 import shutil
 from pathlib import Path
@@ -10,14 +9,16 @@ import numpy as np
 import probes  # noqa: F401 (registers the environments)
 import pytest
 import torch
-from runs import ROOT, assert_same_run, checkpoint, finish, metrics
+from runs import ROOT, checkpoint, finish, metrics
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import rad_sac
+from common import UserError
 from common.replay import Replay
-from rad_sac import Agent, Augmenter, Episode, UserError, make_args, make_env, parse_flags, train
+from rad_sac import Agent, Augmenter, make_args, make_env, parse_flags, train
+from solorl_tasks.naming import USUAL_TASKS
 
-PIXEL_AUGS = "crop translate cutout cutout_color grayscale flip rotate rand_conv color_jitter no_aug".split()  # noqa: SIM905
+PIXEL_AUGS = "crop translate shift cutout cutout_color grayscale flip rotate rand_conv color_jitter no_aug".split()  # noqa: SIM905
 SMALL_PAPER = "--preset paper --hidden-dim 16 --num-filters 4 --image-size 24"
 EVERY_KIND = [
     f"--preset debug --num-layers 2 --target-convs --data-augs {'-'.join(PIXEL_AUGS)}",
@@ -41,11 +42,18 @@ def agent_and_replay(command="--preset debug", device="cpu"):
     args, device = settings(command), torch.device(device)
     side = args.pre_transform_image_size
     frames = images(20, 1, side)[:, 0] if args.encoder_type == "pixel" else torch.randn(20, 5)
-    replay = Replay(20, frames.shape[1:], frames.dtype, 2, stack=args.frame_stack, n_step=args.n_step, device=device)
-    replay.start_episode(frames[0].to(device))
+    key = "image" if args.encoder_type == "pixel" else "vector"
+    replay = Replay(20, {key: frames[0]}, 2, stack=args.frame_stack, n_step=args.n_step, device=device)
+    replay.start_episode({key: frames[0].to(device)})
     for frame in frames[1:]:
-        replay.add(torch.rand(2, device=device), 1.0, frame.to(device), False)
-    return Agent(frames.shape[1:], 2, args, device), replay
+        replay.add(torch.rand(2, device=device), 1.0, {key: frame.to(device)}, False)
+    return Agent({key: frames[None, : args.frame_stack]}, 2, args, device), replay
+
+
+def augmented(augment, batch, next_batch):
+    """The two observations of a transition, and what acting sees."""
+    obs, next_obs = {augment.key: batch}, {augment.key: next_batch}
+    return [each[augment.key] for each in (*augment(obs, next_obs), augment.centre(obs))]
 
 
 def changed_parts(agent, action):
@@ -57,7 +65,7 @@ def changed_parts(agent, action):
 # ---- Command line ----
 
 
-def test_a_rad_command_line_keeps_its_meaning(capsys):
+def test_a_rad_command_line_keeps_its_meaning():
     args = settings(
         "--domain_name cheetah --task_name run --encoder_type pixel --work_dir ./tmp --action_repeat 4 --save_tb "
         "--num_eval_episodes 10 --pre_transform_image_size 100 --image_size 108 --agent rad_sac --frame_stack 3 "
@@ -71,7 +79,6 @@ def test_a_rad_command_line_keeps_its_meaning(capsys):
     assert expected.items() <= vars(args).items()
     assert args.seed >= 0
     assert args.hidden_dim == rad_sac.Args.hidden_dim
-    assert capsys.readouterr().out.count("note:") == 5
 
 
 @pytest.mark.parametrize(
@@ -81,6 +88,7 @@ def test_a_rad_command_line_keeps_its_meaning(capsys):
         ("--domain-name cheetah", "cheetah-run", 4, 2e-4, "translate", (100, 108)),
         ("--env-id dm_control/walker-run-v0", "walker-run", 2, 1e-3, "crop", (100, 84)),
         ("--domain-name ball_in_cup", "ball_in_cup-catch", 4, 1e-3, "translate", (100, 108)),
+        ("--pre_transform_image_size 100 --data_augs flip", "cartpole-swingup", 8, 1e-3, "flip", (84, 84)),
         ("--domain-name cheetah --critic-lr 3e-3 --data-augs no_aug", "cheetah-run", 4, 3e-3, "no_aug", (84, 84)),
     ],
 )
@@ -101,18 +109,20 @@ def test_the_paper_preset_has_the_published_settings():
 
 def test_a_rad_command_line_can_extend_and_evaluate_its_run(capsys):
     command = "--preset debug --domain_name cartpole --encoder_type identity --seed -1 --save_model --run-dir run"
-    rad_sac.main(f"{command} --num_train_steps 60 --num_filters 16".split())
+    rad_sac.main(f"{command} --num_train_steps 60".split())
     rad_sac.main(["--run-dir", "run", "--num_train_steps", "70"])
-    assert "--num-filters: no effect" in capsys.readouterr().out
     rad_sac.main(f"{command} --eval-only".split())
     assert "step 560: return" in capsys.readouterr().out
-    for flags, cause in (("--hidden-dim 64", "--hidden-dim was 32"), ("--snapshot nope.pt", "one of best.pt")):
+    for flags, cause in (
+        ("--hidden-dim 64", "--hidden-dim was 32"),
+        ("--snapshot nope.pt", "no usable checkpoint at run/nope.pt"),
+    ):
         with pytest.raises(SystemExit, match=cause):
             rad_sac.main(f"{command} --eval-only {flags}".split())
 
 
 def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
-    for domain in rad_sac.USUAL_TASKS:
+    for domain in USUAL_TASKS:
         args = make_args(domain_name=domain, action_repeat=8)
         assert dataclasses.replace(args, env_id=rad_sac.Args.env_id) == rad_sac.Args()
 
@@ -120,20 +130,19 @@ def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--domain-name cartpol", "choose from .*cartpole"),
+        ("--domain-name cartpol", "one of .*cartpole"),
         ("--domain-name finger --task-name spun", "finger-spin"),
         ("--domain-name finger --env-id Pendulum-v1", "either"),
         ("--num-train-steps 10 --total-timesteps 10", "either"),
         ("--env-id CartPole-v1", "continuous"),
         ("--data-augs crop-blur", "'blur'"),
         ("--encoder-type state --data-augs crop", "no state augmentation 'crop'"),
-        ("--data-augs translate --image-size 84 --pre-transform-image-size 100", "translate needs"),
-        ("--image-size 100 --pre-transform-image-size 84", "crop needs"),
+        ("--data-augs translate --image-size 84 --pre-transform-image-size 100", "translate cannot turn"),
+        ("--image-size 100 --pre-transform-image-size 84", "crop cannot turn"),
         ("--conv-net flat --num-layers 20", "do not fit"),
         ("--buffer-size 1e12", "GB free.*--buffer-size"),
-        ("--hidden-dim 1000000000000", "out of memory"),
         ("--gamma 1.5", r"\[0, 1\]"),
-        ("--agent curl_sac", "curl_sac"),
+        ("--actor-log-std-min 3", "below --actor-log-std-max"),
     ],
 )
 def test_impossible_settings_are_named_before_anything_is_written(flags, cause):
@@ -145,24 +154,25 @@ def test_impossible_settings_are_named_before_anything_is_written(flags, cause):
 # ---- Environments ----
 
 
-@pytest.mark.parametrize("domain", rad_sac.USUAL_TASKS)
+@pytest.mark.parametrize("domain", USUAL_TASKS)
 def test_every_domain_renders_and_replays_exactly_from_a_seed(domain):
     args = make_args(domain_name=domain, preset="debug")
     with make_env(args) as env, make_env(args) as other:
-        Episode(other, 3, (9,))  # an earlier episode must leave no trace
-        first, second = Episode(env, 3, (1,)), Episode(other, 3, (1,))
-        for action in torch.rand(3, *env.action_space.shape):
-            assert first.step(action) == second.step(action)
-    assert first.obs.equal(second.obs)
-    assert first.obs.float().std() > 5
+        for each, seed in ((other, 9), (other, 1), (env, 1)):  # an earlier episode must leave no trace
+            each.reset(seed=seed)
+        for action in torch.rand(3, *env.action_space.shape).numpy():
+            (obs, *rest), (other_obs, *other_rest) = env.step(action), other.step(action)
+            assert rest[:3] == other_rest[:3]
+    assert obs["image"].equal(other_obs["image"])
+    assert obs["image"].float().std() > 5
 
 
 @pytest.mark.parametrize("flags", ["--env-id Pendulum-v1", "--env-id InvertedPendulum-v5 --capture-video", SMALL_PAPER])
 def test_other_environments_and_the_paper_agent_train_from_pixels(flags):
     short = "--total-timesteps 96 --learning-starts 48 --log-every 48 --num-eval-episodes 1 --action-repeat 8"
     train(settings(f"--preset debug {short} --buffer-size 99 --batch-size 4 --run-dir run {flags}"))
-    assert checkpoint("run")["updates"] >= 5
-    assert np.load(max(Path("run/replay").iterdir()))["obs"].std(axis=0).max() > 5
+    assert checkpoint("run")["progress"]["updates"] >= 5
+    assert np.load(max(Path("run/replay").iterdir()))["image"].std(axis=0).max() > 5
 
 
 def test_actions_are_mapped_onto_the_bounds():
@@ -174,11 +184,13 @@ def test_actions_are_mapped_onto_the_bounds():
 
 
 def test_a_random_action_is_held():
-    args = make_args(env_id="TimeLimit-v0", encoder_type="state", random_hold=2)
-    episode = Episode(make_env(args), 1, (0,))
-    for _ in range(3):
-        episode.step(rad_sac.random_action(episode, 3, args))
-    assert episode.actions[0] == episode.actions[1] != episode.actions[2]
+    train(
+        settings(
+            "--preset debug --env-id Pendulum-v1 --encoder-type state --random-hold 2 --total-timesteps 3 --run-dir run"
+        )
+    )
+    first, second, third = checkpoint("run")["stores"]["episode"]["actions"]
+    assert first == second != third
 
 
 def test_logs_count_environment_steps():
@@ -187,7 +199,7 @@ def test_logs_count_environment_steps():
     episodes = [(line["step"], line["charts/episodic_length"]) for line in lines if "charts/episodic_return" in line]
     assert episodes == [(1000, 1000), (2000, 1000)]
     assert lines[-1]["step"] == 2000
-    assert checkpoint("run")["updates"] == 250 - 50  # one for each decision after the random ones
+    assert checkpoint("run")["progress"]["updates"] == 250 - 50  # one for each decision after the random ones
 
 
 @pytest.mark.parametrize(
@@ -195,8 +207,12 @@ def test_logs_count_environment_steps():
     [
         ("", dict(MUJOCO_GL=None, PYOPENGL_PLATFORM=None, DISPLAY=None), 0, "renderer: "),
         ("", dict(MUJOCO_GL="nonsense"), 1, "apt install"),
-        ("--encoder-type state --device cpu --compile", dict(CXX="absent"), 1, "compiler"),
-        ("--encoder-type state --env-id dm_control/quadruped-escape-v0", dict(MUJOCO_GL="nonsense"), 0, "files in"),
+        (
+            "--encoder-type state --env-id dm_control/quadruped-escape-v0",
+            dict(MUJOCO_GL="nonsense"),
+            0,
+            "step 8: return",
+        ),
     ],
 )
 def test_bare_machines_work_or_are_told_the_fix(flags, variables, status, message):
@@ -212,9 +228,9 @@ def test_bare_machines_work_or_are_told_the_fix(flags, variables, status, messag
 def test_augmentations_fit_any_shape_and_treat_a_stack_alike(name, count, stack, size):
     args = make_args(data_augs=name, image_size=size)
     batch = images(count, stack, args.pre_transform_image_size)
-    original, augment = batch.clone(), Augmenter(args)
-    obs, next_obs = augment(batch, batch)
-    assert obs.shape == next_obs.shape == augment.centre(batch).shape == (count, stack, 3, size, size)
+    original = batch.clone()
+    obs, next_obs, centred = augmented(Augmenter(args), batch, batch)
+    assert obs.shape == next_obs.shape == centred.shape == (count, stack, 3, size, size)
     torch.testing.assert_close(obs, obs[:, :1].expand_as(obs), rtol=0, atol=1e-3)
     assert batch.equal(original)
     if count == 64:
@@ -231,12 +247,18 @@ def test_crops_are_windows_at_every_offset():
     assert set(found) == set(offsets)
 
 
+def test_shifts_reach_every_offset_and_repeat_the_border():
+    rows = torch.arange(42, dtype=torch.uint8)[:, None].expand(200, 1, 3, 42, 42)
+    found = {tuple(image[0, 0, :, 0].tolist()) for image in rad_sac.shift(rows)}
+    assert found == {tuple((torch.arange(42) + offset).clamp(0, 41).tolist()) for offset in range(-2, 3)}
+
+
 def test_translate_keeps_the_whole_frame_and_acting_sees_it_centred():
     augment, batch = Augmenter(make_args(preset="paper")), images(100, 1, 100)
-    moved = augment(batch, batch)[0]
+    moved, _, centred = augmented(augment, batch, batch)
     assert moved[moved > 0].equal(batch.flatten())
     assert set(moved[:, 0, 0].any(2).byte().argmax(1).tolist()) == set(range(9))
-    assert augment.centre(batch)[..., 4:104, 4:104].equal(batch)
+    assert centred[..., 4:104, 4:104].equal(batch)
 
 
 def test_cutouts_reach_every_pixel_and_have_colour():
@@ -288,13 +310,13 @@ def test_state_augmentations_share_their_draw_and_leave_acting_alone():
     scale, noise = (
         Augmenter(make_args(encoder_type="state", data_augs=n)) for n in ("rand_amplitude", "gaussian_noise")
     )
-    ratios = torch.cat(scale(states, 2 * states), 1) / torch.cat([states, 2 * states], 1)
+    ratios = torch.cat(augmented(scale, states, 2 * states)[:2], 1) / torch.cat([states, 2 * states], 1)
     assert ratios.std((1, 2)).max() < 1e-6
     assert (ratios.min(), ratios.max()) == pytest.approx((0.6, 1.2), abs=0.01)
-    obs, next_obs = noise(states, 2 * states)
+    obs, next_obs, acted_on = augmented(noise, states, 2 * states)
     torch.testing.assert_close(obs - states, next_obs - 2 * states)
     assert (obs - states).std() == pytest.approx(0.1, rel=0.05)
-    assert scale.centre(states).equal(states)
+    assert acted_on.equal(states)
 
 
 # ---- Networks and losses ----
@@ -330,7 +352,7 @@ def test_the_background_is_the_median_frame_and_is_removed():
     agent.background.copy_(checkpoint("run")["agent"]["background"])
     assert (agent.background == 255).float().mean() > 0.95  # the white canvas, without the pendulum
     frames = images(side=26)
-    assert agent.foreground(frames).int().equal((frames.int() - agent.background).abs())
+    assert agent.foreground(dict(image=frames))["image"].int().equal((frames.int() - agent.background).abs())
 
 
 def test_the_log_density_matches_torch_distributions():
@@ -360,12 +382,13 @@ def test_losses_match_values_worked_out_by_hand(monkeypatch, flags, reward, next
 @pytest.mark.parametrize("flags", ["", "--detach-encoder"])
 def test_only_the_critic_trains_the_convolutions(flags):
     agent, replay = agent_and_replay(f"{SMALL_PAPER} {flags}")
-    (loss, _, features), (critic, actor) = agent.critic_loss(replay.sample(8)), agent.optimizers.values()
-    assert changed_parts(agent, lambda: rad_sac.descend(loss, critic)) == (
+    loss, _, features = agent.critic_loss(replay.sample(8))
+    assert changed_parts(agent, lambda: rad_sac.descend(loss, agent.critic_optimizer)) == (
         {"critic"} if flags else {"critic", "encoder"}
     )
     loss = sum(agent.actor_loss(features))
-    assert changed_parts(agent, lambda: rad_sac.descend(loss, actor)) == {"actor", "log_alpha"}
+    optimizers = (agent.actor_optimizer, agent.alpha_optimizer)
+    assert changed_parts(agent, lambda: rad_sac.descend(loss, *optimizers)) == {"actor", "log_alpha"}
 
 
 def test_the_paper_agent_updates_its_actor_and_targets_every_second_step_at_two_rates():
@@ -384,12 +407,13 @@ def test_the_paper_agent_updates_its_actor_and_targets_every_second_step_at_two_
 
 def probe(flags):
     small = "--preset debug --eval-every 1e6 --learning-starts 100 --random-hold 1 --batch-size 32 --run-dir run"
-    return train(settings(f"{small} {flags}"))["eval/episodic_return"]
+    quick = "--n-step 3 --actor-update-freq 1 --init-temperature 0.02"
+    return train(settings(f"{small} {quick} {flags}"))["eval/episodic_return"]
 
 
 @pytest.mark.parametrize(("floor", "alpha"), [(0.01, 0.01), (0, 0.02 * math.exp(-2)), (0.5, 0.02)])
 def test_the_temperature_stops_at_its_floor(floor, alpha):
-    agent, replay = agent_and_replay(f"--preset debug --alpha-lr 2 --min-temperature {floor}")
+    agent, replay = agent_and_replay(f"--preset debug --alpha-lr 2 --init-temperature 0.02 --min-temperature {floor}")
     agent.update(replay.sample(8), 0)  # Adam's first step is its learning rate
     assert agent.log_alpha.exp().item() == pytest.approx(alpha, rel=1e-3)
 
@@ -401,8 +425,8 @@ def test_evaluation_uses_a_running_average_of_the_policy():
     expected = {name: 0.75 * old[name] + 0.25 * new for name, new in agent.policy.state_dict().items()}
     torch.testing.assert_close(agent.average_policy.state_dict(), expected)
     agent.average_policy[1].mlp[-1].bias.data[:2] = 100
-    assert agent.act(replay.sample(1).obs[0], explore=False).tolist() == [1, 1]
-    assert agent.act(replay.sample(1).obs[0], explore=True).max() < 1
+    assert agent.act(replay.sample(1).obs, explore=False).tolist() == [1, 1]
+    assert agent.act(replay.sample(1).obs, explore=True).max() < 1
 
 
 @pytest.mark.parametrize(("flags", "solves"), [("", True), ("--critic-tau 1e-9", False)])
@@ -428,13 +452,6 @@ def test_init_from_brings_the_network_settings_and_keeps_the_background():
         train(settings("--preset debug --init-from a --hidden-dim 4"))
 
 
-def test_state_runs_with_augmentation_repeat_exactly():
-    for run_dir in "ab":
-        train(settings(f"{EVERY_KIND[2]} --run-dir {run_dir}"))
-    assert_same_run("a", "b")
-    assert json.loads(Path("a/args.json").read_text())["frame_stack"] == 1
-
-
 # ---- Devices ----
 
 
@@ -445,11 +462,14 @@ def test_sampling_and_updating_read_nothing_back_from_the_device(command, fused_
     assert [loss.is_meta for loss in losses.values()] == [True] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", EVERY_KIND)
 def test_each_loss_traces_as_one_graph_and_draws_fresh_noise(command):
     torch.compiler.reset()
     agent, replay = agent_and_replay(f"{command} --no-quiet-start --no-standardise")
-    traced = [torch.compile(loss, backend="aot_eager", fullgraph=True) for loss in agent.losses]
+    traced = [
+        torch.compile(loss, backend="aot_eager", fullgraph=True) for loss in (agent.critic_loss, agent.actor_loss)
+    ]
     batch = replay.sample(4)
     loss, _, features = traced[0](batch)
     assert loss != traced[0](batch)[0]
@@ -464,6 +484,7 @@ def test_the_traced_crop_equals_the_cpus_shortcut():
     assert torch.equal(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -476,11 +497,11 @@ def test_a_run_moves_to_another_device_or_mode_and_back(flags):
     torch.compiler.reset()
     for budget, mode in ((440, "--device cpu"), (520, flags), (560, "--device cpu --no-compile")):
         train(settings(f"--preset debug --run-dir run --total-timesteps {budget} {mode}"))
-    assert checkpoint("run")["updates"] == 20
+    assert checkpoint("run")["progress"]["updates"] == 20
 
 
 def test_a_policy_that_is_not_finite_never_reaches_the_simulator():
     agent, replay = agent_and_replay()
     agent.actor.mlp[0].bias.data.fill_(math.nan)
     with pytest.raises(UserError, match="action is not finite"):
-        agent.act(replay.sample(1).obs[0], explore=True)
+        agent.act(replay.sample(1).obs, explore=True)

@@ -6,13 +6,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common import replay as replay_module
-from common.replay import Replay, SequenceReplay, cgroup_limits
+from common import UserError, ring
+from common.replay import Replay, SequenceReplay
 
 GAMMA = 0.5
 examples = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 outcomes = st.lists(st.sampled_from(["go"] * 5 + ["terminal", "time limit"]), min_size=2, max_size=70)
 sizes = st.fixed_dictionaries(dict(capacity=st.integers(6, 50), stack=st.integers(1, 4), n_step=st.integers(1, 4)))
+
+
+def seen(number):
+    return dict(serial=torch.tensor([number], dtype=torch.uint8))
+
+
+def columns(batch):
+    return [part["serial"] if isinstance(part, dict) else part for part in batch]
 
 
 class Model:
@@ -24,17 +32,17 @@ class Model:
         self.reset()
 
     def empty_replay(self):
-        return Replay(self.capacity, (1,), torch.uint8, 1, stack=self.stack, n_step=self.n_step, gamma=GAMMA)
+        return Replay(self.capacity, seen(0), 1, stack=self.stack, n_step=self.n_step, gamma=GAMMA)
 
     def reset(self):
         self.episodes.append(dict(frames=[self.count], terminated=False))
-        self.replay.start_episode(torch.tensor([self.count]))
+        self.replay.start_episode(seen(self.count))
         self.count += 1
 
     def play(self, outcomes):
         for outcome in outcomes:
             frame, terminated = self.count, outcome == "terminal"
-            self.replay.add(torch.tensor([-frame]), 2 * frame, torch.tensor([frame]), terminated)
+            self.replay.add(torch.tensor([-frame]), 2 * frame, seen(frame), terminated)
             self.episodes[-1]["frames"].append(frame)
             self.episodes[-1]["terminated"] = terminated
             self.count += 1
@@ -59,7 +67,7 @@ class Model:
 
 def drawn(replay, count=1500):
     torch.manual_seed(0)
-    obs, action, reward, discount, next_obs = (part.squeeze(-1).tolist() for part in replay.sample(count))
+    obs, action, reward, discount, next_obs = (part.squeeze(-1).tolist() for part in columns(replay.sample(count)))
     return list(zip(map(tuple, obs), action, reward, discount, map(tuple, next_obs), strict=True))
 
 
@@ -100,13 +108,13 @@ def test_sampling_is_uniform():
 
 def test_a_save_writes_only_new_rows_in_bounded_chunks_and_old_ones_go(tmp_path, monkeypatch):
     model = Model(capacity=20, stack=1, n_step=1)
-    monkeypatch.setattr(replay_module, "CHUNK_BYTES", model.replay.nbytes // 4)
+    monkeypatch.setattr(ring, "CHUNK_BYTES", model.replay.nbytes // 4)
     model.play(["go"] * 7)
-    assert model.replay.save(tmp_path) == [(0, 5), (5, 8)]
+    assert model.replay.save(tmp_path)["chunks"] == [(0, 5), (5, 8)]
     for path in tmp_path.iterdir():
         path.write_text("not to be written again")
     model.play(["go"] * 2)
-    assert model.replay.save(tmp_path) == [(0, 5), (5, 8), (8, 10)]
+    assert model.replay.save(tmp_path)["chunks"] == [(0, 5), (5, 8), (8, 10)]
     assert sum(path.read_bytes() == b"not to be written again" for path in tmp_path.iterdir()) == 2
     for _ in range(20):
         model.play(["go"] * 5)
@@ -115,16 +123,10 @@ def test_a_save_writes_only_new_rows_in_bounded_chunks_and_old_ones_go(tmp_path,
     assert len(list(tmp_path.iterdir())) == 5
 
 
-def test_100k_frames_of_100_pixels_fit_in_3_2_gb(monkeypatch):
-    monkeypatch.setattr(replay_module, "free_bytes", lambda device: 2**40)
-    replay = Replay(100_000, (3, 100, 100), torch.uint8, 6, stack=3, device="meta")
-    assert 3e9 < sum(tensor.nbytes for tensor in (*replay.columns.values(), replay.ends)) == replay.nbytes < 3.2e9
-
-
-@pytest.mark.parametrize(("capacity", "message"), [(10**12, "GB free"), (4, "use at least 5")])
+@pytest.mark.parametrize(("capacity", "message"), [(10**12, "GB free"), (4, "5 or more")])
 def test_impossible_capacities_are_refused(capacity, message):
-    with pytest.raises(ValueError, match=message):
-        Replay(capacity, (3, 100, 100), torch.uint8, 1, stack=3)
+    with pytest.raises(UserError, match=message):
+        Replay(capacity, seen(0), 1, stack=3)
 
 
 # ---- Sequences ----
@@ -135,7 +137,7 @@ class SequenceModel(Model):
 
     def empty_replay(self):
         self.length, self.capacity = self.n_step + 2, max(self.capacity, self.n_step + 2 + self.stack)
-        return SequenceReplay(self.capacity, (1,), torch.uint8, 1, length=self.length, stack=self.stack, context_dim=1)
+        return SequenceReplay(self.capacity, seen(0), 1, length=self.length, stack=self.stack, context_dim=1)
 
     def rows(self):
         for episode in self.episodes:
@@ -153,7 +155,7 @@ class SequenceModel(Model):
 
 def drawn_windows(replay, count=700):
     torch.manual_seed(0)
-    obs, *others = (part.squeeze(-1).transpose(0, 1).tolist() for part in replay.sample(count)[:5])
+    obs, *others = (part.squeeze(-1).transpose(0, 1).tolist() for part in columns(replay.sample(count))[:5])
     return [tuple(zip(map(tuple, stacks), *rest, strict=True)) for stacks, *rest in zip(obs, *others, strict=True)]
 
 
@@ -174,9 +176,9 @@ def test_rows_stored_in_bulk_equal_those_stored_one_by_one(sizes, outcomes, at_o
     model = SequenceModel(**sizes)
     model.play(["go"] * 5 + outcomes)
     stacks, *others = map(torch.tensor, zip(*model.rows(), strict=True))
-    bulk, columns = model.empty_replay(), (stacks[:, -1:], others[0][:, None], *others[1:])
-    for part in zip(*(column.split(min(at_once, model.capacity)) for column in columns), strict=True):
-        bulk.extend(*part)
+    bulk, whole = model.empty_replay(), (stacks[:, -1:], others[0][:, None], *others[1:])
+    for obs, *rest in zip(*(column.split(min(at_once, model.capacity)) for column in whole), strict=True):
+        bulk.extend(dict(serial=obs), *rest)
     assert set(drawn_windows(bulk)) == model.windows()
 
 
@@ -186,26 +188,11 @@ def test_new_windows_are_served_first_and_once_and_remember_their_context():
     batch = model.replay.sample(20)
     assert batch.rows[0].tolist() == list(range(0, 80, 4))
     model.replay.remember(batch.rows, batch.rows[..., None] + 0.5)
-    saved = model.replay.state_dict()
+    saved = model.replay.memory()
     for _ in range(2):
         batch = model.replay.sample(20)
         assert batch.rows[0, :5].tolist() == [80, 84, 88, 92, 96]
         assert batch.context[:2, 0].tolist() == [79.5, 0]
         assert model.replay.sample(20).rows[0].min() < 80
         model.replay.remember(batch.rows, torch.ones(4, 20, 1))
-        model.replay.load_state_dict(saved)
-
-
-@pytest.mark.parametrize(
-    ("membership", "file"),
-    [
-        ("0::/slurm/job", "slurm/memory.max"),
-        ("5:cpu:/other\n4:memory:/slurm/job", "memory/slurm/memory.limit_in_bytes"),
-    ],
-    ids=["v2", "v1"],
-)
-def test_the_memory_limit_of_a_parent_cgroup_is_seen(tmp_path, membership, file):
-    (tmp_path / "membership").write_text(membership + "\n")
-    (tmp_path / file).parent.mkdir(parents=True)
-    (tmp_path / file).write_text("5000\n")
-    assert min(cgroup_limits(tmp_path / "membership", tmp_path)) == 5000
+        model.replay.recall(saved)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runs import ROOT, finish
 
 from solorl_tools import report
 from solorl_tools.intervals import estimate
@@ -41,14 +40,9 @@ def table(*columns, name="scores"):
 
 
 def test_the_bookkeeping_settings_are_those_of_the_scripts():
-    assert set().union(*(importlib.import_module(name).MAY_CHANGE for name in SCRIPTS)) == MAY_CHANGE
-
-
-def test_the_report_also_runs_from_benchmarks():
-    fake_run("a", {10: 7})
-    status, output = finish(ROOT / "benchmarks/report.py", "runs", "--out", "out")
-    assert status == 0, output
-    assert table("iqm") == [("7",)]
+    scripts = [importlib.import_module(name) for name in SCRIPTS]
+    free = set().union(*(script.MAY_CHANGE | script.ALSO_MAY_CHANGE for script in scripts))
+    assert free - {"data_dir", "mnist_dir"} <= MAY_CHANGE  # data may move, but other data is another experiment
 
 
 def test_the_interval_resamples_runs_within_each_task():

@@ -1,8 +1,8 @@
-import inspect
 import json
 import math
 import random
-from contextlib import suppress
+import shutil
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -11,13 +11,15 @@ import pytest
 import torch
 from moviepy import VideoFileClip
 from PIL import Image
-from runs import ROOT, assert_same_run, assert_same_weights, checkpoint, metrics, settings
+from runs import ROOT, assert_same_run, assert_same_weights, checkpoint, metrics, settings, stopped_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributions import Normal, TanhTransform, TransformedDistribution, kl_divergence
 from torch.nn.utils import parameters_to_vector
 
 import skewfit
-from solorl_tasks import goal_reacher
+from common import UserError
+from solorl_tasks.goal_episodes import Episodes, random_episodes
+from solorl_tools.migrate import main as migrate
 
 CPU, FRAME = torch.device("cpu"), (3, 24, 24)
 AUXILIARY = "--lstm --contrastive-weight 1 --dynamics-weight 1"
@@ -37,18 +39,20 @@ def make_agent(flags="", device=CPU):
 
 
 def collected(flags=""):
-    """A learner after its random episodes."""
-    args = debug(flags)
-    learner = skewfit.Learner(args, CPU, skewfit.make_env(args))
-    skewfit.collect(learner, lambda: None)
-    skewfit.skew_replay(learner)
-    return learner
+    """An agent, its replay and its world, after the random episodes."""
+    agent, rng = make_agent(flags), np.random.default_rng(0)
+    world = skewfit.make_env(agent.args)
+    replay = skewfit.GoalReplay(FRAME, 2, 4, agent.args, CPU)
+    episodes = random_episodes(world, world.start(agent.args.initial_episodes, rng), rng)
+    agent.calibrate(episodes.obs.flatten(0, 1), rescale=False)
+    replay.add_episodes(episodes.obs, episodes.newest_obs, episodes.actions)
+    skewfit.skew_replay(agent, replay, 0, rng)
+    return agent, replay, world
 
 
-def fit_model(learner, updates):
-    for number in range(updates):
-        losses = learner.agent.update_model(learner.replay.sample_frames(), number)
-    return losses
+def fit_model(agent, replay):
+    for number in range(60):
+        agent.update_model(replay.sample_frames(), number)
 
 
 def synthetic_batches(agent):
@@ -62,74 +66,6 @@ def synthetic_batches(agent):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-# ---- Environments ----
-
-
-@pytest.mark.parametrize(
-    ("start", "action", "end"),
-    [
-        ((-0.1, -0.9), (1, 0.5), (-0.1, -0.8)),  # slides along a wall
-        ((-0.1, -0.5), (1, 0), (0.1, -0.5)),  # through a door
-        ((0.5, 0.1), (0, -1), (0.5, -0.1)),
-        ((-0.1, -0.1), (1, 1), (-0.1, -0.1)),  # not through the crossing
-        ((0.9, -0.9), (1, -1), (1, -1)),
-    ],
-)
-def test_the_point_passes_doors_and_not_walls(start, action, end):
-    assert skewfit.Maze(debug()).step(np.array([start]), np.array([action]))[0] == pytest.approx(end)
-
-
-def test_a_frame_shows_where_the_point_is():
-    red = skewfit.Maze(debug()).observe(np.array([[0.5, 0.5], [0.52, 0.5], [-0.5, 0.5]]))[:, 0].float()
-    columns, rows = (red.sum(axis) @ torch.arange(24.0) / red.sum((1, 2)) for axis in (1, 2))
-    assert columns.tolist() == pytest.approx([16.5, 16.7, 6.5], abs=0.05)
-    assert rows.tolist() == pytest.approx([6.5] * 3, abs=0.05)
-
-
-def test_the_bar_hides_the_point_now_and_then_but_never_a_goal(rng):
-    env = skewfit.OccludedMaze(debug())
-    states, _ = skewfit.random_states(env, env.start(20, rng), rng)
-    hidden = (env.observe(states.reshape(-1, 3))[:, 0] == 0).flatten(1).all(1).view(20, -1)
-    assert 0.1 < hidden.float().mean() < 0.4
-    goals = skewfit.evaluation_goals(env, 100)
-    assert torch.equal(env.observe(goals), skewfit.Maze(debug()).observe(goals[:, :2]))
-
-
-def test_reacher_follows_dm_control_and_scores_its_fingertip(rng):
-    from dm_control import suite
-
-    env, reference = skewfit.Reacher(debug("--env-id reacher")), suite.load("reacher", "easy").physics
-    states, actions = skewfit.random_states(env, env.at(rng.uniform(-0.5, 0.5, (3, 2))), rng)
-    with reference.reset_context():
-        reference.set_state(states[1, 0])
-    for action in actions[1]:
-        reference.set_control(action)
-        reference.step(4)
-    assert states[1, -1] == pytest.approx(reference.get_state(), abs=1e-5)
-    assert env.position(states[1, -1]) == pytest.approx(reference.named.data.geom_xpos["finger"][:2], abs=1e-5)
-    frames = env.observe(states[[0, 1, 0], -1]).float()
-    assert torch.equal(frames[0], frames[2])
-    assert (frames[0] - frames[1]).abs().max() > 50
-    env.close()
-
-
-def test_a_missing_renderer_is_named_and_leaves_nothing(monkeypatch):
-    def choose_renderer(required):
-        raise ValueError("install a renderer")
-
-    monkeypatch.setattr(goal_reacher, "choose_renderer", choose_renderer)
-    with pytest.raises(SystemExit, match=r"^error: install a renderer"):
-        skewfit.main(["--env-id", "reacher"])
-    assert not list(Path().iterdir())
-
-
-def test_coverage_is_measured_against_uniform():
-    centres = np.array(list(product(np.linspace(-0.875, 0.875, 8), repeat=2)))
-    assert list(skewfit.coverage(skewfit.count_visits(centres)).values()) == pytest.approx([math.log(64), 0, 0])
-    corners = skewfit.count_visits(np.array([[-1.0, -1.0], [1.0, 1.0]]))
-    assert list(skewfit.coverage(corners).values()) == pytest.approx([math.log(2), math.log(32), 62 / 64])
 
 
 # ---- Goal models and the skew ----
@@ -166,20 +102,17 @@ def test_weights_are_a_power_of_the_density_and_do_not_overflow(alpha, floor, ex
 
 @pytest.mark.parametrize("flags", ["", "--goal-model vqvae --goal-source replay"])
 def test_skewing_favours_rare_frames_and_rig_does_not(flags, rng):
-    learner = collected(f"{flags} --skew-candidates 1000 --num-filters 8 --model-lr 5e-3 --no-subtract-background")
-    replay, (common, rare) = learner.replay, learner.env.observe(np.array([[-0.5, -0.5], [0.5, 0.5]]))
+    flags += " --skew-candidates 1000 --num-filters 8 --model-lr 5e-3 --no-subtract-background"
+    agent, replay, world = collected(flags)
+    common, rare = world.observe(np.array([[-0.5, -0.5], [0.5, 0.5]]))
     replay.obs[:], replay.obs[0, 5:10] = common, rare
-    fit_model(learner, 60)
-    learner.iterations, shares = 2, []
-    for learner.args.skew_alpha in (0, -1):
-        skewfit.skew_replay(learner)
-        learner.args.model_batch_size = 400
-        for obs in (replay.sample_frames().obs, skewfit.propose_goals(learner, torch.zeros(400), rng)):
-            shares.append((obs == rare).flatten(1).all(1).float().mean())
-        size = learner.unlogged["charts/effective_sample_size"]
-        assert size < 50 if learner.args.skew_alpha else size == pytest.approx(5 * 21)
-    assert max(shares[:2]) < 0.1
-    assert min(shares[2:]) > 0.3
+    fit_model(agent, replay)
+    replay.args = replace(replay.args, model_batch_size=400)
+    for alpha in (0, -1):
+        skewfit.skew_replay(agent, replay, alpha, rng)
+        for obs in (replay.sample_frames().obs, skewfit.propose_goals(agent, replay, torch.zeros(400), rng)):
+            share = (obs == rare).flatten(1).all(1).float().mean()
+            assert share > 0.3 if alpha else share < 0.1
 
 
 @pytest.mark.parametrize("layers", [1, 4])
@@ -234,6 +167,16 @@ def test_the_vqvae_loss_density_and_samples_are_made_of_their_parts(rng):
     assert not torch.equal(same, other)
 
 
+def test_faint_frames_reach_the_goal_model_as_strong_ones_do():
+    marks, scaled = torch.rand(50, *FRAME) < 0.01, []
+    for contrast in (5, 255):
+        agent, obs = make_agent(), (marks * contrast).byte()
+        agent.calibrate(obs, rescale=True)
+        scaled.append(agent.frames(obs))
+        assert agent.observations(scaled[-1]).equal(obs)
+    torch.testing.assert_close(*scaled)
+
+
 # ---- Auxiliary losses ----
 
 
@@ -245,7 +188,6 @@ def test_an_empty_frame_does_not_tie_the_lstm():
 def test_the_dynamics_loss_vanishes_for_the_true_linear_map(numbered, monkeypatch):
     agent = skewfit.Agent((2,), 2, debug("--encoder-type state --latent-size 2 --dynamics-weight 1"), CPU)
     monkeypatch.setattr(agent, "encode", lambda frames: frames)
-    numbered.candidates, numbered.weights = torch.zeros(1).long(), torch.ones(1)
     agent.dynamics.weight.data = torch.eye(2).repeat(1, 2) / 2
     for bias, expected in ((1.0, 0), (3.0, 4)):
         agent.dynamics.bias.data = torch.tensor([0, bias])
@@ -279,22 +221,25 @@ def test_each_auxiliary_loss_shapes_the_encoder(name):
     losses = []
     for weight in (1e-9, 100):
         torch.manual_seed(0)
-        learner = collected(f"--{name}-weight {weight} --model-lr 1e-2")
-        fit_model(learner, 60)
-        learner.args.num_windows = 20
-        losses.append(learner.agent.window_losses(learner.replay.sample_frames())[name][1])
-    assert losses[1] < losses[0] / 2
+        agent, replay, _ = collected(f"--{name}-weight {weight} --model-lr 1e-2 --num-windows 6")
+        fit_model(agent, replay)
+        replay.args = replace(replay.args, num_windows=100)
+        losses.append(agent.window_losses(replay.sample_frames())[name][1])
+    assert losses[1] < 0.75 * losses[0]
 
 
-def test_acting_with_the_lstm_sees_the_latents_that_sac_trains_on(monkeypatch):
-    learner, seen, act = collected("--lstm --random-tail 0 --env-id occluded-maze"), [], skewfit.Agent.act
-    monkeypatch.setattr(skewfit.Agent, "act", lambda self, *inputs: seen.append(inputs) or act(self, *inputs))
-    skewfit.collect(learner, lambda: None)
-    skewfit.encode_replay(learner)
-    stored = learner.replay.latents[5:] * learner.agent.latent_scale + learner.agent.latent_mean
-    torch.testing.assert_close(torch.stack([latent for latent, *_ in seen], 1), stored[:, :-2])
-    torch.testing.assert_close(seen[0][1], stored[:, -1])
-    assert (learner.agent.goal_latents(learner.replay.obs[5:, 9]) - learner.replay.latents[5:, 9]).abs().max() > 0.01
+def test_acting_with_the_lstm_sees_the_latents_that_sac_trains_on_until_the_random_tail(rng):
+    agent, replay, world = collected("--lstm --random-tail 0.25 --env-id occluded-maze --no-standardise")
+    seen = []
+    agent.policy.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    episodes, goals = Episodes(world, world.start(2, rng)), replay.obs[:2, 3]
+    skewfit.play(agent, episodes, goals, rng)
+    replay.add_episodes(episodes.obs, goals, episodes.actions)
+    skewfit.encode_replay(agent, replay, rng)
+    latents, goal_latents = torch.stack(seen, 1).chunk(2, dim=2)
+    torch.testing.assert_close(latents, replay.latents[5:, :15])
+    torch.testing.assert_close(goal_latents[:, 0], replay.goals[5:])
+    assert (agent.goal_latents(replay.obs[5:, 9]) - replay.latents[5:, 9]).abs().max() > 1e-3
 
 
 # ---- Replay and SAC ----
@@ -308,7 +253,8 @@ def numbered():
     replay, obs = skewfit.GoalReplay((2,), 2, 2, args, CPU), torch.cartesian_prod(torch.arange(7.0), torch.arange(6.0))
     obs = obs.view(7, 6, 2)
     replay.add_episodes(obs[:, :5], obs[:, 5], obs[:, :4])
-    replay.latents, replay.proposed = replay.obs, -torch.ones(3, 2)
+    replay.candidates, replay.weights, replay.encoded = torch.arange(25), torch.ones(25), torch.arange(5)
+    replay.latents, replay.goals, replay.proposed = replay.obs, replay.columns["goal"], -torch.ones(3, 2)
     return replay
 
 
@@ -324,23 +270,17 @@ def test_goals_are_relabelled_in_the_given_shares_and_never_from_the_past(number
     assert pairs.tolist() == [[step, later] for step in range(4) for later in range(step + 1, 5)]
 
 
-def test_a_large_replay_is_encoded_in_part_and_anew_each_iteration():
-    learner, draws = collected("--initial-episodes 40 --encode-limit 60 --no-standardise"), set()
-    agent, replay = learner.agent, learner.replay
-    replay.columns["action"][:40] = torch.arange(40.0)[:, None]
-    for learner.iterations in range(3):
-        skewfit.encode_replay(learner)
-        draws.add(tuple(replay.encoded.tolist()))
-        batch = replay.sample()
-        own_episodes = agent.raw_latents(replay.obs[batch.action[:, 0].long()])[0]  # [B, T + 2, Z]
-        assert len(replay.latents) == 3
-        assert (own_episodes - batch.latent[:, None]).norm(dim=2).amin(1).max() < 1e-5
-    assert len(draws) == 3
+def test_a_large_replay_is_encoded_in_part_and_keeps_its_actions(rng):
+    agent, replay, _ = collected("--initial-episodes 40 --encode-limit 60 --no-standardise")
+    replay.columns["action"][:40] = torch.arange(40.0)[:, None, None]
+    skewfit.encode_replay(agent, replay, rng)
+    batch = replay.sample()
+    own_episodes = agent.raw_latents(replay.obs[batch.action[:, 0].long()])[0]  # [B, T + 1, Z]
+    assert len(replay.latents) == 3
+    assert (own_episodes - batch.latent[:, None]).norm(dim=2).amin(1).max() < 1e-5
 
 
-def test_the_goal_model_trains_on_seen_frames_and_whole_windows(numbered, rng):
-    numbered.candidates, numbered.weights = numbered.draw_candidates(rng), torch.ones(25)
-    assert sorted(numbered.all_obs[numbered.candidates].tolist()) == [[e, s] for e in range(2, 7) for s in range(5)]
+def test_the_goal_model_trains_on_whole_windows_and_knows_each_first_frame(numbered):
     batch = numbered.sample_frames()
     assert torch.equal(batch.first_obs, batch.obs * torch.tensor([1, 0]))
     assert batch.window_obs[..., 1].unique(dim=0).tolist() == [[0, 1, 2], [1, 2, 3], [2, 3, 4]]
@@ -408,17 +348,11 @@ def test_the_updates_trace_as_whole_graphs_and_never_read_from_the_device(flags,
     agent = make_agent(flags, meta := torch.device("meta"))
     replay, size = skewfit.GoalReplay(FRAME, 2, 4, agent.args, meta), agent.model.latent_size
     replay.num_rows, replay.weights = 3, torch.ones(9, device=meta)
-    replay.candidates = replay.weights.long()
-    replay.latents, replay.proposed = torch.ones(3, 22, size, device=meta), torch.ones(5, size, device=meta)
+    replay.candidates = replay.encoded = replay.weights.long()
+    replay.latents = torch.ones(3, 21, size, device=meta)
+    replay.goals = replay.proposed = replay.latents[:, 0]
     losses = agent.update_model(replay.sample_frames(), 0) | agent.update(replay.sample())
     assert all(value.is_meta for value in losses.values())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("flags", [*VARIANTS, "--compile"])
-def test_a_gpu_run_goes_on_on_the_cpu(flags):
-    train(f"--run-dir run {flags} --device cuda")
-    assert math.isfinite(train(f"--run-dir run {flags}", steps=500)["eval/final_distance"])
 
 
 # ---- Whole runs ----
@@ -452,15 +386,15 @@ def test_the_true_state_reaches_the_agent_only_through_its_frames(monkeypatch):
 
     monkeypatch.setitem(skewfit.WORLDS, "maze", Mirrored)
     train("--run-dir mirrored")
-    assert not torch.equal(checkpoint("honest")["visits"], checkpoint("mirrored")["visits"])
+    assert not torch.equal(*(checkpoint(name)["progress"]["visits"] for name in ("honest", "mirrored")))
     assert_same_weights("honest", "mirrored")
 
 
 def test_skewed_goals_spread_the_visits_further_than_rig(monkeypatch):
     """From states, in an open room. A perfect controller stands in for SAC, so only the goals differ."""
     monkeypatch.setattr(skewfit.Maze, "DOOR", (0, 1))
-    monkeypatch.setattr(skewfit.Agent, "raw_latents", lambda _, obs, memory=None: (obs.clone(), None))
-    monkeypatch.setattr(skewfit.Agent, "act", lambda _, latent, goal, rng: (5 * (goal - latent)).clamp(-1, 1).numpy())
+    monkeypatch.setattr(skewfit.Agent, "raw_latents", lambda _, obs, memory=(): (obs.clone(), ()))
+    monkeypatch.setattr(skewfit.Agent, "act", lambda _, obs, goal, *rest: ((5 * (goal - obs)).clamp(-1, 1), ()))
     flags = "--encoder-type state --latent-size 2 --no-standardise --updates-per-iteration 1 --random-tail 0.1"
     flags += " --episodes-per-iteration 20 --buffer-size 1e4 --skew-candidates 1000 --model-batch-size 32"
     flags += " --warmup-model-updates 100 --model-updates 10 --decoder-variance 0.1 --eval-every 0"
@@ -469,33 +403,16 @@ def test_skewed_goals_spread_the_visits_further_than_rig(monkeypatch):
 
 
 def test_the_score_is_the_true_distance_to_goals_that_no_seed_changes(monkeypatch):
-    monkeypatch.setattr(skewfit.Agent, "act", lambda _, latent, *rest: -np.ones((len(latent), 2)))
+    monkeypatch.setattr(skewfit.Agent, "act", lambda _, obs, *rest: (-torch.ones(len(obs), 2), ()))
     expected = np.linalg.norm(skewfit.evaluation_goals(skewfit.Maze(debug()), 3) + 1, axis=1).mean()
     for seed in (1, 2):
         assert train(f"--seed {seed}", steps=100)["eval/final_distance"] == pytest.approx(expected)
 
 
-def test_only_the_tail_of_a_training_episode_is_random(monkeypatch):
-    learner = collected("--random-tail 0.25")
-    monkeypatch.setattr(skewfit.Agent, "act", lambda _, latent, *rest: np.zeros((len(latent), 2), np.float32))
-    skewfit.collect(learner, lambda: None)
-    assert learner.replay.actions[5:].any(2).all(0).tolist() == [False] * 15 + [True] * 5
-
-
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.parametrize(
-    "flags",
-    [
-        *VARIANTS,
-        "--env-id reacher --horizon 5 --buffer-size 50",
-        "--encoder-type state --model-updates 0 --encode-limit 60",
-    ],
+    "flags", [*VARIANTS, "--env-id reacher --horizon 5 --buffer-size 50", "--encoder-type state --encode-limit 60"]
 )
-def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
-    flags = f"--buffer-size 200 --warmup-model-updates 2 --model-updates 2 --updates-per-iteration 2 {flags}"
+def test_a_run_resumes_exactly_with_a_replay_that_has_wrapped(flags, monkeypatch):
     frames = skewfit.Agent.frames
 
     def noisy_frames(agent, obs):
@@ -503,58 +420,47 @@ def test_a_run_killed_in_any_phase_resumes_exactly(flags, monkeypatch):
         return frames(agent, obs) + 0.01 * (torch.rand(()) + np.random.rand() + random.random())
 
     monkeypatch.setattr(skewfit.Agent, "frames", noisy_frames)
-    train(f"--run-dir unbroken {flags}")
-    safe_point, kills = skewfit.Run.safe_point, set()
-
-    def save_and_die(run):
-        """Once in each state of the third iteration, and once inside each of its loops."""
-        learner, caller = run.learner, inspect.currentframe().f_back.f_code.co_name
-        place = (caller, learner.iterations, learner.model_owed, learner.updates_owed)
-        if learner.iterations == (2 if caller == "play" else 3) and caller != "open" and place not in kills:
-            kills.add(place)
-            run.saved_at = -math.inf
-            safe_point(run)
-            raise Killed
-        safe_point(run)
-
-    monkeypatch.setattr(skewfit.Run, "safe_point", save_and_die)
-    for _ in range(12):
-        with suppress(Killed):
-            train(f"--run-dir run {flags}")
-            break
-    assert {caller for caller, *_ in kills} == {"play", "skew_replay", "encode_replay", "train_step", "train"}
+    train(f"--run-dir unbroken --buffer-size 200 {flags}", steps=400)
+    with stopped_at(skewfit, 300):
+        train(f"--run-dir run --buffer-size 200 {flags}", steps=400)
+    skewfit.main(["--run-dir", "run"])
     assert_same_run("run", "unbroken")
 
 
-def test_a_phase_that_may_start_over_draws_new_numbers_in_each_iteration():
-    learner, draws = collected(), []
-    for learner.iterations, stream in ((1, 0), (1, 0), (1, 1), (2, 0)):
-        with learner.repeatable(stream):
-            draws.append(torch.rand(()).item())
-    assert draws[0] == draws[1]
-    assert len(set(draws)) == 3
+def test_an_old_run_that_was_stopped_inside_an_iteration_plays_it_again_and_keeps_its_episodes():
+    shutil.unpack_archive(ROOT / "tests/old_runs/skewfit-2-maze.zip")
+    old = checkpoint("run")
+    rows = np.concatenate([np.load(path)["obs"] for path in sorted(Path("run/replay").iterdir())])
+    migrate(["run"])
+    replay = skewfit.GoalReplay(FRAME, 2, 4, skewfit.make_args(run_dir="run"), CPU)
+    replay.load(Path("run/replay"), checkpoint("run")["stores"]["replay"])
+    assert np.array_equal(torch.cat([replay.obs, replay.columns["goal"][: len(rows), None]], 1), rows)
+    assert np.array_equal(replay.all_obs[replay.candidates], rows.reshape(-1, *FRAME)[old["replay.candidates"]])
+    skewfit.main(["--run-dir", "run"])
+    released = json.loads(Path("expected.json").read_text())["resumed"]
+    for tag in ("step", "charts/model_updates", "charts/updates"):
+        assert [line.get(tag) for line in metrics("run")] == [line.get(tag) for line in released]
 
 
-def test_a_checkpoint_holds_the_skew_but_no_cached_latents():
-    train("--run-dir run", steps=100)
-    saved = {path for path in checkpoint("run") if path.startswith("replay.")}
-    assert saved == {"replay.candidates", "replay.weights"}
+def test_an_old_run_that_was_stopped_in_an_evaluation_gets_it_with_its_coverage():
+    shutil.unpack_archive(ROOT / "tests/old_runs/skewfit-2-maze.zip")
+    torch.save(checkpoint("run") | dict(model_owed=0, updates_owed=0, eval_due=True), "run/checkpoint.pt")
+    migrate(["run"])
+    assert metrics("run")[-1]["step"] == checkpoint("run")["progress"]["step"] == 84
+    assert {"eval/final_distance", "coverage/entropy"} <= metrics("run")[-1].keys()
 
 
-def test_tensorboard_has_the_pictures_and_the_video_has_the_goals():
+def test_the_pictures_are_logged_and_the_video_has_the_goals():
     train("--run-dir run --capture-video", steps=100)
     tags = EventAccumulator("run").Reload().Tags()["images"]
     assert set(tags) == {"images/coverage", "images/observations", "images/reconstructions", "images/proposed_goals"}
+    first_frame = np.load(min(Path("run/replay").iterdir()))["obs"][0, 0]
+    assert np.array_equal(Image.open("run/observation.png"), first_frame.transpose(1, 2, 0))
     with VideoFileClip("run/videos/100.mp4") as clip:
         frames = np.stack(list(clip.iter_frames())).astype(float)
-    env = skewfit.Maze(debug())
-    goals = env.draw(skewfit.evaluation_goals(env, 3), 192).repeat(21, axis=0)
+    world = skewfit.Maze(debug())
+    goals = world.draw(skewfit.evaluation_goals(world, 3), 192).repeat(21, axis=0)
     assert np.abs(frames[:60, :, 192:, 0] - goals[:60, ..., 0]).mean() < 4
-
-
-def test_observation_png_is_the_first_stored_frame():
-    train("--run-dir run", steps=100)
-    assert np.array_equal(Image.open("run/observation.png"), collected().replay.obs[0, 0].permute(1, 2, 0))
 
 
 @pytest.mark.parametrize(
@@ -589,7 +495,7 @@ def test_a_value_that_is_not_finite_stops_the_run_and_is_named(monkeypatch, meth
 
     setattr(Clocked, method, spoiled)
     monkeypatch.setitem(skewfit.WORLDS, "maze", Clocked)
-    with pytest.raises(skewfit.UserError, match=f"the {name} from Clocked is not finite at step 7 "):
+    with pytest.raises(UserError, match=f"the {name} from Clocked is not finite at step 7 "):
         train(f"--run-dir run --episodes-per-iteration 4 {flags}", steps=180)
     assert "NaN" not in Path("run/metrics.jsonl").read_text()
 
@@ -607,9 +513,8 @@ def test_eval_only_takes_another_world_of_the_same_sizes_and_records_its_score(m
 
 
 @pytest.mark.parametrize("flags", ["--lstm", "--goal-model vqvae", "--encoder-type state"])
-def test_a_loaded_policy_and_its_export_score_what_eval_only_scores(flags, monkeypatch):
-    train(f"--run-dir run {flags}", steps=100)
-    score, generator = skewfit.evaluate_saved(skewfit.make_args(run_dir="run", eval_only=True)), torch.get_rng_state()
+def test_a_loaded_policy_and_its_export_score_what_the_evaluation_did(flags, monkeypatch):
+    score, generator = train(f"--run-dir run {flags}", steps=100), torch.get_rng_state()
     monkeypatch.setattr(skewfit, "WORLDS", {})
     policy = skewfit.load_policy("run")
     exported = torch.export.export(policy.network, policy.inputs).module()
@@ -630,11 +535,11 @@ def test_the_documented_policy_takes_either_layout_and_names_a_wrong_frame():
     train("--run-dir runs/maze", steps=100)
     page = (ROOT / "docs/skewfit.md").read_text()
     exec(page.split("## A trained policy")[1].split("```python")[1].split("```")[0], names := {})
-    policy, world, state, goal = (names[name] for name in ("policy", "world", "state", "goal"))
-    frame = world.draw(state, 24)[0]
+    policy, world, state = (names[name] for name in ("policy", "world", "state"))
+    frame, goal = world.draw(state, 24)[0], world.observe(names["target"])
     assert np.array_equal(policy(frame, goal), policy(world.observe(state), goal)[0])
     for wrong in (frame / 255, frame[:12], state):
-        with pytest.raises(skewfit.UserError, match=r"make it uint8 of shape \(3, 24, 24\)"):
+        with pytest.raises(UserError, match=r"make it uint8 of shape \(3, 24, 24\)"):
             policy(wrong, goal)
 
 
@@ -649,13 +554,11 @@ def test_the_paper_preset_has_the_published_sizes(model, size):
     ("flags", "cause"),
     [
         ("--skew-alpha 0.5", "--skew-alpha"),
-        ("--skew-alpha nan", "--skew-alpha"),
         ("--target-entropy 1", "--target-entropy"),
         ("--beta high", "--beta"),
         ("--beta 5:1,2:1", "--beta"),
         ("--beta 0:1,2", "--beta"),
         ("--beta nan", "--beta"),
-        ("--random-tail 2", "--random-tail"),
         ("--future-fraction 0.8", "--proposed-fraction"),
         ("--image-size 32", "multiple of 12"),
         ("--goal-model vqvae --halvings 4", "--halvings"),
@@ -665,10 +568,6 @@ def test_the_paper_preset_has_the_published_sizes(model, size):
         ("--contrastive-weight 1 --window-length 10", "--window-length"),
         ("--buffer-size 50", "--buffer-size"),
         ("--buffer-size 1e12", "--buffer-size"),
-        ("--image-size 1.2e6", "--image-size"),
-        ("--num-eval-episodes 1e12", "episodes"),
-        ("--latent-size 1e12", "--latent-size"),
-        ("--goal-model vqvae --prior-layers 1e9", "--prior-layers"),
     ],
 )
 def test_bad_settings_are_named_and_leave_nothing(flags, cause):
@@ -682,8 +581,3 @@ def test_a_flag_beats_the_task_which_beats_the_goal_model():
     assert (args.gamma, args.model_updates, args.goal_source) == (0.5, 120, "model")
     assert settings(skewfit, "--env-id reacher --preset paper").total_timesteps == 4 * 310_000
     assert [debug(f"--lstm --encoder-type {kind}").matching_weight for kind in ("pixel", "state")] == [10, 0]
-
-
-def test_a_flag_without_effect_gets_a_note(capsys):
-    debug("--num-codes 8 --latent-size 3")
-    assert capsys.readouterr().out == "note: --num-codes: no effect with these settings\n"

@@ -48,7 +48,7 @@ def agent():
 def start(runs, *options, script="agent.py"):
     Path("list").write_text(runs, "utf-8-sig", newline="\r\n")
     with Path("list").open() as stdin:
-        command = [sys.executable, BENCHMARKS / "sweep.py", script, *options]
+        command = [sys.executable, "-m", "solorl_tools.sweep", script, *options]
         return subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
@@ -110,7 +110,7 @@ def test_an_installed_script_is_found_from_any_folder_unless_a_file_there_has_it
     assert scripts == [str(ROOT / "rad_sac.py"), str(ROOT / "pearl.py"), "dreamer.py"]
 
 
-def test_the_tools_import_neither_torch_nor_a_script():
+def test_the_sweep_and_the_report_import_neither_torch_nor_a_script():
     status, output = finish("-c", "import sys, solorl_tools.report, solorl_tools.sweep; print(*sys.modules)")
     assert status == 0, output
     assert not {"torch", *SCRIPTS}.intersection(output.split())
@@ -242,14 +242,14 @@ def test_a_slurm_job_waits_for_the_save_and_requeues_itself_at_the_time_limit(
     assert calls() == [["scontrol", "requeue", "7_0"]] * requeues
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if "." not in name])
 def test_every_script_has_a_sweep_whose_flags_it_accepts(name, monkeypatch, tmp_path):
     calls = fake_commands(monkeypatch, squeue="", scontrol="", sbatch="echo 1")
     subprocess.run([BENCHMARKS / f"{name}.sh", "--slurm", "--folder", tmp_path / "runs"], check=True)
     commands = [shlex.split(word)[2:] for call in calls() for word in call if " --run-dir " in word]
     assert commands
     for path, *flags in commands:
-        script = importlib.import_module(Path(path).stem)
+        script = importlib.import_module(path.removesuffix(".py").replace("/", "."))
         typed = script.parse_flags(flags)
         if not any(str(tmp_path) in flag for flag in flags[2:]):  # the settings of a later stage need an earlier one's
             script.make_args(**typed)

@@ -17,6 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from user_envs import FORMS, SIDE
 
 import rad_sac
+from common import UserError
+from solorl_tasks.checked import layer_of
+from solorl_tasks.observations import Senses
 
 SHORT = "--total-timesteps 120 --learning-starts 60 --log-every 30 --eval-every 120 --num-eval-episodes 4"
 
@@ -55,7 +58,8 @@ def script(request):
 
 
 def senses(keys="", size=SIDE, **options):
-    return rad_sac.Senses(gym.make("Puck-v0", render_mode="rgb_array", disable_env_checker=True, **options), keys, size)
+    env = Senses(gym.make("Puck-v0", render_mode="rgb_array", disable_env_checker=True, **options), keys, size > 0)
+    return rad_sac.Pixels(env, size) if size else env
 
 
 # ---- What the agent sees ----
@@ -65,9 +69,9 @@ def senses(keys="", size=SIDE, **options):
 @pytest.mark.parametrize("sees", ["camera", "state"])
 @pytest.mark.parametrize("size", [SIDE, 10])
 def test_every_form_of_a_scene_gives_the_same_frame(form, sees, size):
-    frame = senses(size=size, sees=sees, form=form).reset(seed=0)[0]
+    frame = senses(size=size, sees=sees, form=form).reset(seed=0)[0]["image"]
     assert (frame.dtype, frame.shape) == (np.uint8, (3, size, size))
-    assert np.array_equal(frame, senses(size=size).reset(seed=0)[0])
+    assert np.array_equal(frame, senses(size=size).reset(seed=0)[0]["image"])
     assert size != SIDE or set(frame.flat) == {40, 150, 250}
 
 
@@ -82,13 +86,12 @@ def test_a_scene_gives_the_same_run_from_a_camera_or_from_render(script, capsys)
 
 def test_a_nested_dict_is_seen_whole_or_by_its_keys():
     env = senses(sees="robot")
-    frames, vectors = rad_sac.split(torch.tensor(env.reset(seed=0)[0])[None, None], SIDE)
-    puck = env.unwrapped.puck.tolist()
-    assert sorted(vectors.flatten().tolist()) == sorted([*puck, 1, 0])  # the joints, and the gear as one-hot
-    assert [half.max() > 200 for half in frames.chunk(2, dim=-1)] == [True, True]  # both cameras
-    assert senses("arm.joints", 0, sees="robot").reset(seed=0)[0].tolist() == puck
-    assert senses("arm,render", sees="robot").images == ["render"]
-    assert senses("wrist", sees="robot").observation_space.shape == (3, SIDE, SIDE)
+    obs, puck = env.reset(seed=0)[0], env.unwrapped.puck.tolist()
+    assert sorted(obs["vector"].tolist()) == sorted([*puck, 1, 0])  # the joints, and the gear as one-hot
+    assert [half.max() > 200 for half in np.split(obs["image"], 2, axis=-1)] == [True, True]  # both cameras
+    assert senses("arm.joints", 0, sees="robot").reset(seed=0)[0]["vector"].tolist() == puck
+    assert layer_of(senses("arm,render", sees="robot"), Senses).cameras == ["render"]
+    assert senses("wrist", sees="robot").reset(seed=0)[0].keys() == {"image"}
 
 
 def test_both_a_camera_and_joints_reach_the_policy(script):
@@ -110,26 +113,31 @@ def test_both_a_camera_and_joints_reach_the_policy(script):
     [
         (Box(0, 255, (7, 7, 3), np.uint8), "", True, ["observation"]),
         (Dict(x=Box(0, 1), words=Text(3)), "", False, ["x"]),
-        (Dict(x=Box(0, 1), words=Text(3)), rad_sac.OLD_KEYS, False, ["words", "x"]),
+        (Dict(x=Box(0, 1), words=Text(3)), "words,x", False, ["words", "x"]),
     ],
 )
-def test_a_tiny_camera_is_seen_and_text_only_by_runs_that_saw_it(space, keys, pixels, seen):
+def test_a_tiny_camera_is_seen_and_text_only_by_name(space, keys, pixels, seen):
     (env := gym.Env()).observation_space = space
-    wrapper = rad_sac.Senses(env, keys, 8 * pixels)
-    assert sorted(wrapper.images + wrapper.vectors) == seen
-    assert wrapper.observation(space.sample()).shape == wrapper.observation_space.shape
+    wrapper = Senses(env, keys, pixels)
+    assert sorted(wrapper.cameras + wrapper.vectors) == seen
+    assert wrapper.observation(space.sample()).keys() == {"cameras" if pixels else "vector"}
 
 
 def test_a_board_keeps_its_values(script):
     script.train("run", sees="board")
-    assert {value for path in Path("run/replay").rglob("*.npz") for value in np.load(path)["obs"].flat} == {-1, 0, 1}
+    chunks = [np.load(path) for path in Path("run/replay").rglob("*.npz")]
+    assert {value for chunk in chunks for key in {"image", "vector"} & {*chunk} for value in chunk[key].flat} == {
+        -1,
+        0,
+        1,
+    }
 
 
-@pytest.mark.parametrize("quirk", ["array reward", "lives"])
-def test_harmless_quirks_give_the_same_run(script, quirk):
+def test_harmless_quirks_give_the_same_run(script):
     script.train("a")
-    script.train("b", quirk=quirk)
-    assert_same_run("a", "b")
+    for quirk in ("array reward", "lives"):
+        script.train(quirk, quirk=quirk)
+        assert_same_run("a", quirk)
 
 
 @pytest.mark.parametrize("actions", ["box", "discrete", "axes", "buttons"])
@@ -144,7 +152,7 @@ def test_actions_are_taken_or_another_script_is_named(script, actions):
 
 @pytest.mark.parametrize("flags", [[], ["--max-episode-steps", 2000]])
 def test_an_added_time_limit_is_announced_and_can_be_raised(script, flags, capsys):
-    length = 1200 if flags else min(1200, script.module.FALLBACK_TIME_LIMIT)
+    length = 1200 if flags or script.name == "c51_bsuite" else 1000
     long = "--env-id user_envs:EndlessPuck-v0 --total-timesteps 1200 --learning-starts 1e4 --eval-every 1e4"
     script.train("run", *long.split(), "--log-every", 1200, "--num-eval-episodes", 1, *flags)
     assert ("--max-episode-steps" in capsys.readouterr().out) == (not flags)
@@ -224,9 +232,9 @@ def test_a_module_in_the_current_folder_may_hold_a_dm_control_task(script):
     assert status == 0, output
 
 
-def first_frame(**flags):
+def first_frame(part="image", **flags):
     with rad_sac.make_env(rad_sac.make_args(preset="debug", **flags)) as env:
-        return env.reset(seed=0)[0]
+        return rad_sac.newest(env.reset(seed=0)[0])[part].numpy()
 
 
 def test_dm_control_is_treated_by_what_it_is_and_a_changed_render_is_seen():
@@ -244,7 +252,7 @@ def test_arguments_reach_a_dm_control_task_and_its_camera():
     env = rad_sac.make_env(rad_sac.make_args(encoder_type="state", env_kwargs='{"time_limit": 0.08}'))
     env.reset()
     assert env.step(np.zeros(1))[3]
-    assert first_frame(obs_keys="render,velocity").shape == (3 * 26 * 26 + 4 * 2,)
+    assert first_frame("vector", obs_keys="render,velocity").shape == (2,)
 
 
 # ---- A trained policy ----
@@ -293,7 +301,7 @@ def test_a_loaded_policy_scores_what_eval_only_does_and_exports(script, sees, mo
     program = torch.export.export(policy.network, policy.inputs)
     torch.testing.assert_close(policy.network.state_dict(), weights, rtol=0, atol=0)
     torch.testing.assert_close(program.module()(*policy.inputs), policy.network(*policy.inputs))
-    if sees != "render":  # whose network is the robot's, less the joints
+    if sees == "robot":  # whose network has all that the others have
         torch.onnx.export(program, f="policy.onnx", verbose=False)
         session = onnxruntime.InferenceSession("policy.onnx")
         names = [each.name for each in session.get_inputs()]
@@ -307,16 +315,15 @@ def test_a_loaded_policy_scores_what_eval_only_does_and_exports(script, sees, mo
 
 
 @pytest.mark.parametrize("script", ["rad_sac", "dreamer"], indirect=True)
-def test_a_dm_control_policy_plays_the_scripts_own_rendering_even_without_spaces_json(script):
+def test_a_dm_control_policy_plays_the_scripts_own_rendering(script):
     short = ["--env-kwargs", '{"time_limit": 0.4}', "--total-timesteps", "80", "--learning-starts", "40"]
     script.module.main(["--preset", "debug", "--encoder-type", "pixel", "--run-dir", "run", *short])
-    Path("run/spaces.json").unlink()
     policy = script.module.load_policy("run")
     with script.module.user_env(policy.args) as env:
         returns = play(script, policy, env, frames=True)[0]
         assert np.mean(returns) == pytest.approx(metrics("run")[-1]["eval/episodic_return"])
         policy.reset()
-        with pytest.raises(script.module.UserError, match=r"env\.render\(\)"):
+        with pytest.raises(UserError, match=r"env\.render\(\)"):
             policy(env.reset()[0])
 
 
@@ -341,34 +348,26 @@ def test_a_board_is_not_taken_for_the_frame_that_a_policy_needs(script):
     script.train("run", "--total-timesteps", 1, pixels=True, sees="board")
     env = gym.make("Puck-v0", sees="board", render_mode="rgb_array")
     obs, policy = env.reset(seed=0)[0], rad_sac.load_policy("run")
-    with pytest.raises(rad_sac.UserError, match="saw rendered frames"):
+    with pytest.raises(UserError, match="saw rendered frames"):
         policy(obs)
     assert env.action_space.contains(policy(obs, env.render()))
 
 
-def test_a_new_run_from_an_old_runs_weights_sees_the_camera():
-    Path("old").mkdir()
-    settings = vars(rad_sac.Args(env_id="Sideways-v0"))
-    Path("old/args.json").write_text(json.dumps({name: settings[name] for name in settings.keys() - {"obs_keys"}}))
-    seen = [rad_sac.make_env(rad_sac.make_args(**{flag: "old"})).images for flag in ("run_dir", "init_from")]
-    assert seen == [["render"], ["observation"]]
+@pytest.mark.parametrize("source", ["run_dir", "init_from"])
+def test_what_is_not_typed_of_the_task_follows_the_earlier_run(source):
+    earlier = dict(env_id="dm_control/walker-stand-v0", env_kwargs='{"camera_id": 1, "time_limit": 2}')
+    Path("run").mkdir()
+    torch.save(dict(format=rad_sac.FORMAT, args=vars(rad_sac.Args(**earlier))), "run/checkpoint.pt")
+    for flags, task, options in (
+        (dict(task_name="run"), "walker-run", {}),
+        (dict(domain_name="walker", env_kwargs='{"camera_id": 0}'), "walker-stand", dict(camera_id=0, time_limit=2)),
+    ):
+        args = rad_sac.make_args(**{source: "run"} | flags)
+        assert (args.env_id, json.loads(args.env_kwargs)) == (f"dm_control/{task}-v0", options)
 
 
 @one_script
 def test_weights_away_from_their_run_are_refused(script):
     script.train("a/run", "--total-timesteps", 1)
-    with pytest.raises(rad_sac.UserError, match="run directory"):
+    with pytest.raises(UserError, match="run directory"):
         rad_sac.load_policy(shutil.copy("a/run/best.pt", "a"))
-
-
-# ---- While it runs ----
-
-
-@one_script
-@pytest.mark.parametrize(("seconds", "notes"), [(0.1, 0), (100, 1)])
-def test_a_run_of_hours_says_so_once(script, seconds, notes, monkeypatch, capsys):
-    clock, train_step = [0.0], rad_sac.train_step
-    monkeypatch.setattr(rad_sac.time, "monotonic", lambda: clock[-1])
-    monkeypatch.setattr(rad_sac, "train_step", lambda *each: (train_step(*each), clock.append(clock[-1] + seconds)))
-    script.train("run", "--checkpoint-seconds", 1e6)
-    assert capsys.readouterr().out.count("more hours") == notes

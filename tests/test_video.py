@@ -1,12 +1,14 @@
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from imageio_ffmpeg import read_frames
 from moviepy import VideoFileClip
 
-from common import video
+from common import UserError, video
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def test_the_users_back_end_is_chosen_or_else_the_first_that_works(machine, work
 @pytest.mark.parametrize(("working", "wanted"), [([], None), (["egl"], "osmesa")])
 def test_no_renderer_names_the_package_unless_none_is_needed(machine, working, wanted):
     machine(working, wanted)
-    with pytest.raises(ValueError, match=r"install .*(EGL|OpenGL)"):
+    with pytest.raises(UserError, match=r"install .*(EGL|OpenGL)"):
         video.choose_renderer(required=True)
     assert video.choose_renderer(required=False) is None
     assert os.environ["MUJOCO_GL"] == "off"
@@ -51,6 +53,23 @@ def test_a_video_with_odd_sides_decodes_to_its_frames(tmp_path):
     with VideoFileClip(path) as clip:
         assert [frame.mean() for frame in clip.iter_frames()] == pytest.approx(shades, abs=3)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_ffmpeg_outlives_a_signal_to_a_whole_job():
+    class Signalling(np.ndarray):
+        def tobytes(self):
+            for child in psutil.Process().children():
+                if "ffmpeg" in child.name():
+                    child.send_signal(signal.SIGUSR1)
+                    signalled.append(child)
+            return super().tobytes()
+
+    signalled, frames = [], np.zeros((9, 16, 16, 3), np.uint8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(np, "pad", lambda frame, *_, **__: frame.view(Signalling))
+        video.write_video(path := Path("a.mp4"), list(frames), fps=10)
+    assert signalled
+    assert len([*read_frames(path)]) == 1 + len(frames)
 
 
 @pytest.mark.parametrize(("count", "fps"), [(125, 12.5), (50, 100 / 3), (1, 7)])

@@ -1,5 +1,7 @@
-"""skewfit.py on Gymnasium's goal environments."""
+"""The worlds of skewfit.py, Gymnasium's goal environments among them, and goals from pictures."""
 
+import math
+from itertools import product
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,8 +12,80 @@ from PIL import ExifTags, Image
 from runs import assert_same_run, assert_same_weights, metrics, settings, stopped_at
 
 import skewfit
+from common import UserError
 from solorl_tasks import goal_gym
+from solorl_tasks.goal_episodes import random_episodes
+from solorl_tasks.goal_scores import count_visits, coverage
 from solorl_tools import goals
+
+
+def debug(flags=""):
+    return settings(skewfit, f"--preset debug --device cpu {flags}")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("start", "action", "end"),
+    [
+        ((-0.1, -0.9), (1, 0.5), (-0.1, -0.8)),  # slides along a wall
+        ((-0.1, -0.5), (1, 0), (0.1, -0.5)),  # through a door
+        ((0.5, 0.1), (0, -1), (0.5, -0.1)),
+        ((-0.1, -0.1), (1, 1), (-0.1, -0.1)),  # not through the crossing
+        ((0.9, -0.9), (1, -1), (1, -1)),
+    ],
+)
+def test_the_point_passes_doors_and_not_walls(start, action, end):
+    assert skewfit.Maze(debug()).step(np.array([start]), np.array([action]))[0] == pytest.approx(end)
+
+
+def test_a_frame_shows_where_the_point_is():
+    red = skewfit.Maze(debug()).observe(np.array([[0.5, 0.5], [0.52, 0.5], [-0.5, 0.5]]))[:, 0].float()
+    columns, rows = (red.sum(axis) @ torch.arange(24.0) / red.sum((1, 2)) for axis in (1, 2))
+    assert columns.tolist() == pytest.approx([16.5, 16.7, 6.5], abs=0.05)
+    assert rows.tolist() == pytest.approx([6.5] * 3, abs=0.05)
+
+
+def test_the_bar_hides_the_point_now_and_then_but_never_a_goal(rng):
+    env = skewfit.OccludedMaze(debug())
+    states = random_episodes(env, env.start(20, rng), rng).states
+    hidden = (env.observe(states.reshape(-1, 3))[:, 0] == 0).flatten(1).all(1).view(20, -1)
+    assert 0.1 < hidden.float().mean() < 0.4
+    goals = skewfit.evaluation_goals(env, 100)
+    assert torch.equal(env.observe(goals), skewfit.Maze(debug()).observe(goals[:, :2]))
+
+
+def test_reacher_follows_dm_control_and_scores_its_fingertip(rng):
+    from dm_control import suite
+
+    env, reference = skewfit.Reacher(debug("--env-id reacher")), suite.load("reacher", "easy").physics
+    episodes = random_episodes(env, env.at(rng.uniform(-0.5, 0.5, (3, 2))), rng)
+    states, actions = episodes.states, episodes.actions.numpy()
+    with reference.reset_context():
+        reference.set_state(states[1, 0])
+    for action in actions[1]:
+        reference.set_control(action)
+        reference.step(4)
+    assert states[1, -1] == pytest.approx(reference.get_state(), abs=1e-5)
+    assert env.position(states[1, -1]) == pytest.approx(reference.named.data.geom_xpos["finger"][:2], abs=1e-5)
+    frames = env.observe(states[[0, 1, 0], -1]).float()
+    assert torch.equal(frames[0], frames[2])
+    assert (frames[0] - frames[1]).abs().max() > 50
+    env.close()
+
+
+def test_coverage_is_measured_against_uniform():
+    def measures(places):
+        return list(coverage(count_visits(skewfit.Maze(debug()), np.array([[(0, 0), *places]]))).values())
+
+    assert measures(product(np.linspace(-0.875, 0.875, 8), repeat=2)) == pytest.approx([math.log(64), 0, 0])
+    assert measures([(-1, -1), (1, 1)]) == pytest.approx([math.log(2), math.log(32), 62 / 64])
+
+
+# ---- Gymnasium's goal environments ----
 
 
 class Marble(gym.Env):
@@ -88,7 +162,7 @@ PIXELS = "--encoder-type pixel --env-id"
 
 
 def train(flags, run_dir="run"):
-    return skewfit.train(settings(skewfit, f"--preset debug --device cpu --run-dir {run_dir} {flags}"))
+    return skewfit.train(debug(f"--run-dir {run_dir} {flags}"))
 
 
 def test_a_goal_of_three_tiny_numbers_is_learned_and_the_policy_plays_the_environment_itself():
@@ -137,8 +211,8 @@ def test_from_pixels_the_tasks_goals_play_no_part_and_the_policy_takes_frames():
     ("name", "successes"), [("Filmed", [True, False]), ("DenseFilmed", None), ("UnpaidFilmed", None)]
 )
 def test_from_pixels_only_a_sparse_reward_judges_success(name, successes):
-    world = skewfit.make_env(settings(skewfit, f"--preset debug {PIXELS} {name}-v0"))
-    states, _ = skewfit.random_states(world, world.start(2, rng := np.random.default_rng(0)), rng)
+    world = skewfit.make_env(debug(f"{PIXELS} {name}-v0"))
+    states = random_episodes(world, world.start(2, rng := np.random.default_rng(0)), rng).states
     goals = states[:, 5].copy()
     world.position(goals)[1] += 1
     np.testing.assert_equal(world.succeeded(states, goals), successes)
@@ -148,17 +222,6 @@ def test_a_camera_in_the_observation_is_seen_instead_of_the_rendering():
     for name in ("Filmed", "CameraMarble"):
         train(f"{PIXELS} {name}-v0 --total-timesteps 200", name)
     assert_same_weights("Filmed", "CameraMarble")
-
-
-def test_faint_frames_reach_the_goal_model_as_strong_ones_do():
-    args, scaled = settings(skewfit, f"--preset debug {PIXELS} Filmed-v0"), []
-    marks = torch.rand(50, 3, 24, 24, generator=torch.Generator().manual_seed(0)) < 0.01
-    for contrast in (5, 255):
-        agent, obs = skewfit.Agent((3, 24, 24), 3, args, torch.device("cpu")), (marks * contrast).byte()
-        agent.fit(obs)
-        scaled.append(agent.frames(obs))
-        assert agent.observations(scaled[-1]).equal(obs)
-    torch.testing.assert_close(*scaled)
 
 
 def test_a_mazes_frame_shows_the_point_and_not_its_goal():
@@ -181,7 +244,7 @@ def test_pictures_as_people_save_them_are_tried_as_the_frames_that_they_show(mon
     picture.rotate(180).save(folder / "d.webp", exif=exif, lossless=True)
     for name in ("._a.png", "notes.txt", "paper.pdf"):
         (folder / name).write_text("no picture")
-    monkeypatch.setattr(skewfit, "play", lambda *inputs: goals_seen.append(inputs[3]) or play(*inputs))
+    monkeypatch.setattr(skewfit, "play", lambda *inputs: goals_seen.append(inputs[2]) or play(*inputs))
     goals.main(["run", str(folder)])
     assert sorted(path.name for path in Path("tries").iterdir()) == ["a.png.mp4", "b c.PNG.mp4", "d.webp.mp4"]
     np.testing.assert_array_equal(np.concatenate(goals_seen), [frame.transpose(2, 0, 1)] * 3)
@@ -193,8 +256,8 @@ def test_pictures_as_people_save_them_are_tried_as_the_frames_that_they_show(mon
 
 
 def test_every_step_is_real_when_the_horizon_does_not_divide_the_time_limit():
-    world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietMarble-v0")), np.random.default_rng(0)
-    states, _ = skewfit.random_states(world, world.start(2, rng), rng)
+    world, rng = skewfit.make_env(debug("--env-id QuietMarble-v0")), np.random.default_rng(0)
+    states = random_episodes(world, world.start(2, rng), rng).states
     assert np.diff(world.features(states), axis=1).any(2).all()
 
 
@@ -202,34 +265,32 @@ def test_every_step_is_real_when_the_horizon_does_not_divide_the_time_limit():
 def test_success_counts_only_within_the_tasks_own_time_limit(first_success, counts, monkeypatch):
     step = Marble.step
     monkeypatch.setattr(Marble, "step", lambda env, a: (*step(env, a)[:4], dict(success=env.age >= first_success)))
-    world, rng = skewfit.make_env(settings(skewfit, "--preset debug --env-id QuietMarble-v0")), np.random.default_rng(0)
-    states, _ = skewfit.random_states(world, world.start(1, rng), rng)
+    world, rng = skewfit.make_env(debug("--env-id QuietMarble-v0")), np.random.default_rng(0)
+    states = random_episodes(world, world.start(1, rng), rng).states
     assert world.succeeded(states, None).tolist() == [counts]
 
 
-def test_an_episode_that_ends_itself_is_refused():
-    with pytest.raises(SystemExit, match="ended an episode after 5 steps"):
-        skewfit.main(["--preset", "debug", "--env-id", "BriefMarble-v0"])
+def test_an_environments_own_error_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(Marble, "step", lambda *_: Path("missing").read_text())
+    with pytest.raises(RuntimeError) as raised:
+        skewfit.main(["--env-id", "Marble-v0"])
+    assert isinstance(raised.value.__cause__, FileNotFoundError)
 
 
 def test_a_run_resumes_exactly_and_reports_no_success_of_its_own():
     train("--env-id QuietMarble-v0", "unbroken")
-    with stopped_at(skewfit, 400, after=25):
+    with stopped_at(skewfit, 400):
         train("--env-id QuietMarble-v0")
     train("")
     assert_same_run("run", "unbroken")
     assert "eval/success_rate" not in metrics("run")[-1]
 
 
-def test_a_module_in_the_current_folder_is_found():
-    Path("my_goals.py").write_text(f"from {__name__} import *\ngym.register('Mine-v0', Marble)")
-    assert "eval/success_rate" in train("--env-id my_goals:Mine-v0 --total-timesteps 200")
-
-
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (f"{PIXELS} FloatFilmed-v0", "a frame runs from 0.0 to 255.0"),
+        ("--env-id BriefMarble-v0", "ended an episode after 5 steps"),
         ("--env-id Pendulum-v1", "no goal environment"),
         ("--env-id nowhere:Maze-v0", "needs the module nowhere"),
         ("--env-id ./mine.py:Maze-v0", "no module's name"),
@@ -239,6 +300,6 @@ def test_a_module_in_the_current_folder_is_found():
     ],
 )
 def test_a_mistake_is_named_before_training(flags, cause):
-    with pytest.raises(skewfit.UserError, match=cause):
+    with pytest.raises(UserError, match=cause):
         train(flags)
     assert not Path("run").exists()
