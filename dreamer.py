@@ -106,7 +106,8 @@ class Args:
     action_repeat: Size = 8  # environment steps per agent step; the default depends on the task
     image_size: Annotated[int, "[1, 8192]"] = 32  # the side of the frames that the agent sees
     render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
-    cheap_render: bool = True  # render dm_control with coarse shapes and no shadows, reflections or sky
+    cheap_render: bool = True  # render MuJoCo with coarse shapes and no shadows or reflections
+    old_frames: bool = False  # render as the first releases did, for their runs and episodes: see CHANGELOG.md
     frame_stack: Annotated[int, "[1, 1e4]"] = 1  # frames seen at once
     random_shift: Annotated[int, "[0, 1e6]"] = 0  # move each training sequence by up to this many pixels
 

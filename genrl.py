@@ -51,9 +51,10 @@ from solorl_tasks.clips import OWN_EPISODES, Batch, Clips, data_of_a_run, data_s
 from solorl_tasks.data_settings import NO_ENV
 from solorl_tasks.encoders import CHUNK, NO_ENCODER, STORED, Encoder, Space, load_encoder, resized, same_space
 from solorl_tasks.naming import dm_domain, name_the_task
-from solorl_tasks.opening import VIDEO_SIZE, step_seconds
+from solorl_tasks.opening import step_seconds
 from solorl_tasks.prompts import embed_prompt, has_prompt, reference_returns
 from solorl_tasks.seeded import episode_seed, evaluation_seed, summarise
+from solorl_tasks.small_cameras import VIDEO_SIZE
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
 
 # ---- Settings ----
@@ -100,7 +101,8 @@ class Args:
     action_repeat: Size = 1  # environment steps per agent step; the default depends on the task
     image_size: Annotated[int, "[1, 4096]"] = 32  # the side of the frames that the agent sees
     render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
-    cheap_render: bool = True  # render dm_control with coarse shapes and no shadows, reflections or sky
+    cheap_render: bool = True  # render MuJoCo with coarse shapes and no shadows or reflections
+    old_frames: bool = False  # render as the first releases did, for their runs and episodes: see CHANGELOG.md
     random_return: float | None = None  # the return whose normalised score is 0; the default is the task's, if known
     expert_return: float | None = None  # the return whose normalised score is 1
 

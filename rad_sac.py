@@ -48,8 +48,8 @@ from common.ring import send
 from common.video import write_video
 from solorl_tasks.actions import UnitActions
 from solorl_tasks.naming import dm_domain, name_the_task
-from solorl_tasks.observations import Senses
-from solorl_tasks.opening import open_env, step_seconds
+from solorl_tasks.observations import Senses, sees_camera
+from solorl_tasks.opening import first_look, open_env, step_seconds
 from solorl_tasks.seeded import Seeded, describe, evaluation_seed, summarise
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
 
@@ -94,18 +94,20 @@ class Args:
     obs_keys: str = ""
     """what to observe, joined by commas: keys of a Dict (a.b if nested), and `render` for the rendered frame. The
     default is all of the observation, or from pixels the rendering if the observation has no image"""
-    encoder_type: Literal["pixel", "state"] = "pixel"  # what the agent observes
+    encoder_type: Literal["pixel", "state"] = "pixel"  # outside dm_control, pixel if the observation has an image
     action_repeat: Size = 8  # environment steps per agent step; the default follows the task: see ACTION_REPEATS
     frame_stack: Annotated[int, "[1, 1000]"] = 3  # observations seen at once (1 from state)
-    pre_transform_image_size: Annotated[int, "[1, 2048]"] = 50  # the side of rendered frames, before crop or translate
-    image_size: Annotated[int, "[1, 2048]"] = 48  # the side of the encoder's input
-    cheap_render: bool = True  # render dm_control with coarse shapes and no shadows, reflections or sky
+    pre_transform_image_size: Annotated[int, "[1, 2048]"] = 34  # the side of rendered frames, before crop or translate
+    image_size: Annotated[int, "[1, 2048]"] = 30  # the side of the encoder's input
+    oversample: Annotated[int, "[1, 8]"] = 2  # draw frames this many times as large, so that thin things stay visible
+    cheap_render: bool = True  # render MuJoCo with coarse shapes and no shadows or reflections
+    old_frames: bool = False  # see frames as the first releases did, for their runs: see CHANGELOG.md
     data_augs: str = "crop"
     """joined by '-'. Pixels: crop, translate, shift, cutout, cutout_color, grayscale, flip, rotate, rand_conv,
     color_jitter. States: rand_amplitude, gaussian_noise. Both: no_aug"""
 
     # Schedule
-    total_timesteps: Size = 160_000  # the budget. All of these count environment steps, action repeat included
+    total_timesteps: Size = 100_000  # the budget. All of these count environment steps, action repeat included
     learning_starts: Count = 8_000  # steps of random actions before the first update
     random_hold: Size = 16  # steps for which a random action is kept
     eval_every: Size = 20_000  # steps between evaluations; the last step always has one
@@ -113,22 +115,23 @@ class Args:
     num_eval_episodes: Size = 10  # episodes per evaluation
 
     # Network
-    subtract_background: bool = True  # see frames as their distance from the median frame of the random steps
-    conv_net: Literal["moments", "flat"] = "moments"  # where each filter responds, or the paper's whole feature map
-    standardise: bool = True  # bring the encoder's features, or the state, to zero mean and unit variance
-    num_layers: Annotated[int, "[1, 100]"] = 1  # convolutional layers
-    num_filters: Size = 16  # filters per layer
-    encoder_feature_dim: Size = 64  # the size of the actor's and the critic's projections of the image features
-    hidden_dim: Size = 128  # the width of the MLPs
+    subtract_background: bool = True  # see frames as their difference from the median frame of the random steps
+    conv_net: Literal["small", "flat", "moments"] = "small"  # flat is the paper's, and moments the first release's
+    num_colours: Count = 12  # fixed colours whose places are seen too; 0 leaves the convolutions alone
+    standardise: bool = True  # bring the colours' features, and the state, to zero mean and unit variance
+    num_layers: Annotated[int, "[1, 100]"] = 2  # convolutional layers
+    num_filters: Size = 32  # filters per layer
+    encoder_feature_dim: Size = 64  # the size to which the convolutions' features are projected
+    hidden_dim: Size = 256  # the width of the MLPs
     critic_layer_norm: bool = True  # normalise the critic's hidden layers
     actor_log_std_min: float = -10.0  # the lower bound of the policy's log standard deviation
     actor_log_std_max: float = 2.0  # its upper bound
 
     # SAC
     buffer_size: Size = 100_000  # observations kept
-    batch_size: Annotated[int, "[1, 1e6]"] = 32  # transitions per update
-    updates_per_step: Positive = 1.5  # updates per agent step; may be a fraction
-    gamma: Share = 0.97  # the discount per agent step
+    batch_size: Annotated[int, "[1, 1e6]"] = 64  # transitions per update
+    updates_per_step: Positive = 1.0  # updates per agent step; may be a fraction
+    gamma: Share = 0.98  # the discount per agent step
     n_step: Annotated[int, "[1, 1e4]"] = 1  # agent steps of reward in each target
     average_rewards: bool = True  # learn from the mean reward over the action repeat, so one temperature suits all
     q_reduction: Literal["mean", "min"] = "mean"  # how the two Q values are joined
@@ -141,10 +144,12 @@ class Args:
     alpha_beta: Annotated[float, "[0, 1)"] = 0.5  # Adam's first beta for the temperature
     init_temperature: Positive = 0.05  # the first value of alpha, the weight of the entropy bonus
     min_temperature: Weight = 0.008  # a floor, without which alpha and exploration vanish while no reward is found
+    entropy_per_action: float = -0.5  # the temperature aims at this entropy for each dimension of the action
+    model_weight: Weight = 1.0  # of the small convolutions' second loss: to predict the reward and their next features
     actor_update_freq: Size = 2  # critic updates per actor update
     critic_target_update_freq: Size = 2  # critic updates per target update
-    critic_tau: Annotated[float, "(0, 1]"] = 0.3  # how far a target update moves the Q heads
-    encoder_tau: Annotated[float, "(0, 1]"] = 0.3  # how far it moves the target's projection and convolutions
+    critic_tau: Annotated[float, "(0, 1]"] = 0.1  # how far a target update moves the Q heads
+    encoder_tau: Annotated[float, "(0, 1]"] = 0.1  # how far it moves the target's projection and convolutions
     policy_average: Count = 500  # evaluate the policy's weights averaged over about this many updates; 0 for the newest
     target_convs: bool = False  # give the target critic its own slow convolutions, at the cost of a third pass
     detach_encoder: bool = False  # leave the convolutions untrained
@@ -160,6 +165,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         critic_layer_norm=False, quiet_start=False, batch_size=512, updates_per_step=1.0, gamma=0.99, n_step=1,
         average_rewards=False, q_reduction="min", alpha_lr=1e-4, init_temperature=0.1, actor_update_freq=2,
         critic_tau=0.01, encoder_tau=0.05, min_temperature=0.0, policy_average=0, target_convs=True,
+        oversample=1, num_colours=0, entropy_per_action=-1.0, model_weight=0.0,
     ),
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
@@ -168,19 +174,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 DOMAIN_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
-    ("fast", "ball_in_cup"): dict(action_repeat=8),
-    ("fast", "walker"): dict(action_repeat=4),
     ("paper", "cheetah"): dict(critic_lr=2e-4, actor_lr=2e-4),
     ("paper", "walker"): dict(data_augs="crop"),
 }
-ACTION_REPEATS = dict(cartpole=8, finger=2, walker=2)  # other domains take 4, and other environments 1
+ACTION_REPEATS = dict(cartpole=8, finger=2, walker=2)  # other domains take 4
 # fmt: on
 
 
 def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The defaults that follow from the preset, the task and the other settings that were given."""
     preset, domain = given.get("preset", Args.preset), dm_domain(given.get("env_id", Args.env_id))
-    defaults = vars(Args(action_repeat=ACTION_REPEATS.get(domain, 4) if domain else 1))
+    defaults = vars(Args(action_repeat=ACTION_REPEATS.get(domain, 4)))
     defaults |= PRESETS[preset] | DOMAIN_DEFAULTS.get((preset, domain), {})
     if preset == "paper":  # 1,000 random actions
         defaults["learning_starts"] = 1000 * (defaults | given)["action_repeat"]
@@ -197,6 +201,14 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     return defaults | dict(image_size=known["image_size"], pre_transform_image_size=known["image_size"] + shrink)
 
 
+def environment_defaults(args: Args) -> dict[str, Any]:
+    """Outside dm_control the agent sees the observation, and decides about 30 times in a simulated second at most."""
+    look = first_look(args)
+    is_visual = look.is_dm_control or sees_camera(look.space, args.obs_keys)
+    repeat = min(8, max(1, round(1 / 30 / look.step_seconds))) if look.step_seconds else 1
+    return dict(encoder_type="pixel" if is_visual else "state", action_repeat=repeat)
+
+
 def with_rendered_size(args: Args) -> Args:
     """As in RAD, only crop and translate take frames of another size than the encoder's."""
     resizes = "crop" in args.data_augs or "translate" in args.data_augs
@@ -208,11 +220,14 @@ def with_rendered_size(args: Args) -> Args:
 # An observation is a dict of an "image", [B, K, 3, H, W] from 0 to 255, or a "vector", [B, K, D], or both.
 
 
-def linear(inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight)
+def orthogonal(layer: Any, gain: float = 1.0) -> Any:
+    nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return orthogonal(nn.Linear(inputs, outputs))
 
 
 def conv(filters: int, inputs: int | None = None, stride: int = 1, padding: int = 0) -> nn.Conv2d:
@@ -239,6 +254,60 @@ class FlatEncoder(nn.Module):
         # Convolutions are faster with the channels adjacent in memory, and stacking is the quickest way there.
         channels_last = torch.stack(images.flatten(1, 2).contiguous().unbind(1), dim=-1).permute(0, 3, 1, 2)
         return self.layers(channels_last / 255).permute(0, 2, 3, 1).flatten(1)
+
+
+class SmallEncoder(nn.Module):
+    """Strided convolutions, and one projection for the actor and the critic."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        side, narrow = args.image_size // 2 - 1, math.ceil(args.num_filters / 2)  # the first layer costs the most
+        self.layers = nn.Sequential(orthogonal(nn.Conv2d(3 * args.frame_stack, narrow, 4, 2), 2**0.5), nn.ReLU(True))
+        for number in range(args.num_layers - 1):
+            layer = nn.Conv2d(args.num_filters if number else narrow, args.num_filters, 3, 2)
+            self.layers.extend([orthogonal(layer, 2**0.5), nn.ReLU(True)])
+            side = (side - 1) // 2
+        if side < 1:
+            raise UserError("the convolutions do not fit: raise --image-size or lower --num-layers")
+        self.layers.to(memory_format=torch.channels_last)
+        size, width = self.layers[-2].out_channels * side**2, args.encoder_feature_dim
+        self.projection = nn.Sequential(linear(size, width), nn.LayerNorm(width))
+        self.scale = nn.Buffer(torch.tensor(1 / 255))
+
+    def fit(self, frames: Tensor) -> None:
+        self.scale.copy_(0.5 * (frames.square().mean() + 0.01).rsqrt())
+
+    def forward(self, images: Tensor) -> Tensor:
+        scaled = images.flatten(1, 2).to(torch.float32, memory_format=torch.channels_last, copy=True).mul_(self.scale)
+        return self.projection(self.layers(scaled).permute(0, 2, 3, 1).flatten(1))
+
+
+class ColourMoments(nn.Module):
+    """Where each of a few fixed colours is, how it is spread, and how both have changed since the frame before."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.colours = nn.Buffer(F.normalize(torch.randn(args.num_colours, 3)))
+        y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, args.image_size)] * 2).T  # [pixels] each
+        self.powers = nn.Buffer(torch.stack([x**0, y, x, y * y, x * x, x * y]) / len(x), persistent=False)
+
+    def fit(self, frames: Tensor) -> None:
+        """Whitens, so that the random colours tell apart the scene's own, however alike those are."""
+        pixels = frames.transpose(0, 1).flatten(1).cpu()  # [3, N]
+        variances, axes = torch.linalg.eigh(pixels @ pixels.T / pixels.shape[1])
+        whitening = axes * (variances + 1e-3 * variances.max() + 1e-4).rsqrt() @ axes.T
+        self.colours.copy_(self.colours.cpu() @ whitening)
+
+    def forward(self, images: Tensor) -> Tensor:
+        frames = images[:, -2:].permute(2, 0, 1, 3, 4).to(torch.float32, memory_format=torch.contiguous_format)
+        response = (self.colours @ frames.flatten(1)).relu_().square_()  # [colours, B * 2 * pixels]
+        sums = self.powers @ response.view(-1, self.powers.shape[1]).T  # [6, colours * B * 2]
+        centre, second = (sums[1:] / (sums[0] + 0.01)).split([2, 3])
+        spread = second - torch.cat([centre * centre, centre[:1] * centre[1:]])
+        per_frame = (
+            torch.cat([10 * centre, 40 * spread]).view(-1, *frames.shape[1:3]).permute(1, 2, 0)
+        )  # [B, 2, 5 * colours]
+        return torch.cat([per_frame[:, -1:], per_frame.diff(dim=1)], dim=1).flatten(1)
 
 
 class MomentEncoder(nn.Module):
@@ -284,35 +353,44 @@ class MomentEncoder(nn.Module):
 
 
 class Standardise(nn.Module):
-    """Brings each feature to zero mean and unit variance, by running averages over the critic's batches."""
+    """Brings each feature from `first` on to zero mean and unit variance, by averages over the critic's batches."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, first: int = 0) -> None:
         super().__init__()
         self.mean = nn.Buffer(torch.zeros(size))
         self.variance = nn.Buffer(torch.ones(size))
+        self.rate = nn.Buffer(0.01 * (torch.arange(size) >= first), persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
         if self.training and torch.is_grad_enabled():  # acting and targets leave the averages alone
-            self.mean.lerp_(features.detach().mean(0), 0.01)
-            self.variance.lerp_((features.detach() - self.mean).square().mean(0), 0.01)
+            self.mean.lerp_(features.detach().mean(0), self.rate)
+            self.variance.lerp_((features.detach() - self.mean).square().mean(0), self.rate)
         return (features - self.mean) * (self.variance + 1e-3).rsqrt()
 
 
 class Encoder(nn.Module):
-    """What the actor and the critic share: the features of the images, followed by the vector."""
+    """What the actor and the critic share: the convolutions' features, then the colours', then the vector."""
 
     def __init__(self, example: Obs, args: Args) -> None:
         super().__init__()
-        self.vector_dim = example["vector"].numel() if "vector" in example else 0
-        self.size = self.vector_dim
+        self.colours = ColourMoments(args) if "image" in example and args.num_colours else None
+        self.latent_dim = 0  # features that are projected here
+        self.wide_dim = 0  # features that the actor and the critic each project
         if "image" in example:
-            self.convs = MomentEncoder(args) if args.conv_net == "moments" else FlatEncoder(args)
-            self.size += self.convs(example["image"]).shape[1]
-        self.standardise = Standardise(self.size) if args.standardise else nn.Identity()
+            self.convs = dict(small=SmallEncoder, flat=FlatEncoder, moments=MomentEncoder)[args.conv_net](args)
+            width = self.convs(example["image"]).shape[1]
+            self.latent_dim, self.wide_dim = (width, 0) if args.conv_net == "small" else (0, width)
+        self.size = self.joined(example).shape[1]
+        self.standardise = Standardise(self.size, self.latent_dim) if args.standardise else nn.Identity()
+
+    def joined(self, obs: Obs) -> Tensor:
+        parts = [self.convs(obs["image"])] if "image" in obs else []
+        parts += [self.colours(obs["image"])] if self.colours else []
+        parts += [obs["vector"].flatten(1)] if "vector" in obs else []
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
     def forward(self, obs: Obs) -> Tensor:
-        parts = [self.convs(part) if key == "image" else part.flatten(1) for key, part in obs.items()]
-        return self.standardise(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
+        return self.standardise(self.joined(obs))
 
 
 class Projection(nn.Sequential):
@@ -470,7 +548,7 @@ def color_jitter(images: Tensor) -> Tensor:
     def with_contrast(rgb: Tensor, chosen: Tensor) -> Tensor:
         return rgb.mean((3, 4), keepdim=True).lerp(rgb, contrast.where(chosen, 1.0)).clamp(0, 255)
 
-    rgb = with_contrast(images.float(), contrast_first)
+    rgb = with_contrast(images.float().abs(), contrast_first)  # a difference from the background keeps its signs
     red, green, blue = rgb.split(1, dim=2)
     value = rgb.amax(2, keepdim=True)
     chroma = (value - rgb.amin(2, keepdim=True)).clamp(min=1e-6)
@@ -480,7 +558,7 @@ def color_jitter(images: Tensor) -> Tensor:
     saturation = (saturation * chroma / value.clamp(min=1e-6)).clamp(max=1)
     sector = (hue + torch.arange(5, 0, -2, device=images.device)[:, None, None]) % 6
     rgb = (brightness * value).clamp(max=255) * (1 - saturation * sector.minimum(4 - sector).clamp(0, 1))
-    return with_contrast(rgb, ~contrast_first)
+    return with_contrast(rgb, ~contrast_first).copysign(images)
 
 
 def rand_amplitude(states: Tensor) -> Tensor:
@@ -527,7 +605,7 @@ class Augmenter:
         """What the agent acts on: the central crop and translation, and nothing else."""
         for side in (self.window, self.size) if "image" in obs else ():
             extra = side - obs["image"].shape[-1]  # negative padding crops
-            obs = obs | {"image": F.pad(obs["image"], (extra // 2, extra - extra // 2) * 2)}
+            obs = obs | {"image": F.pad(obs["image"].float(), (extra // 2, extra - extra // 2) * 2)}
         return obs
 
 
@@ -574,8 +652,12 @@ class Agent(nn.Module):
         self.background = nn.Buffer(torch.zeros_like(example["image"][0, 0])) if subtract else None
         self.encoder = Encoder(self.augment.centre(example), args).requires_grad_(not args.detach_encoder)
         feature_dim = self.encoder.size
-        self.actor = Actor(feature_dim, self.encoder.vector_dim, action_dim, args)
-        self.critic = Critic(feature_dim, self.encoder.vector_dim, action_dim, args)
+        self.actor = Actor(feature_dim, feature_dim - self.encoder.wide_dim, action_dim, args)
+        self.critic = Critic(feature_dim, feature_dim - self.encoder.wide_dim, action_dim, args)
+        self.model = nn.Sequential()  # predicts the reward and the next latent
+        if args.model_weight and self.encoder.latent_dim:
+            first = linear(feature_dim + action_dim, args.hidden_dim)
+            self.model.extend([first, nn.ReLU(), linear(args.hidden_dim, 1 + self.encoder.latent_dim)])
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False) if args.target_convs else None
         self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if args.policy_average else None
@@ -583,7 +665,9 @@ class Agent(nn.Module):
         self.join_qs = partial(torch.amin if args.q_reduction == "min" else torch.mean, dim=0)
         self.to(device)  # a network that is added below this line needs its own .to(device)
 
-        critic_weights = [w for w in (*self.encoder.parameters(), *self.critic.parameters()) if w.requires_grad]
+        critic_weights = [
+            w for net in (self.encoder, self.critic, self.model) for w in net.parameters() if w.requires_grad
+        ]
         adam = partial(torch.optim.Adam, fused=True)
         self.critic_optimizer = adam(critic_weights, args.critic_lr, (args.critic_beta, 0.999))
         self.actor_optimizer = adam(self.actor.parameters(), args.actor_lr, (args.actor_beta, 0.999))
@@ -601,10 +685,19 @@ class Agent(nn.Module):
         return nn.Sequential(self.encoder, self.actor)
 
     def foreground(self, obs: Obs) -> Obs:
-        """Images become their absolute difference from the background, without leaving uint8."""
+        """Images become their difference from the background, from -255 to 255."""
         if self.background is None:
             return obs
-        return obs | {"image": obs["image"].maximum(self.background).sub_(obs["image"].minimum(self.background))}
+        difference = obs["image"].short().sub_(self.background.short())
+        return obs | {"image": difference.abs_() if self.args.old_frames else difference}
+
+    def fit(self, frames: Tensor) -> None:
+        """Takes the background and the scale of the scene from frames of the random steps, [N, 3, H, W]."""
+        if self.background is not None:
+            self.background.copy_(frames.median(0).values)
+        for module in self.modules():
+            if isinstance(module, SmallEncoder | ColourMoments):
+                module.fit(self.foreground({"image": frames})["image"].float())
 
     def choose(self, obs: Obs, explore: bool) -> Tensor:
         """Actions from -1 to 1, [B, A]."""
@@ -639,13 +732,21 @@ class Agent(nn.Module):
             target = reward + batch.discount * (next_q - self.log_alpha.exp() * next_log_prob)
         features = self.encoder(obs)
         q = self.critic(features, batch.action)  # [2, B]
-        return (q - target).square().mean(1).sum(), q.detach().mean(), features.detach()
+        loss = (q - target).square().mean(1).sum()
+        if self.model:
+            guess = self.model(torch.cat([features, batch.action], dim=1))
+            next_latent = next_features[:, : self.encoder.latent_dim]
+            model_loss = F.mse_loss(guess[:, 0], reward) + 2 * F.mse_loss(guess[:, 1:], next_latent)
+            loss = loss + self.args.model_weight * model_loss
+        return loss, q.detach().mean(), features.detach()
 
     def actor_loss(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The actor's loss, and the temperature's, which aims at an entropy of -A."""
         action, log_prob = sample_action(*self.actor(features))
         q, alpha = self.join_qs(self.critic(features, action)), self.log_alpha.exp()
-        return (alpha.detach() * log_prob - q).mean(), alpha * (self.action_dim - log_prob.detach().mean())
+        return (alpha.detach() * log_prob - q).mean(), alpha * (
+            -self.args.entropy_per_action * self.action_dim - log_prob.detach().mean()
+        )
 
     def update(self, batch: Batch, number: int) -> dict[str, Tensor]:
         """One step of each loss. Whatever is put into `metrics` is logged."""
@@ -729,8 +830,8 @@ def train(args: Args) -> dict[str, float]:
                 now.updates_owed += args.updates_per_step if learning else 0
                 losses: dict[str, Tensor] = {}
                 while now.updates_owed >= 1:
-                    if now.updates == 0 and agent.background is not None and not args.init_from:
-                        agent.background.copy_(replay.sample(256).obs["image"][:, -1].median(0).values)
+                    if now.updates == 0 and "image" in obs and not args.init_from:
+                        agent.fit(replay.sample(256).obs["image"][:, -1])
                     losses |= agent.update(replay.sample(args.batch_size), now.updates)
                     now.updates += 1
                     now.updates_owed -= 1
@@ -783,7 +884,8 @@ def make_env(args: Args) -> gym.Env:
 
 def user_env(args: Args) -> gym.Env:
     """As a trained policy expects it: with its own observations and actions, and rendering what the agent sees."""
-    return open_env(args, args.pre_transform_image_size if args.encoder_type == "pixel" else 0, args.cheap_render)
+    size = args.pre_transform_image_size * args.oversample
+    return open_env(args, size if args.encoder_type == "pixel" else 0, args.cheap_render)
 
 
 def wrapped(env: gym.Env, args: Args) -> gym.Env:
@@ -888,7 +990,7 @@ class Flags(Args):
     domain_name: str | None = None  # a dm_control domain, instead of --env-id
     task_name: str | None = None  # its task; the default is the domain's usual one
     encoder_type: Literal["pixel", "state", "identity"] = "pixel"  # type: ignore[assignment]
-    """what the agent observes; identity is RAD's word for state"""
+    """outside dm_control, pixel if the observation has an image; identity is RAD's word for state"""
     discount: float | None = None  # RAD's --gamma
     replay_buffer_capacity: int | None = None  # RAD's --buffer-size
     save_video: bool = False  # RAD's --capture-video
@@ -912,6 +1014,8 @@ def make_args(**flags: Any) -> Args:
     flags = {name if name in own else RAD_NAMES.get(name, name): value for name, value in flags.items()}
     if flags.get("encoder_type") == "identity":
         flags["encoder_type"] = "state"
+    if not earlier and not dm_domain(flags.get("env_id", Args.env_id)):
+        flags = environment_defaults(settled({}, flags)) | flags
     for name in (flags.keys() - own) & RAD_COUNTS.keys():
         if RAD_COUNTS[name] in flags:
             raise UserError(f"give either {flag(name)} or {flag(RAD_COUNTS[name])}")

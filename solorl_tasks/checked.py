@@ -44,6 +44,16 @@ def raised_by_libraries(error: BaseException | None) -> bool:
     return packages <= LIBRARIES and raised_by_libraries(error.__cause__)
 
 
+def in_own_context(renderer: Any, free: bool = False) -> None:
+    """Gymnasium's renderer draws, and frees its buffers, in whichever GL context is current: perhaps another's."""
+    viewer: Any = getattr(renderer, "viewer", None)
+    if hasattr(viewer, "opengl_context"):
+        viewer.make_context_current()
+        if free:
+            viewer.con.free()
+            renderer.viewer = None
+
+
 class Checked(gym.Wrapper):
     """Gives episodes a limit, and rewards as finite floats.
 
@@ -79,7 +89,12 @@ class Checked(gym.Wrapper):
         return obs, reward, bool(terminated), bool(truncated), info | self.success
 
     def render(self) -> Any:
+        in_own_context(getattr(self.unwrapped, "mujoco_renderer", None))
         return self.call(self.env.render)
+
+    def close(self) -> None:
+        in_own_context(getattr(self.unwrapped, "mujoco_renderer", None), free=True)
+        super().close()
 
     def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
         try:

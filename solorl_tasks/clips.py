@@ -21,6 +21,7 @@ from solorl_tasks.episodes import Dataset, EpisodeFile, agreed
 from solorl_tasks.naming import dm_domain
 
 OWN_EPISODES = Path("episodes", "train")  # in a run directory
+RENDERING = ("render_size", "cheap_render", "old_frames")
 
 
 class Batch(NamedTuple):
@@ -43,7 +44,7 @@ def data_settings(flags: dict[str, Any]) -> dict[str, Any]:
     dataset = pixel_dataset(Path(flags["data_dir"]), max(0, flags.get("data_limit", 0)))
     noted = settings_of_data(dataset, flags)
     settings = dict(action_repeat=2 if dm_domain(noted["env_id"]) else 1)  # as in `foreign_repeat`
-    settings |= {name: noted[name] for name in noted.keys() & {"env_id", *ENV_OPTIONS, "render_size", "cheap_render"}}
+    settings |= {name: noted[name] for name in noted.keys() & {"env_id", *ENV_OPTIONS, *RENDERING}}
     is_embedded = STORED_KEY in dataset.first.headers and not flags.get("task_reward")
     return settings | (dict(encoder=STORED) if is_embedded else {})
 
@@ -136,7 +137,7 @@ class Clips:
         env_id = about.get("env_id", args.env_id)
         if dynamics(env_id) != dynamics(args.env_id) or (learns_rewards and plain_id(env_id) != plain_id(args.env_id)):
             print(f"note: the data is from {env_id}, but the evaluation is in {args.env_id}")
-        rendering = ("render_size", "cheap_render") if dm_domain(env_id) else ()
+        rendering = RENDERING if dm_domain(env_id) else ()
         for name in ("env_kwargs", "obs_keys", "action_repeat", *rendering):
             if about.get(name, value := getattr(args, name)) not in (value, RGB_OR_RENDER):
                 print(f"note: the data has --{name.replace('_', '-')} {about[name]}, but the evaluation has {value}")

@@ -23,13 +23,14 @@ from torch import Tensor
 
 from common import UserError
 from solorl_tasks.files import find_archives
+from solorl_tasks.naming import dm_domain
 
 FORMAT = 1
 SLICE_ROWS = 256  # frames read at once, which bounds the extra memory that a long file takes
 NEXT_OBSERVATION = re.compile(r"(next|new)_?(obs|state|image).*|(obs|state|image).*_(next|prime|tp1)", re.IGNORECASE)
 # The settings that a file may note, and their types.
 ABOUT_TYPES = dict(env_id=str, env_kwargs=str, max_episode_steps=int, action_repeat=int, obs_keys=str, sensors=str)
-ABOUT_TYPES |= dict(image_size=int, render_size=int, cheap_render=bool)
+ABOUT_TYPES |= dict(image_size=int, render_size=int, cheap_render=bool, old_frames=bool)
 
 
 class Rows(NamedTuple):
@@ -186,6 +187,8 @@ class EpisodeFile:
             is_ours = about["format"] == FORMAT
         except (UserError, ValueError, TypeError, KeyError):
             return {}  # there is none, or it is another tool's key of the same name
+        if "render_size" in about:  # the first releases did not note this
+            about.setdefault("old_frames", "observation" in self.headers and self.headers["observation"].is_image)
         return {name: about[name] for name, kind in ABOUT_TYPES.items() if is_ours and type(about.get(name)) is kind}
 
 
@@ -211,6 +214,8 @@ def noted_settings(files: list[EpisodeFile]) -> dict[str, Any]:
 
     def setting(name: str) -> Any:
         noting = [file for file in files if name in file.about]
+        if name == "old_frames" and not dm_domain(noting[0].about.get("env_id", "")):  # only there is a sky lost
+            return any(file.about[name] for file in noting)
         return agreed(noting, f"the setting {name}", lambda file: file.about[name])
 
     return {name: setting(name) for name in ABOUT_TYPES if any(name in file.about for file in files)}

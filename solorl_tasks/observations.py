@@ -42,6 +42,13 @@ def has_camera(space: gym.Space) -> bool:
     return any(is_image(part, smallest_side=16) for _, part in parts_of(space).values())
 
 
+def sees_camera(space: gym.Space, keys: str) -> bool:
+    """Whether one is among what --obs-keys chooses."""
+    if RENDER in keys.replace(",", " ").split():
+        return True
+    return any(has_camera(parts_of(space)[name][1]) for name in chosen_sources(space, keys, pixels=False))
+
+
 def rgb_frame(image: Any, name: str) -> np.ndarray:
     """Any image as uint8 RGB, [H, W, 3]."""
     frame = np.atleast_3d(image)

@@ -1,6 +1,7 @@
 """Turns an id into a well-behaved Gymnasium environment.
 
-`args` is a script's settings. These are read: env_id, env_kwargs, max_episode_steps, obs_keys, capture_video and seed.
+`args` is a script's settings. These are read: env_id, env_kwargs, max_episode_steps, obs_keys, capture_video, seed,
+and old_frames if it is there.
 """
 
 import copy
@@ -8,19 +9,21 @@ import importlib
 import importlib.util
 import math
 import sys
+from dataclasses import replace
 from difflib import get_close_matches
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from common import UserError
 from common.video import choose_renderer
-from solorl_tasks.checked import Checked, layer_of, layers, raised_by_libraries
+from solorl_tasks.checked import Checked, layer_of, raised_by_libraries
 from solorl_tasks.naming import dm_domain, keyword_arguments
 from solorl_tasks.observations import RENDER, Senses, chosen_sources, is_image, parts_of, rgb_frame
+from solorl_tasks.small_cameras import with_camera
 
-VIDEO_SIZE = 256
 FALLBACK_TIME_LIMIT = 1000
 REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
 
@@ -39,7 +42,7 @@ def open_env(args: Any, camera_size: int, cheap: bool = True, fallback_limit: in
             env = registered_env(args, render_mode="rgb_array")
         env = Checked(env, fallback_limit)
         if renders:
-            env = with_camera(env, dm_domain(args.env_id), camera_size if sees_render else 0, cheap)
+            env = with_camera(env, camera_size if sees_render else 0, cheap, getattr(args, "old_frames", False))
         env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
         if renders:
             rgb_frame(env.render(), RENDER)
@@ -94,43 +97,19 @@ def registered_env(args: Any, **options: Any) -> gym.Env:
     return gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
 
 
-def with_camera(env: gym.Env, domain: str, size: int, cheap: bool) -> gym.Env:
-    """dm_control gets its usual camera, and a quick one for the agent, unless a user has changed what it renders."""
-    _, *wrappers, base = layers(env)  # inside `Checked`
-    if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
-        choose_renderer(required=True)
-    is_plain = all(type(each).render in (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render) for each in wrappers)
-    if not (is_plain and type(base).render.__module__ == "shimmy.dm_control_compatibility"):
-        return env
-    if base.render_kwargs.keys() - {"camera_id"}:
-        return env
-    usual = 2 if domain == "quadruped" else min(0, base.physics.model.ncam - 1)  # its first looks on from far away
-    base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
-    return SmallCamera(env, size, base.render_kwargs["camera_id"], cheap) if size else env
+class Look(NamedTuple):
+    space: gym.Space  # of observations
+    step_seconds: float | None  # if the environment tells
+    is_dm_control: bool
 
 
-class SmallCamera(gym.Wrapper):
-    """Renders dm_control with one camera, since `physics.render` takes longer to build its own than to draw."""
-
-    def __init__(self, env: gym.Env, size: int, camera_id: int | str, cheap: bool) -> None:
-        super().__init__(env)
-        self.size = size
-        self.camera_id = camera_id
-        self.render_flags = dict(shadow=False, reflection=False, skybox=False) if cheap else {}
-        visual = env.get_wrapper_attr("physics").model.vis
-        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
-        if cheap:
-            visual.quality.numslices, visual.quality.numstacks, visual.quality.numquads = 8, 4, 1
-
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        from dm_control.mujoco import Camera
-
-        result = self.env.reset(**options)  # which may rebuild the physics
-        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
-        return result
-
-    def render(self) -> Any:
-        return self.camera.render(render_flag_overrides=self.render_flags).copy()
+def first_look(args: Any) -> Look:
+    """What a script's defaults may follow."""
+    with open_env(replace(args, obs_keys="", capture_video=False), camera_size=0) as env:
+        space, base = env.observation_space, env.unwrapped
+        seconds = getattr(base, "dt", None)
+    is_known = isinstance(seconds, Real) and 0 < float(seconds) < math.inf
+    return Look(space, seconds if is_known else None, type(base).step.__module__ == "shimmy.dm_control_compatibility")
 
 
 def step_seconds(env: gym.Env) -> float:

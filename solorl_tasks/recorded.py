@@ -11,8 +11,9 @@ from torch import Tensor
 
 from common.video import write_video
 from solorl_tasks.episodes import ABOUT_TYPES, Rows, write_episode
-from solorl_tasks.opening import VIDEO_SIZE, step_seconds
+from solorl_tasks.opening import step_seconds
 from solorl_tasks.seeded import Seeded, episode_seed
+from solorl_tasks.small_cameras import VIDEO_SIZE
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Which parts of an observation dreamer.py sees, and in what order, so that they match stored episodes."""
 
-from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -8,8 +7,8 @@ import gymnasium as gym
 from common import UserError
 from solorl_tasks.checked import Checked, layer_of
 from solorl_tasks.naming import dm_domain
-from solorl_tasks.observations import RENDER, chosen_sources, has_camera, is_image, parts_of
-from solorl_tasks.opening import open_env
+from solorl_tasks.observations import RENDER, is_image, parts_of, sees_camera
+from solorl_tasks.opening import first_look
 
 
 def listed(names: str) -> list[str]:
@@ -40,7 +39,4 @@ def sees_images(args: Any) -> bool:
     """Whether a camera is among what the agent would observe. This opens the environment, unless it is dm_control's."""
     if RENDER in listed(args.obs_keys) or dm_domain(args.env_id):
         return RENDER in listed(args.obs_keys)
-    with open_env(replace(args, obs_keys="", capture_video=False), camera_size=0) as env:
-        space = env.observation_space
-    names = chosen_sources(space, args.obs_keys or args.sensors, pixels=False)
-    return any(has_camera(parts_of(space)[name][1]) for name in names)
+    return sees_camera(first_look(args).space, args.obs_keys or args.sensors)

@@ -25,6 +25,25 @@ class Dot(gym.Env):
         return self.image, 0.0, False, False, {}
 
 
+class Stone(gym.Env):
+    """A light stone on a grey floor pays the action, and a dark one its negative. The floor may be noise."""
+
+    observation_space, action_space = Dot.observation_space, Dot.action_space
+
+    def __init__(self, noise=0):
+        self.noise = noise
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, (row, column) = self.np_random.choice([-1, 1]), self.np_random.integers(2, 16, 2)
+        self.image = np.uint8(128 + self.np_random.integers(-self.noise, self.noise + 1, (26, 26, 1))).repeat(3, 2)
+        self.image[row : row + 8, column : column + 8] = 128 + 100 * self.sign
+        return self.image, {}
+
+    def step(self, action):
+        return self.image, float(action[0] * self.sign), True, False, {}
+
+
 class Counter(gym.Env):
     """Observes the step number and pays 1 a step. Its third step is a terminal or a time limit."""
 
@@ -79,6 +98,7 @@ class Echo(gym.Env):
 
 
 gym.register("Dot-v0", Dot)
+gym.register("Stone-v0", Stone)
 gym.register("Terminal-v0", Counter, kwargs=dict(terminal=True))
 gym.register("TimeLimit-v0", Counter, kwargs=dict(terminal=False))
 gym.register("Cue-v0", Cue)

@@ -19,9 +19,9 @@ from solorl_tasks.cameras import Actions, Episode
 from solorl_tasks.clips import Clips
 from solorl_tasks.encoders import Encoder, load_encoder, resized
 from solorl_tasks.episodes import Rows, episode_bytes
-from solorl_tasks.opening import SmallCamera
 from solorl_tasks.prompts import TASKS, as_frame, embed_prompt, read_clip, reference_returns
 from solorl_tasks.shapes import MORPH_GOALS, Morph
+from solorl_tasks.small_cameras import ControlCamera
 from solorl_tools.foreign_episodes import Source
 from solorl_tools.migrate import main as migrate
 
@@ -90,7 +90,7 @@ def test_cartpoles_anchors_are_measured_and_doing_nothing_falls_well_short(monke
     def controller(env):
         return torch.tensor([GAINS @ env.get_wrapper_attr("physics").get_state()]).clamp(-1, 1).float()
 
-    monkeypatch.setattr(SmallCamera, "render", lambda *_: np.zeros((4, 4, 3), np.uint8))
+    monkeypatch.setattr(ControlCamera, "render", lambda *_: np.zeros((4, 4, 3), np.uint8))
     _, random, expert = TASKS[ENV_ID]
     assert mean_return(ENV_ID, random_policy, 10) == pytest.approx(random, abs=15)
     assert mean_return(ENV_ID, controller, 2) == expert

@@ -22,6 +22,7 @@ PIXEL_AUGS = "crop translate shift cutout cutout_color grayscale flip rotate ran
 SMALL_PAPER = "--preset paper --hidden-dim 16 --num-filters 4 --image-size 24"
 EVERY_KIND = [
     f"--preset debug --num-layers 2 --target-convs --data-augs {'-'.join(PIXEL_AUGS)}",
+    "--preset debug --conv-net moments --old-frames",
     SMALL_PAPER,
     "--preset debug --encoder-type state --data-augs rand_amplitude-gaussian_noise",
 ]
@@ -102,7 +103,7 @@ def test_the_paper_preset_follows_the_task_unless_a_flag_is_typed(flags, task, r
 def test_the_paper_preset_has_the_published_settings():
     published = dict(frame_stack=3, buffer_size=100_000, num_eval_episodes=10, hidden_dim=1024, updates_per_step=1)
     published |= dict(gamma=0.99, n_step=1, init_temperature=0.1, alpha_lr=1e-4, alpha_beta=0.5, actor_beta=0.9)
-    published |= dict(min_temperature=0)
+    published |= dict(min_temperature=0, entropy_per_action=-1, num_colours=0, model_weight=0, oversample=1)
     published |= dict(critic_beta=0.9, actor_log_std_min=-10, actor_log_std_max=2, q_reduction="min", policy_average=0)
     assert published.items() <= vars(make_args(preset="paper")).items()
 
@@ -128,6 +129,22 @@ def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
 
 
 @pytest.mark.parametrize(
+    ("flags", "sees", "repeat"),
+    [
+        ("--env-id Pendulum-v1", "state", 1),
+        ("--env-id Hopper-v5", "state", 4),  # whose steps last 8 ms
+        ("--env-id Hopper-v5 --encoder-type pixel --action-repeat 1", "pixel", 1),
+        ("--env-id HalfCheetah-v5 --obs-keys render", "pixel", 1),
+        ("--env-id Dot-v0", "pixel", 1),
+    ],
+)
+def test_outside_dm_control_the_defaults_follow_the_observation_and_the_step(flags, sees, repeat):
+    args = settings(flags)
+    assert (args.encoder_type, args.action_repeat) == (sees, repeat)
+    assert (args.frame_stack, args.data_augs) == ((3, "crop") if sees == "pixel" else (1, "no_aug"))
+
+
+@pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--domain-name cartpol", "one of .*cartpole"),
@@ -140,6 +157,7 @@ def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
         ("--data-augs translate --image-size 84 --pre-transform-image-size 100", "translate cannot turn"),
         ("--image-size 100 --pre-transform-image-size 84", "crop cannot turn"),
         ("--conv-net flat --num-layers 20", "do not fit"),
+        ("--num-layers 4", "do not fit"),
         ("--buffer-size 1e12", "GB free.*--buffer-size"),
         ("--gamma 1.5", r"\[0, 1\]"),
         ("--actor-log-std-min 3", "below --actor-log-std-max"),
@@ -170,7 +188,9 @@ def test_every_domain_renders_and_replays_exactly_from_a_seed(domain):
 @pytest.mark.parametrize("flags", ["--env-id Pendulum-v1", "--env-id InvertedPendulum-v5 --capture-video", SMALL_PAPER])
 def test_other_environments_and_the_paper_agent_train_from_pixels(flags):
     short = "--total-timesteps 96 --learning-starts 48 --log-every 48 --num-eval-episodes 1 --action-repeat 8"
-    train(settings(f"--preset debug {short} --buffer-size 99 --batch-size 4 --run-dir run {flags}"))
+    train(
+        settings(f"--preset debug {short} --encoder-type pixel --buffer-size 99 --batch-size 4 --run-dir run {flags}")
+    )
     assert checkpoint("run")["progress"]["updates"] >= 5
     assert np.load(max(Path("run/replay").iterdir()))["image"].std(axis=0).max() > 5
 
@@ -293,6 +313,13 @@ def test_rand_conv_draws_a_xavier_kernel_for_each_sample():
     assert rad_sac.rand_conv(impulse).std(0).mean() == pytest.approx(math.sqrt(2 / 54), rel=0.05)
 
 
+def test_color_jitter_keeps_the_signs_of_a_difference():
+    signs = torch.randint(2, (64, 1, 3, 20, 20)) * 2 - 1
+    jittered = rad_sac.color_jitter(images(stack=1) * signs)
+    assert (jittered * signs).min() >= 0
+    assert (jittered < 0).float().mean() > 0.3
+
+
 def test_color_jitter_agrees_with_colorsys():
     colours = torch.randint(20, 180, (500, 1, 3, 1, 1), dtype=torch.uint8)  # one pixel has no contrast to change
     before, after = (
@@ -329,12 +356,58 @@ def test_the_paper_networks_have_the_published_sizes():
 
 
 def test_moments_follow_a_moving_shape():
-    encoder = rad_sac.MomentEncoder(make_args(frame_stack=2))
+    encoder = rad_sac.MomentEncoder(make_args(frame_stack=2, image_size=48, num_layers=1, num_filters=16))
     frames = torch.zeros(1, 2, 3, 48, 48)
     frames[0, 0, :, 12:20, 12:16] = frames[0, 1, :, 12:20, 20:24] = 255  # two cells of twelve to the right
     velocity = encoder(frames)[0].chunk(2)[0] / 4
     assert velocity[:2].tolist() == pytest.approx([0, 2 * 4 / 11], abs=0.01)
     assert velocity[2:].view(16, -1)[:, :5].abs().median() < 0.01  # offsets and spreads stay
+
+
+def test_colours_report_their_centre_and_spread_and_how_those_changed():
+    layer = rad_sac.ColourMoments(make_args(num_colours=2, image_size=5))  # pixels lie at -1, -0.5, 0, 0.5 and 1
+    layer.colours.copy_(torch.tensor([[1, 0, 0], [0, 0, -1]]))
+    frames = torch.zeros(1, 3, 3, 5, 5)
+    frames[0, 1, 0, 2, 2] = frames[0, 2, 0, 1, 2] = frames[0, 2, 0, 3, 4] = 100  # red: a dot, then two
+    frames[0, 1:, 2, 4, 0] = -100  # less blue, in a corner
+    now, change = layer(frames).view(2, 5, 2).mT
+    red, blue = [0, 10 * 0.5, 40 * 0.25, 40 * 0.25, 40 * 0.25], [10, -10, 0, 0, 0]
+    torch.testing.assert_close(now, torch.tensor([red, blue]), atol=0.01, rtol=0)
+    torch.testing.assert_close(change, torch.tensor([red, [0] * 5]), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("colour", [[0, 0, 0], [1, 1, 1], [1, 0.5, 0]])
+def test_a_scene_with_one_colour_or_none_gives_finite_features(colour):
+    agent, replay = agent_and_replay()
+    agent.fit((images(side=26)[:, 0, :1] * torch.tensor(colour)[:, None, None]).byte())
+    assert all(loss.isfinite() for loss in agent.update(replay.sample(8), 0).values())
+
+
+def test_fitted_colours_respond_alike_to_a_scene_of_strong_and_faint_hues():
+    layer = rad_sac.ColourMoments(make_args())
+    frames = torch.randn(100, 3, 30, 30) * torch.tensor([50, 10, 20])[:, None, None]
+    layer.fit(frames)
+    assert (layer.colours @ frames.flatten(2)).std((0, 2)).tolist() == pytest.approx([1] * 12, abs=0.03)
+
+
+def test_the_encoder_sees_nothing_that_an_augmentation_has_removed():
+    agent, replay = agent_and_replay()
+    agent.augment.steps["cutout"] = torch.zeros_like
+    features = agent.critic_loss(replay.sample(8))[2]
+    torch.testing.assert_close(features, features[:1].expand_as(features))
+
+
+def test_the_model_loss_is_that_of_the_reward_and_the_next_latent():
+    losses = []
+    for weight in (1, 3):
+        agent, replay = agent_and_replay(f"--preset debug --model-weight {weight} --gamma 0")
+        for layer, bias in ((agent.model[-1], 1.0), (agent.encoder.convs.projection[-1], 0.5)):
+            torch.nn.init.zeros_(layer.weight)
+            torch.nn.init.constant_(layer.bias, bias)
+        batch = replay.sample(2)._replace(reward=torch.tensor([24.0, 0.0]), discount=torch.zeros(2))  # 3 and 0 a step
+        losses.append(agent.critic_loss(batch)[0].item())
+    model_loss = (2**2 + 1**2) / 2 + 2 * 0.5**2
+    assert losses == pytest.approx([9 + model_loss, 9 + 3 * model_loss], rel=1e-3)
 
 
 def test_standardised_features_settle_and_only_training_moves_the_averages():
@@ -347,12 +420,12 @@ def test_standardised_features_settle_and_only_training_moves_the_averages():
 
 
 def test_the_background_is_the_median_frame_and_is_removed():
-    train(settings("--preset debug --env-id Pendulum-v1 --total-timesteps 401 --run-dir run"))
+    train(settings("--preset debug --env-id Pendulum-v1 --encoder-type pixel --total-timesteps 401 --run-dir run"))
     agent, _ = agent_and_replay()
     agent.background.copy_(checkpoint("run")["agent"]["background"])
     assert (agent.background == 255).float().mean() > 0.95  # the white canvas, without the pendulum
     frames = images(side=26)
-    assert agent.foreground(dict(image=frames))["image"].int().equal((frames.int() - agent.background).abs())
+    assert agent.foreground(dict(image=frames))["image"].int().equal(frames.int() - agent.background)
 
 
 def test_the_log_density_matches_torch_distributions():
@@ -367,7 +440,7 @@ def test_the_log_density_matches_torch_distributions():
     [("--q-reduction min --no-average-rewards", 16, 3, 1), ("--action-repeat 8", 2, 4, 1.5)],
 )
 def test_losses_match_values_worked_out_by_hand(monkeypatch, flags, reward, next_q, q):
-    agent, replay = agent_and_replay(f"--preset debug --init-temperature 0.5 {flags}")
+    agent, replay = agent_and_replay(f"--preset debug --init-temperature 0.5 --model-weight 0 {flags}")
     # A quiet start has zero weights here, so these biases are the Q values.
     agent.critic.heads[-1].bias.data[:, 0, 0] = torch.tensor([1.0, 2.0])
     agent.target_critic.heads[-1].bias.data[:, 0, 0] = torch.tensor([5.0, 3.0])
@@ -376,7 +449,7 @@ def test_losses_match_values_worked_out_by_hand(monkeypatch, flags, reward, next
     loss, _, features = agent.critic_loss(batch)
     target = reward + 0.9 * (next_q + 0.5)
     assert loss.item() == pytest.approx(((target - 1) ** 2 + 1) / 2 + ((target - 2) ** 2 + 4) / 2)
-    assert [loss.item() for loss in agent.actor_loss(features)] == pytest.approx([-0.5 - q, 0.5 * (1 + 2)])
+    assert [loss.item() for loss in agent.actor_loss(features)] == pytest.approx([-0.5 - q, 0.5 * (1 + 0.5 * 2)])
 
 
 @pytest.mark.parametrize("flags", ["", "--detach-encoder"])
@@ -432,6 +505,15 @@ def test_evaluation_uses_a_running_average_of_the_policy():
 @pytest.mark.parametrize(("flags", "solves"), [("", True), ("--critic-tau 1e-9", False)])
 def test_a_delayed_reward_is_learned_from_pixels_only_by_bootstrapping(flags, solves):
     score = probe(f"--env-id Dot-v0 --n-step 1 --frame-stack 1 --total-timesteps 600 --num-eval-episodes 40 {flags}")
+    assert score > 0.8 if solves else score < 0.4
+
+
+@pytest.mark.parametrize(
+    ("flags", "solves"),
+    [("", True), ('--env-kwargs {"noise":60}', True), ("--num-colours 0", True), ("--old-frames", False)],
+)
+def test_light_is_told_from_dark_in_a_grey_scene(flags, solves):
+    score = probe(f"--env-id Stone-v0 --frame-stack 1 --total-timesteps 350 --num-eval-episodes 40 {flags}")
     assert score > 0.8 if solves else score < 0.4
 
 

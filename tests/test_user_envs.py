@@ -1,5 +1,6 @@
 """A user's own environment goes in, and a policy comes out: what docs/your-environment.md promises."""
 
+import gc
 import json
 import shutil
 from importlib import import_module
@@ -243,6 +244,27 @@ def test_dm_control_is_treated_by_what_it_is_and_a_changed_render_is_seen():
     assert np.array_equal(first_frame(env_id="shimmy:dm_control/cartpole-swingup-v0"), usual)
     tinted = first_frame(env_id="user_envs:OwnCartpole-v0", env_kwargs='{"tinted": true}')
     assert tinted.any((1, 2)).tolist() == [True, False, False]
+
+
+def test_the_sky_is_seen_but_by_old_runs():
+    sky, no_sky = (first_frame(old_frames=old)[:, 0].mean() for old in (False, True))
+    assert sky == pytest.approx(first_frame(cheap_render=False)[:, 0].mean(), abs=2)
+    assert sky > no_sky + 10
+
+
+def test_a_gymnasium_body_is_drawn_small_with_its_own_view_whatever_other_copies_do():
+    args = rad_sac.make_args(env_id="InvertedPendulum-v5", encoder_type="pixel")
+    with rad_sac.user_env(args) as env:
+        small, own = env.render(), env.env.render()
+        with rad_sac.user_env(args) as other:
+            assert np.array_equal(other.env.render(), own)
+        del other
+        gc.collect()
+        assert np.array_equal(env.render(), small)
+        assert np.array_equal(env.env.render(), own)
+    assert (small.shape, own.shape) == ((68, 68, 3), (480, 480, 3))
+    shrunk = np.array(Image.fromarray(own).resize((68, 68)))
+    assert np.corrcoef(small.ravel(), shrunk.ravel())[0, 1] > 0.95
 
 
 def test_arguments_reach_a_dm_control_task_and_its_camera():

@@ -91,6 +91,7 @@ class Migration:
     script: ClassVar[str]  # the module that reads the result
     weight_files: ClassVar[tuple[str, ...]] = ("*.pt", "snapshots/*.pt")
     converts_replay: ClassVar[bool] = True
+    added_settings: ClassVar[State] = {}  # how runs from before these flags behaved
 
     def __init__(self, run_dir: Path | None) -> None:
         self.run_dir = run_dir or Path()
@@ -105,7 +106,7 @@ class Migration:
 
     def new_settings(self) -> State:
         """Every field of today's `Args`, and any that a copy of the script had added."""
-        return vars(self.module.Args()) | self.old_settings
+        return vars(self.module.Args()) | self.added_settings | self.old_settings
 
     def new_weights(self, old: State) -> dict[str, Tensor]:
         return old["agent"]

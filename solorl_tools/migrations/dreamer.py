@@ -4,6 +4,7 @@ import json
 import re
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium as gym
 from torch import Tensor
@@ -23,14 +24,14 @@ NETWORKS = r"^(encoder|decoder)\."
 
 class Dreamer(Migration):
     script = "dreamer"
+    added_settings: ClassVar[State] = dict(standardise=False, obs_keys=RGB_OR_RENDER, old_frames=True)
 
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:
         return {"train_ratio", "replay_context"} <= settings.keys() if settings else "scaler.fitted" in weights
 
     def new_settings(self) -> State:
-        added = dict(standardise=False, obs_keys=RGB_OR_RENDER)  # how runs from before these flags behaved
-        self.settings = settings = vars(self.module.Args()) | added | self.old_settings
+        self.settings = settings = super().new_settings()
         self.pixels = settings["encoder_type"] == "pixel"
         self.has_env = settings["env_id"] != NO_ENV
         if settings["obs_keys"] == RGB_OR_RENDER:

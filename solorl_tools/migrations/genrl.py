@@ -3,6 +3,7 @@
 import json
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ NEW_NAMES = dict(prompt="connector.prompt", action_space="actor.action_space")
 
 class GenRL(Migration):
     script = "genrl"
+    added_settings: ClassVar[State] = dict(old_frames=True)
 
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:

@@ -1,0 +1,99 @@
+"""Draws MuJoCo's scenes at the size that an agent needs. Videos keep the environment's own rendering."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+
+from common.video import choose_renderer
+from solorl_tasks.checked import in_own_context, layers
+
+VIDEO_SIZE = 256
+COARSE_SHAPES = dict(numslices=8, numstacks=4, numquads=1)
+UNCHANGED = (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render, gym.wrappers.PassiveEnvChecker.render)
+
+
+def with_camera(env: gym.Env, size: int, cheap: bool, old_frames: bool) -> gym.Env:
+    """dm_control gets its usual camera, and the agent a quick one, unless a user has changed what is rendered.
+
+    With `old_frames`, cheap rendering drops dm_control's sky, and Gymnasium's bodies draw themselves.
+    """
+    _, *wrappers, base = layers(env)  # inside `Checked`
+    if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
+        choose_renderer(required=True)
+    is_plain = size > 0 and all(type(each).render in UNCHANGED for each in wrappers)
+    drawn_by = type(base).render.__module__
+    if drawn_by == "gymnasium.envs.mujoco.mujoco_env" and is_plain and not old_frames:
+        return GymnasiumCamera(env, size, cheap)
+    if drawn_by != "shimmy.dm_control_compatibility" or base.render_kwargs.keys() - {"camera_id"}:
+        return env
+    if old_frames and not all(type(each).render in UNCHANGED[:2] for each in wrappers):
+        return env
+    model = base.physics.model
+    usual = 2 if model.name == "quadruped" else min(0, model.ncam - 1)  # its first looks on from far away
+    base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
+    return ControlCamera(env, size, base.render_kwargs["camera_id"], cheap, sky=not old_frames) if is_plain else env
+
+
+class ControlCamera(gym.Wrapper):
+    """Renders dm_control with one camera, since `physics.render` takes longer to build its own than to draw."""
+
+    def __init__(self, env: gym.Env, size: int, camera_id: int | str, cheap: bool, sky: bool) -> None:
+        super().__init__(env)
+        self.size = size
+        self.camera_id = camera_id
+        self.render_flags = dict(shadow=False, reflection=False, skybox=sky) if cheap else {}
+        visual = env.get_wrapper_attr("physics").model.vis
+        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
+        for name, value in COARSE_SHAPES.items() if cheap else ():
+            setattr(visual.quality, name, value)
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        from dm_control.mujoco import Camera
+
+        result = self.env.reset(**options)  # which may rebuild the physics
+        self.camera = Camera(self.env.get_wrapper_attr("physics"), self.size, self.size, self.camera_id)
+        return result
+
+    def render(self) -> Any:
+        return self.camera.render(render_flag_overrides=self.render_flags).copy()
+
+
+class GymnasiumCamera(gym.Wrapper):
+    """Renders one of Gymnasium's bodies with a second, small renderer that has the view of its own."""
+
+    def __init__(self, env: gym.Env, size: int, cheap: bool) -> None:
+        super().__init__(env)
+        self.size = size
+        self.cheap = cheap
+        self.small: Any = None
+
+    def small_renderer(self, own: Any) -> Any:
+        """A viewer takes the size of its buffer and the fineness of its shapes from the model, when it first draws."""
+        import mujoco
+
+        scale = self.size / min(own.width, own.height)
+        width, height = round(scale * own.width), round(scale * own.height)
+        model = copy.copy(own.model)
+        model.vis.global_.offwidth, model.vis.global_.offheight = width, height
+        for name, value in COARSE_SHAPES.items() if self.cheap else ():
+            setattr(model.vis.quality, name, value)
+        view = dict(camera_id=own.camera_id, visual_options=own._vopt)
+        small = type(own)(model, own.data, own.default_cam_config, width, height, own.max_geom, **view)
+        small.render("rgb_array")
+        small.viewer.model = own.model  # which a task may change, as when it moves a goal
+        for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION) if self.cheap else ():
+            small.viewer.scn.flags[flag] = False
+        return small
+
+    def render(self) -> Any:
+        self.small = self.small or self.small_renderer(self.env.get_wrapper_attr("mujoco_renderer"))
+        in_own_context(self.small)
+        return self.small.render("rgb_array").copy()
+
+    def close(self) -> None:
+        if self.small:
+            in_own_context(self.small, free=True)
+            self.small.close()
+            self.small = None
+        super().close()
