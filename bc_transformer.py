@@ -2,9 +2,8 @@
 
     python bc_transformer.py
 
-Top to bottom: settings, tokens, networks, the agent, the training loop and torchrun. The rest is checkpoints, logs and
-the command line. The bodies, their experts and the files of episodes are in solorl_tasks/bodies*.py.
-docs/bc_transformer.md has the scores, and where the presets depart from the paper.
+Top to bottom: settings, tokens, networks, the agent, the training loop, torchrun, and then checkpoints, logs and flags.
+Bodies, experts and data are in solorl_tasks/bodies*.py. docs/bc_transformer.md has the scores and our departures.
 """
 
 import copy
@@ -44,7 +43,7 @@ from tqdm import tqdm
 
 from common import UserError
 from common.ring import require_memory
-from common.video import write_video
+from common.video import render_on, write_video
 from solorl_tasks.bodies import shrink
 from solorl_tasks.bodies_anatomy import Anatomy, join
 from solorl_tasks.bodies_data import Checksums, holds_gym_data, load_pairs
@@ -91,7 +90,8 @@ class Args:
     test_pairs: str | None = None  # pairs or suites that are only evaluated; by default, those that --env-id holds out
     data_dir: str | None = None  # your own .npz, Minari or D4RL data instead; --env-id then only names the run
     cache_dir: str | None = None  # for the experts' recordings; by default $SOLORL_CACHE, or else ~/.cache/solorl
-    transitions: Size = 4_000  # the most rows to train on from each pair
+    transitions: Count = 4_000  # the most rows to train on from each pair; with --data-dir the default is 0, for all
+    old_split: bool = field(default=False, metadata=dict(before=True))  # take a file's episodes in order, as at first
     expert_noise: Weight = 0.4  # the deviation of noise on the actions executed while recording; the labels stay clean
     min_expert_success: Share = 0.8  # refuse a pair whose recorded episodes succeed less often than this
 
@@ -146,7 +146,7 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     if "env_id" in given:
         defaults |= dict(test_pairs=None)
     if data_dir := given.get("data_dir"):
-        defaults |= dict(test_pairs=None, env_id=Path(data_dir).resolve().name)
+        defaults |= dict(test_pairs=None, transitions=0, env_id=Path(data_dir).resolve().name)
         if holds_gym_data(Path(data_dir)):  # it has no time, and only their places tell Walker2d's two legs apart
             defaults |= dict(clock_hz=0.0, position_table=True, max_tokens=24)
     return defaults
@@ -327,8 +327,8 @@ class Agent(nn.Module):
             self.compile(mode="reduce-overhead", fullgraph=PROCESSES == 1)
 
     @property
-    def seen(self) -> list[str]:
-        """The pairs that these weights were trained on, before any fine-tuning too."""
+    def seen(self) -> list[Any]:
+        """The identities of the pairs that these weights were trained on, before any fine-tuning too."""
         return json.loads(bytes(self.trained_pairs.tolist()))
 
     def make_room(self, weights: dict[str, Tensor], *_: Any) -> None:
@@ -415,7 +415,7 @@ class Dataset:
 def tokenize_lessons(pairs: list[Pair], args: Args, device: torch.device) -> Dataset:
     jobs = [(pair, Tokenizer(pair.robot, args)) for pair in pairs]  # a held-out body that does not fit is refused too
     total = sum(pair.count_rows(args.transitions) * tokenizer.length for pair, tokenizer in jobs)
-    require_memory(4 * total * (FEATURES[args.goals] + 1), device, "lower --transitions")
+    require_memory(4 * total * (FEATURES[args.goals] + 1), device, "lower --transitions, the rows from each pair")
     tokens, labels = torch.empty(total, FEATURES[args.goals]), torch.zeros(total)
     sizes, start = [], 0
     for pair, tokenizer in sorted(jobs, key=lambda job: job[1].length):
@@ -455,7 +455,7 @@ def train(args: Args) -> dict[str, float]:
             agent.start_from(Path(args.init_from))
         elif args.normalize:
             agent.fit_normalizer(dataset.tokens)
-        seen = agent.seen + [pair.name for pair in pairs if pair.lessons]
+        seen = agent.seen + [pair.identity for pair in pairs if pair.lessons]
         agent.trained_pairs = nn.Buffer(agent.trained_pairs.new_tensor([*json.dumps(seen).encode()]))
         now = Progress()
         if RANK == 0:
@@ -482,7 +482,7 @@ def train(args: Args) -> dict[str, float]:
             if PROCESSES > 1:
                 from_first(None)  # the others wait here, and so end with the first after a signal or an error
         if RANK == 0:
-            print_table(now.score, agent.seen)
+            print_table(now.score, pairs, agent.seen)
     return now.score
 
 
@@ -577,7 +577,7 @@ def load_agent(source: str | Path) -> Agent:
 def load_policy(path: str | Path, model: Any = None, **task: Any) -> Controller:
     """From an MjData and goals, [G, 3], to `ctrl`. `task` is for `Robot`. The model is by default the data's own."""
     agent = load_agent(path)
-    return Controller(lambda robot: partial(agent.act, Tokenizer(robot, agent.args)), model, task)
+    return Controller(lambda robot: partial(agent.act, Tokenizer(robot, agent.args)), agent, model, task)
 
 
 def evaluate_weights(args: Args, state: dict[str, Any], video: Path) -> dict[str, float]:
@@ -586,8 +586,8 @@ def evaluate_weights(args: Args, state: dict[str, Any], video: Path) -> dict[str
         raise UserError("--eval-only takes one process: start it without torchrun")
     agent = Agent(args, chosen_device(args))
     load_weights(agent, state)
-    score = evaluate(agent, load_pairs(args), video)
-    print_table(score, agent.seen)
+    score = evaluate(agent, pairs := load_pairs(args), video)
+    print_table(score, pairs, agent.seen)
     return score
 
 
@@ -598,7 +598,7 @@ ALSO_MAY_CHANGE = {"cache_dir", "data_dir"}  # on resuming, besides MAY_CHANGE. 
 EVALUATION_MAY_CHANGE = {"num_eval_episodes", "test_pairs"}
 NOT_INHERITED = {"preset", "exp_name", "seed", "env_id", "test_pairs", "transitions", "expert_noise"}  # by --init-from
 NOT_INHERITED |= {"min_expert_success", "eval_every", "num_eval_episodes", "policy_average", "total_timesteps"}
-NOT_INHERITED |= {"init_from", "batch_size", "learning_rate", "warmup", "grad_clip", "log_every"}
+NOT_INHERITED |= {"init_from", "batch_size", "learning_rate", "warmup", "grad_clip", "log_every", "old_split"}
 # With another value of one of these, the weights of --init-from would fit, but would mean something else.
 BOUND_TO_WEIGHTS = {"network", "clock_hz", "normalize", "num_layers", "num_heads", "position_table"}
 
@@ -747,6 +747,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

@@ -47,7 +47,7 @@ from tqdm import tqdm
 from common import UserError
 from common.replay import Batch, Obs, Replay
 from common.ring import send
-from common.video import write_video
+from common.video import render_on, write_video
 from solorl_tasks.actions import Choices
 from solorl_tasks.bsuite import BsuiteEnv, requested_ids  # noqa: F401 (programs that play a policy use BsuiteEnv)
 from solorl_tasks.bsuite_scores import describe
@@ -55,9 +55,11 @@ from solorl_tasks.checked import layer_of
 from solorl_tasks.games import Grid, make_sticky, observed, pixel_range, sticky_chance, sticky_schedule, video_frame
 from solorl_tasks.naming import name_the_task
 from solorl_tasks.one_task import Episodes, GreedyPolicy, open_task
+from solorl_tasks.opening import frame_defaults
 from solorl_tasks.seeded import EVAL_STREAM, TRAIN_STREAM, summarise
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
 from solorl_tasks.suites import evaluation_seed, seed_of, suite
+from solorl_tasks.vetting import vet
 
 # ---- Settings ----
 
@@ -102,6 +104,7 @@ class Args:
     encoder_type: Literal["auto", "pixel", "state"] = "auto"
     """auto sees an image in the observation as one; pixel sees the rendering if there is none; state sees numbers"""
     image_size: Annotated[int, "[1, 2048]"] = 48  # the side to which cameras and renderings are scaled; not on Atari
+    old_frames: bool = False  # open the environment as the first releases did, for their runs: see CHANGELOG.md
     mnist_dir: str | None = None  # for bsuite's MNIST ids: the folder with the training files, or to download them to
     frame_stack: Annotated[int, "[1, 1e4]"] = 2  # observations seen at once
     random_shift: Count = 0  # shift replayed images by up to this many pixels
@@ -537,6 +540,7 @@ class Progress:
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, and return the last evaluation, with any bsuite score."""
     device = set_up_torch(args)
+    vet(args)
     with Episodes(make_env(args, TRAIN_STREAM), args) as env, Run(args) as run:
         obs, _ = env.reset()
         agent = Agent(obs, env, args, device)
@@ -756,7 +760,8 @@ def make_args(**flags: Any) -> Args:
     if has_results(flags.get("run_dir")):
         refuse_a_sweep(read_checkpoint(Path(flags["run_dir"], flags.get("snapshot") or "")))
     earlier = stored_settings(flags)
-    args = settled(earlier, name_the_task(flags, earlier, Args.env_id))
+    flags = name_the_task(flags, earlier, Args.env_id)
+    args = settled(earlier or frame_defaults(settled({}, flags)), flags)
     if suite(args.env_id) == "bsuite" and len(ids := requested_ids(args.env_id)) > 1:
         raise UserError(f"{args.env_id} names {len(ids)} ids: give one, such as {ids[0]}, or use solorl-c51-sweep")
     if args.epsilon_decay == "geometric" and (args.start_e == 0) != (args.end_e == 0):
@@ -866,6 +871,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

@@ -47,6 +47,7 @@ from tqdm import tqdm
 from common import UserError
 from common.replay import Obs, SequenceReplay, Sequences
 from common.ring import send
+from common.video import render_on
 from solorl_tasks import offline
 from solorl_tasks.actions import Countable, OneHotActions, UnitActions
 from solorl_tasks.data_settings import GUESSED_REPEAT, NO_ENV
@@ -56,8 +57,9 @@ from solorl_tasks.opening import open_env
 from solorl_tasks.recorded import Recorded, film_best_and_worst, write_open_loop
 from solorl_tasks.recurrent_policy import RecurrentPolicy
 from solorl_tasks.seeded import EVAL_STREAM, describe, evaluation_seed, summarise
-from solorl_tasks.sensors import in_sensor_order, listed, observed_keys, sees_images
+from solorl_tasks.sensors import in_sensor_order, listed, observed_keys, seen_defaults
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
+from solorl_tasks.vetting import vet
 
 # ---- Settings ----
 
@@ -831,6 +833,7 @@ class Progress:
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, and return the last evaluation. Offline there is no `env`, and there may be no `eval_env`."""
     device = set_up_torch(args)
+    vet(args, side_by_side=not args.data_dir)
     with Run(args) as run:
         eval_env = None if args.env_id == NO_ENV else run.enter_context(make_env(args))
         env = None if args.data_dir else run.enter_context(Recorded(make_env(args), args.seed))
@@ -968,7 +971,7 @@ def wrapped(env: gym.Env, args: Args) -> gym.Env:
     """A trained policy applies the observation and action wrappers that are listed here."""
     env = ActionRepeat(env, args.action_repeat)
     env = OneHotActions(env) if isinstance(env.action_space, Countable) else UnitActions(env)
-    env = Senses(env, observed_keys(env.observation_space, args), pixels=args.encoder_type == "pixel")
+    env = Senses(env, observed_keys(env.observation_space, args), args.encoder_type == "pixel", args.old_frames)
     if args.encoder_type == "pixel":
         env = Pixels(env, args.image_size)
     return FrameStack(env, frame_stack(args))
@@ -1083,8 +1086,8 @@ def make_args(**flags: Any) -> Args:
     if flags.get("eval_only"):
         flags = offline.unguessed_repeat(earlier, flags.get("env_id", NO_ENV)) | flags
     args = settled(earlier, flags)
-    if not earlier and "encoder_type" not in flags and args.env_id != NO_ENV and sees_images(args):
-        args = replace(args, encoder_type="pixel")
+    if not earlier and args.env_id != NO_ENV:
+        args = settled(seen_defaults(args), flags)
     if (args.reset or args.freeze) and not args.init_from:
         raise UserError("--reset and --freeze go with --init-from")
     offline.check_data_flags(args, stored)
@@ -1222,6 +1225,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

@@ -43,7 +43,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from common import UserError
-from common.video import write_video
+from common.video import render_on, write_video
 from solorl_tasks import seeded
 from solorl_tasks.actions import Countable, OneHotActions, UnitActions
 from solorl_tasks.cameras import ENV_OPTIONS, Actions, Cameras, Episode, FrameStandIn, dynamics, open_with_camera
@@ -51,11 +51,12 @@ from solorl_tasks.clips import OWN_EPISODES, Batch, Clips, data_of_a_run, data_s
 from solorl_tasks.data_settings import NO_ENV
 from solorl_tasks.encoders import CHUNK, NO_ENCODER, STORED, Encoder, Space, load_encoder, resized, same_space
 from solorl_tasks.naming import dm_domain, name_the_task
-from solorl_tasks.opening import step_seconds
+from solorl_tasks.opening import frame_defaults, step_seconds
 from solorl_tasks.prompts import embed_prompt, has_prompt, reference_returns
 from solorl_tasks.seeded import episode_seed, evaluation_seed, summarise
 from solorl_tasks.small_cameras import VIDEO_SIZE
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
+from solorl_tasks.vetting import vet
 
 # ---- Settings ----
 
@@ -789,6 +790,7 @@ class Progress:
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, and return the last evaluation. Each stage does what is left of it."""
     device = set_up_torch(args)
+    vet(args, side_by_side=False)
     encoder = cache(partial(load_encoder, args, device))  # slow to load, and not every run needs it
     with nullcontext() if args.env_id == NO_ENV else make_env(args) as env, Run(args) as run:
         data = Clips(args, Actions.of(env) if env else None, device, needed=needs_data(args))
@@ -989,7 +991,7 @@ def wrapped(env: gym.Env, args: Args) -> gym.Env:
     """A trained policy applies the observation and action wrappers that are listed here."""
     env = ActionRepeat(env, args.action_repeat)
     env = OneHotActions(env) if isinstance(env.action_space, Countable) else UnitActions(env)
-    return Pixels(Cameras(env, args.obs_keys), args.image_size)
+    return Pixels(Cameras(env, args.obs_keys, args.old_frames), args.image_size)
 
 
 class ActionRepeat(gym.Wrapper):
@@ -1090,7 +1092,7 @@ def make_args(**flags: Any) -> Args:
     if earlier := stored_settings(flags):
         flags = name_the_task(flags, earlier, Args.env_id)
     else:
-        earlier = data_settings(flags) | source_settings(flags)
+        earlier = data_settings(flags) | source_settings(flags) or frame_defaults(settled({}, flags))
     args = settled(earlier | foreign_repeat(earlier, flags) | dict(stop_after=None), flags)
     check_combinations(args)
     if args.total_timesteps <= args.pretrain_updates:
@@ -1269,6 +1271,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

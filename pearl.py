@@ -44,10 +44,11 @@ from tqdm import tqdm
 
 from common import UserError
 from common.ring import require_memory
-from common.video import write_video
+from common.video import render_on, write_video
 from solorl_tasks.checked_family import CheckedFamily
 from solorl_tasks.families import BUILT_IN, find_family
 from solorl_tasks.family import Family
+from solorl_tasks.family_settings import family_defaults, require_own_horizon
 from solorl_tasks.point_robot import PointRobot  # noqa: F401 (docs/pearl.md plays a trained policy on it)
 from solorl_tasks.rollouts import Frames, play
 from solorl_tasks.task_chunks import TaskChunks
@@ -100,6 +101,7 @@ class Args:
     num_test_tasks: Length = 20  # other tasks, to evaluate on
     task_seed: Annotated[int, "[0, 4294967295]"] = 1337  # the seed of the tasks, which --seed does not change
     horizon: Length = 20  # the time limit of an episode
+    old_physics: bool = field(default=False, metadata=dict(before=True))  # the first releases' walker and hopper
 
     # Collection
     total_timesteps: Size = 480_000  # the step budget, over all tasks; the run ends with the iteration that reaches it
@@ -185,11 +187,8 @@ PHASES = ("prior_steps", "posterior_steps", "extra_steps")
 
 def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The defaults that follow from the family, the preset and the context source."""
-    preset = given.get("preset", Args.preset)
     family = find_family(given.get("env_id", Args.env_id), FAMILIES)
-    defaults = vars(Args()) | family.defaults | PRESETS[preset] | (family.paper_defaults if preset == "paper" else {})
-    if unknown := defaults.keys() - vars(Args()).keys():
-        raise UserError(f"{family.__name__} or the preset has {min(unknown)!r}, which is no setting in Args")
+    defaults = family_defaults(family, vars(Args()), PRESETS[given.get("preset", Args.preset)], given)
     if (running := CONTEXT_SOURCES.get(given.get("context_source", ""))) and not given.get("data_dir"):
         steps = max(defaults[phase] for phase in PHASES)
         defaults |= {phase: steps if phase in running else 0 for phase in PHASES}
@@ -605,7 +604,7 @@ def train(args: Args) -> dict[str, float]:
 
         if args.export_buffers:
             transitions = (agent.columns(replay.of_task(task).cpu()) for task in range(len(env.train_tasks)))
-            write_tasks(run.dir / "buffers", env.train_tasks, transitions, args.env_id)
+            write_tasks(run.dir / "buffers", env.train_tasks, transitions, args)
     return now.score
 
 
@@ -723,13 +722,14 @@ def evaluate_weights(args: Args, state: dict[str, Any], video: Path) -> dict[str
 # ---- This script's flags ----
 
 ALSO_MAY_CHANGE = {"export_buffers", "target_return", "data_dir"}  # on resuming. The data may move, but not change
-EVALUATION_MAY_CHANGE = {"seed", "env_id", "num_eval_trials", "trial_steps", "prior_episodes"}
+EVALUATION_MAY_CHANGE = {"seed", "env_id", "horizon", "num_eval_trials", "trial_steps", "prior_episodes"}
 Flags = Args
 
 
 def make_args(**flags: Any) -> Args:
     """Turns flags into settings, as in `make_args(env_id="cheetah-dir", seed=2)`."""
-    args = settled(stored_settings(flags), flags)
+    args = settled(stored := stored_settings(flags), flags)
+    require_own_horizon(find_family(args.env_id, FAMILIES), stored, flags)
     if args.eval_only and flags.get("export_buffers"):
         raise UserError("--eval-only writes no buffers: drop it, or --export-buffers")
     if not steps_per_visit(args):
@@ -845,6 +845,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

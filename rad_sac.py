@@ -45,13 +45,14 @@ from tqdm import tqdm
 from common import UserError
 from common.replay import Batch, Obs, Replay
 from common.ring import send
-from common.video import write_video
+from common.video import render_on, write_video
 from solorl_tasks.actions import UnitActions
 from solorl_tasks.naming import dm_domain, name_the_task
 from solorl_tasks.observations import Senses, sees_camera
 from solorl_tasks.opening import first_look, open_env, step_seconds
 from solorl_tasks.seeded import Seeded, describe, evaluation_seed, summarise
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
+from solorl_tasks.vetting import vet
 
 # ---- Settings ----
 
@@ -201,12 +202,13 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     return defaults | dict(image_size=known["image_size"], pre_transform_image_size=known["image_size"] + shrink)
 
 
-def environment_defaults(args: Args) -> dict[str, Any]:
+def environment_defaults(flags: dict[str, Any]) -> dict[str, Any]:
     """Outside dm_control the agent sees the observation, and decides about 30 times in a simulated second at most."""
-    look = first_look(args)
+    look = first_look(args := settled({}, flags))
     is_visual = look.is_dm_control or sees_camera(look.space, args.obs_keys)
     repeat = min(8, max(1, round(1 / 30 / look.step_seconds))) if look.step_seconds else 1
-    return dict(encoder_type="pixel" if is_visual else "state", action_repeat=repeat)
+    sizes = {} if "pre_transform_image_size" in flags else look.sizes(args, "image_size")
+    return dict(encoder_type="pixel" if is_visual else "state", action_repeat=repeat) | sizes
 
 
 def with_rendered_size(args: Args) -> Args:
@@ -792,6 +794,7 @@ class Progress:
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, and return the last evaluation."""
     device = set_up_torch(args)
+    vet(args)
     with Seeded(make_env(args), args.seed) as env, make_env(args) as eval_env, Run(args) as run:
         obs, _ = env.reset()
         agent = Agent(obs, gym.spaces.flatdim(env.action_space), args, device)
@@ -891,7 +894,7 @@ def user_env(args: Args) -> gym.Env:
 def wrapped(env: gym.Env, args: Args) -> gym.Env:
     """A trained policy applies the observation and action wrappers that are listed here."""
     env = UnitActions(ActionRepeat(env, args.action_repeat))
-    env = Senses(env, args.obs_keys, pixels=args.encoder_type == "pixel")
+    env = Senses(env, args.obs_keys, pixels=args.encoder_type == "pixel", in_a_row=args.old_frames)
     if args.encoder_type == "pixel":
         env = Pixels(env, args.pre_transform_image_size)
     return FrameStack(env, args.frame_stack)
@@ -1015,7 +1018,7 @@ def make_args(**flags: Any) -> Args:
     if flags.get("encoder_type") == "identity":
         flags["encoder_type"] = "state"
     if not earlier and not dm_domain(flags.get("env_id", Args.env_id)):
-        flags = environment_defaults(settled({}, flags)) | flags
+        flags = environment_defaults(flags) | flags
     for name in (flags.keys() - own) & RAD_COUNTS.keys():
         if RAD_COUNTS[name] in flags:
             raise UserError(f"give either {flag(name)} or {flag(RAD_COUNTS[name])}")
@@ -1156,6 +1159,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

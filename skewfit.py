@@ -43,14 +43,16 @@ from tqdm import tqdm
 
 from common import UserError
 from common.ring import Layout, Ring, require_memory
-from solorl_tasks.goal_episodes import Episodes, observe, random_episodes
-from solorl_tasks.goal_gym import GoalEnvs, is_gymnasium
+from common.video import render_on
+from solorl_tasks.goal_episodes import Episodes, examined, observe, played, random_episodes
+from solorl_tasks.goal_gym import world_of
 from solorl_tasks.goal_mazes import Maze, OccludedMaze
 from solorl_tasks.goal_pictures import SHOWN, coverage_picture, enlarged, film
 from solorl_tasks.goal_policy import Policy, policy_for, record_world
 from solorl_tasks.goal_reacher import Reacher
 from solorl_tasks.goal_scores import count_visits, coverage, describe, judge, no_visits
 from solorl_tasks.goal_world import World
+from solorl_tasks.naming import name_the_task
 
 # ---- Settings ----
 
@@ -87,6 +89,8 @@ class Args:
 
     # Task
     env_id: str = "maze"  # maze, occluded-maze, reacher, or a Gymnasium goal environment: my_module:MyEnv-v0
+    env_kwargs: str = "{}"  # a goal environment's constructor's arguments, as JSON
+    max_episode_steps: Count = 0  # its time limit; 0 takes its own
     encoder_type: Literal["pixel", "state"] = "pixel"  # what the agent observes
     image_size: Annotated[int, "[1, 4096]"] = 24  # the side of a frame
     horizon: Size = 50  # agent steps in an episode
@@ -94,7 +98,7 @@ class Args:
     # Schedule
     total_timesteps: Size = 80_000  # the budget, action repeat included; the iteration that reaches it is the last
     initial_episodes: Size = 40  # episodes of random actions, in the first iteration
-    episodes_per_iteration: Size = 40  # episodes in each later iteration, all played at once
+    episodes_per_iteration: Size = 40  # episodes in each later iteration
     warmup_iterations: Count = 1  # the first iterations, in which the goal model's data is not skewed
     warmup_model_updates: Size = 400  # the goal model's gradient steps in each of those
     model_updates: Count = 70  # and in each later iteration
@@ -192,7 +196,7 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The task's defaults beat the goal model's, which beat the preset."""
     preset = given.get("preset", Args.preset)
     defaults = PRESETS[preset] | (VQVAE_DEFAULTS[preset] if given.get("goal_model") == "vqvae" else {})
-    defaults |= world_of(given.get("env_id", Args.env_id)).defaults.get(preset, {})
+    defaults |= world_of(given.get("env_id", Args.env_id), WORLDS).defaults.get(preset, {})
     if (defaults | given).get("encoder_type") == "state":
         defaults["beta"] = "0.02"  # a state's squared error is far smaller than a frame's
     elif given.get("lstm"):
@@ -862,9 +866,9 @@ def train(args: Args) -> dict[str, float]:
                     goal_obs = episodes.newest_obs.roll(1, dims=0)  # no model can propose any yet
                     agent.calibrate(episodes.obs.flatten(0, 1), rescale=world.needs_rescaling)
                 else:
-                    episodes = Episodes(world, world.start(args.episodes_per_iteration, rng))
-                    goal_obs = propose_goals(agent, replay, episodes.newest_obs, rng)
-                    play(agent, episodes, goal_obs, rng)
+                    start = world.start(args.episodes_per_iteration, rng)
+                    goal_obs = propose_goals(agent, replay, observe(world, start), rng)
+                    episodes = played(world, start, goal_obs, partial(play, agent, rng=rng))
                 replay.add_episodes(episodes.obs, goal_obs, episodes.actions)
                 now.visits += count_visits(world, episodes.states)
                 now.step += len(goal_obs) * args.horizon * world.action_repeat
@@ -920,8 +924,8 @@ def play(agent: Agent, episodes: Episodes, goal_obs: Tensor, rng: np.random.Gene
     """Plays the episodes to their end, each for its goal. With no generator, it does not explore."""
     goal = agent.goal_latents(goal_obs)
     memory: Memory = ()
-    for step in range(agent.args.horizon):
-        if rng and step >= round(agent.args.horizon * (1 - agent.args.random_tail)):
+    for step in range(episodes.length):
+        if rng and step >= round(episodes.length * (1 - agent.args.random_tail)):
             episodes.step(rng.uniform(-1, 1, (len(goal), episodes.world.action_size)).astype(np.float32))
         else:
             action, memory = agent.act(episodes.newest_obs, goal, memory, rng)
@@ -976,15 +980,13 @@ def evaluate(agent: Agent, world: World, video: Path) -> dict[str, float]:
     """The agent is shown each goal, and is judged by true distances, beside a random policy."""
     rng = np.random.default_rng([agent.args.seed, EVAL_STREAM])
     start, goals = world.evaluation(agent.args.num_eval_episodes, rng)
-    goal_obs = observe(world, goals, name="goal")
-    episodes = Episodes(world, start)
-    play(agent, episodes, goal_obs, None)
-    score = judge(world, goals, episodes.states, random_episodes(world, start, rng).states)
-    frames = agent.frames(goal_obs)
+    states, goals = examined(world, start, goals, partial(play, agent, rng=None))
+    score = judge(world, goals, states, random_episodes(world, start, rng).states)
+    frames = agent.frames(world.observe(goals))
     score["eval/reconstruction"] = squared_error(agent.model.decode(agent.model.encode(frames)), frames).mean().item()
     require_finite(**score)
     if agent.args.capture_video:
-        film(world, episodes.states, goals, video)
+        film(world, states, goals, video)
     return score
 
 
@@ -1004,14 +1006,8 @@ def pictures(agent: Agent, replay: GoalReplay, world: World, rng: np.random.Gene
 WORLDS: dict[str, type[World]] = {"maze": Maze, "occluded-maze": OccludedMaze, "reacher": Reacher}
 
 
-def world_of(env_id: str) -> type[World]:
-    if not (env_id in WORLDS or is_gymnasium(env_id)):
-        raise UserError(f"unknown task {env_id!r}: try {', '.join(WORLDS)}, or a Gymnasium goal environment's id")
-    return WORLDS.get(env_id, GoalEnvs)
-
-
 def make_env(args: Args) -> World:
-    return world_of(args.env_id)(args)
+    return world_of(args.env_id, WORLDS)(args)
 
 
 def evaluation_goals(world: World, count: int) -> np.ndarray:
@@ -1042,20 +1038,20 @@ def evaluate_weights(args: Args, state: dict[str, Any], video: Path) -> dict[str
             raise UserError(f"{args.env_id} has observations or actions of other sizes than the run: change --env-id")
         load_weights(agent, state)
         with own_random_numbers(args):
-            score = evaluate(agent, world, video)
-    return score
+            return evaluate(agent, world, video)
 
 
 # ---- This script's flags ----
 
 ALSO_MAY_CHANGE: set[str] = set()  # on resuming, besides MAY_CHANGE
-EVALUATION_MAY_CHANGE = {"seed", "num_eval_episodes", "env_id"}
+EVALUATION_MAY_CHANGE = {"seed", "num_eval_episodes", "env_id", "env_kwargs", "max_episode_steps"}
 Flags = Args
 
 
 def make_args(**flags: Any) -> Args:
     """Turns flags into settings, as in `make_args(env_id="occluded-maze", lstm=True)`."""
-    args = settled(stored_settings(flags), flags)
+    earlier = stored_settings(flags)
+    args = settled(earlier, name_the_task(flags, earlier, Args.env_id))
     beta_at(args.beta, 0)
     if not -math.inf < args.target_entropy < math.log(2):
         raise UserError("--target-entropy must be below ln 2, that of uniform actions")
@@ -1063,7 +1059,7 @@ def make_args(**flags: Any) -> Args:
         raise UserError("--future-fraction and --proposed-fraction must add up to at most 1")
     if args.buffer_size < args.horizon * max(args.initial_episodes, args.episodes_per_iteration):
         raise UserError("the replay cannot hold an iteration's episodes: raise --buffer-size")
-    needs_frames = args.goal_model == "vqvae" or args.matching_weight or world_of(args.env_id).occluded
+    needs_frames = args.goal_model == "vqvae" or args.matching_weight or world_of(args.env_id, WORLDS).occluded
     if needs_frames and args.encoder_type == "state":
         raise UserError("the VQ-VAE, the occluder and the matching loss need frames: drop --encoder-type state")
     if uses_windows(args) and not 2 <= args.window_length <= args.horizon + 1:
@@ -1175,6 +1171,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

@@ -48,17 +48,19 @@ from tqdm import tqdm
 from common import UserError
 from common.replay import Obs, Replay
 from common.ring import Layout, send
-from common.video import write_video
+from common.video import render_on, write_video
 from solorl_tasks import games
 from solorl_tasks.actions import Choices
 from solorl_tasks.bsuite import GIVE_MNIST, BsuiteEnv, check_task_settings
 from solorl_tasks.bsuite_scores import describe, score_folder
 from solorl_tasks.env_stack import BsuiteEnvs, Envs, Frames, GymEnvs, named_ids, plan_stacks
 from solorl_tasks.naming import name_the_task
+from solorl_tasks.opening import frame_defaults
 from solorl_tasks.seeded import EVAL_STREAM, TRAIN_STREAM, summarise
 from solorl_tasks.stack_policy import GreedyPolicy, StandInFor
 from solorl_tasks.stand_in import Policy, StandIn
 from solorl_tasks.suites import evaluation_seed, seed_of, suite  # noqa: F401 (a policy's user needs the first)
+from solorl_tasks.vetting import vet
 
 # ---- Settings ----
 
@@ -104,6 +106,7 @@ class Args:
     encoder_type: Literal["auto", "pixel", "state"] = "auto"
     """auto sees an image in the observation as one; pixel sees the rendering if there is none; state sees numbers"""
     image_size: Annotated[int, "[1, 2048]"] = 48  # the side to which cameras and renderings are scaled; not on Atari
+    old_frames: bool = False  # open the environment as the first releases did, for their runs: see CHANGELOG.md
     mnist_dir: str | None = None  # where MNIST's files are, or are downloaded to; without it, its ids are skipped
     frame_stack: Annotated[int, "[1, 1e6]"] = 2  # observations seen at once
     random_shift: Count = 0  # shift replayed images by up to this many pixels
@@ -934,6 +937,7 @@ def make_stack(ids: list[str], args: Args, device: torch.device) -> tuple[Envs, 
 def train(args: Args) -> dict[str, float]:
     """Train, or resume, one experiment after another. Returns the last evaluation, with the bsuite scores."""
     device, plan, repeat = set_up_torch(args), plan_stacks(args), games.steps_per_action(args)
+    vet(args)
     if skipped := len(named_ids(args.env_id)) - sum(map(len, plan.values())):
         print(f"note: skipping {skipped} MNIST ids, so the score will be partial. To run them, {GIVE_MNIST}")
     print(
@@ -1142,7 +1146,8 @@ Flags = Args
 def make_args(**flags: Any) -> Args:
     """Turns flags into settings, as in `make_args(env_id="deep_sea", ensemble_size=10)`."""
     earlier = stored_settings(flags)
-    args = settled(earlier, name_the_task(flags, earlier, Args.env_id))
+    flags = name_the_task(flags, earlier, Args.env_id)
+    args = settled(earlier or frame_defaults(settled({}, flags)), flags)
     before, on_bsuite, is_sweep = replace(args, **earlier), suite(args.env_id) == "bsuite", len(plan_stacks(args)) > 1
     if on_bsuite:
         check_task_settings(args)
@@ -1272,6 +1277,9 @@ def set_up_torch(args: Args) -> torch.device:
     if platform.libc_ver()[0] == "glibc":  # keeping freed batches in the heap takes up to a sixth off an update
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    render_on(args.device)
     torch.set_float32_matmul_precision("high" if args.compile and device.type == "cuda" else "highest")  # TF32
     torch.set_num_threads(args.threads or torch.get_num_threads())
     seed_generators(args.seed, device)

@@ -15,8 +15,11 @@ import math
 import pickle
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import gymnasium as gym
@@ -28,8 +31,11 @@ from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
+from common import UserError
 from common.replay import Batch, Replay
-from common.video import choose_renderer, write_video
+from common.video import write_video
+from solorl_tasks.opening import open_env
+from solorl_tasks.vetting import vet
 
 
 @dataclass
@@ -41,6 +47,7 @@ class Args:
     device: str = "auto"  # auto (CUDA if present), cpu, cuda:N or mps
     run_dir: str | None = None  # a new folder for the run's files
     env_id: str | None = None  # any id with continuous actions; by default ArmColumn-v0, or ArmCrossing-v0 to combine
+    max_episode_steps: int = 0  # the time limit; 0 takes the environment's own
     combine: tuple[str, str] | None = None  # two run directories, whose policies are joined with no more training
     rule: Literal["sum", "average"] = "sum"  # act at the peak of the summed Q functions, or average the two actions
     total_timesteps: int = 10_000  # environment steps, with an update after each
@@ -62,7 +69,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "debug": dict(preset="debug", total_timesteps=150, learning_starts=100, num_eval_episodes=2, hidden_dim=16),
 }
 MAY_BE_ZERO, PRINTED = (
-    ("seed", "learning_starts", "gamma", "mean_decay", "epsilon", "noise"),
+    ("seed", "max_episode_steps", "learning_starts", "gamma", "mean_decay", "epsilon", "noise"),
     ("eval/episodic_return", "eval/success_rate"),
 )
 
@@ -247,22 +254,20 @@ for aim, axes, limit in (("Column", [0], 40), ("Row", [1], 40), ("Crossing", [0,
     gym.register(f"Arm{aim}-v0", Arm, max_episode_steps=limit, kwargs=dict(axes=axes))  # type: ignore[arg-type]
 
 
-def make_env(args: Args) -> gym.Env:
+def make_env(args: Args, vetted: bool = False) -> gym.Env:
     """With flat float observations, flat actions from -1 to 1, and a time limit."""
-    sys.path += [""] * ("" not in sys.path)  # for my_module:MyEnv-v0 in the current folder
-    choose_renderer(required=False)  # MuJoCo takes it on import
-    try:
-        env = gym.make(str(args.env_id), disable_env_checker=True)
-        if args.combine and "rgb_array" in env.metadata.get("render_modes", ()):
-            env = gym.make(str(args.env_id), disable_env_checker=True, render_mode="rgb_array")
-            env.reset(seed=0)
-            env.render()  # a missing package should show before the run starts
-    except (gym.error.Error, ModuleNotFoundError) as error:
-        sys.exit(f"error: cannot make {args.env_id}: {error}")
+    # It observes numbers, and asks for frames only to film a combination.
+    settings = SimpleNamespace(**vars(args), env_kwargs="{}", obs_keys="", encoder_type="state", capture_video=False)
+    if vetted:
+        vet(settings)
+    env = open_env(settings, camera_size=0)
+    if args.combine and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.close()
+        settings.capture_video = True
+        env = open_env(settings, camera_size=0)
     box: Any = env.action_space
     is_continuous = isinstance(box, gym.spaces.Box) and box.dtype.kind == "f" and box.is_bounded()
     check({f"{args.env_id} has the actions {box}: NAF needs a bounded Box of floats": not is_continuous})
-    env = env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
     env = gym.wrappers.DtypeObservation(gym.wrappers.FlattenObservation(env), np.float32)
 
     def scaled(action: np.ndarray) -> np.ndarray:
@@ -355,6 +360,14 @@ class Run:
         print(f"files in {self.dir}")
 
 
+@contextmanager
+def refusals() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+
+
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     check({"--gamma, --tau and --epsilon must be at most 1": max(args.gamma, args.tau, args.epsilon) > 1})
@@ -362,7 +375,7 @@ def main(argv: list[str] | None = None) -> None:
     check({"--total-timesteps must lie between --learning-starts and ten million": not is_budget})
     check({"--rule has no effect without --combine: add that, or drop it": args.rule != "sum" and not args.combine})
     args.env_id = args.env_id or ("ArmCrossing-v0" if args.combine else "ArmColumn-v0")
-    with make_env(args) as env:
+    with refusals(), make_env(args, vetted=True) as env:
         args.gamma = args.gamma or (0.5 if isinstance(env.unwrapped, Arm) else 0.97)
         policy: nn.Module
         if args.combine:

@@ -46,8 +46,8 @@ def open_with_camera(args: Any, camera_size: int, cheap: bool) -> gym.Env:
 class Cameras(Senses):
     """Refuses an observation that has more than images."""
 
-    def __init__(self, env: gym.Env, keys: str) -> None:
-        super().__init__(env, keys, pixels=True)
+    def __init__(self, env: gym.Env, keys: str, in_a_row: bool = False) -> None:
+        super().__init__(env, keys, True, in_a_row)
         if self.vectors:
             cause = f"GenRL grounds its prompts in frames alone, and cannot see {', '.join(self.vectors)}"
             raise UserError(f"{cause}: leave that out with --obs-keys {','.join(self.cameras)}")

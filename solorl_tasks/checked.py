@@ -1,5 +1,6 @@
 """The checks on every step of a user's environment."""
 
+import copy
 import math
 import re
 import traceback
@@ -8,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from common import UserError
 
@@ -54,15 +56,24 @@ def in_own_context(renderer: Any, free: bool = False) -> None:
             renderer.viewer = None
 
 
+def without_tensors(value: Any) -> Any:
+    """Some simulators give torch's tensors, which may be on a GPU."""
+    if isinstance(value, dict):
+        return {key: without_tensors(part) for key, part in value.items()}
+    if type(value) is tuple:
+        return tuple(map(without_tensors, value))
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+
+
 class Checked(gym.Wrapper):
-    """Gives episodes a limit, and rewards as finite floats.
+    """Gives episodes a limit, rewards as finite floats, arrays for tensors, and the environment a copy of each action.
 
     Once the environment has reported on success, `info["succeeded"]` says whether this episode has had one.
     """
 
     def __init__(self, env: gym.Env, fallback_limit: int) -> None:
         ends_itself = any(hasattr(env.unwrapped, name) for name in ("ale", "gen_obs_grid"))  # Atari, MiniGrid
-        has_limit = ends_itself or (env.spec and env.spec.max_episode_steps)
+        has_limit = ends_itself or (env.spec and env.spec.max_episode_steps) or layer_of(env, gym.wrappers.TimeLimit)
         super().__init__(env if has_limit else gym.wrappers.TimeLimit(env, fallback_limit))
         self.added_limit = 0 if has_limit else fallback_limit
         self.episode_steps = 0
@@ -78,7 +89,7 @@ class Checked(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.episode_steps += 1
-        if len(result := self.call(self.env.step, action)) != 5:
+        if len(result := self.call(self.env.step, copy.deepcopy(action))) != 5:
             raise UserError(OLD_API)
         obs, reward, terminated, truncated, info = result
         if reward is None or np.size(reward) != 1 or not math.isfinite(reward := float(np.asarray(reward).item())):
@@ -98,7 +109,7 @@ class Checked(gym.Wrapper):
 
     def call(self, method: Callable[..., Any], *values: Any, **options: Any) -> Any:
         try:
-            return method(*values, **options)
+            return without_tensors(method(*values, **options))
         except OSError as error:  # which would pass for a fault of the run directory, and lose its traceback
             raise RuntimeError("the environment failed") from error
         except (TypeError, ValueError) as error:  # Gymnasium's own wrappers meet the old API first

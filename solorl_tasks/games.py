@@ -4,7 +4,6 @@
 total_timesteps.
 """
 
-import json
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -14,12 +13,11 @@ import numpy as np
 
 from common import UserError
 from solorl_tasks.checked import Checked, layer_of
-from solorl_tasks.naming import keyword_arguments
-from solorl_tasks.observations import RENDER, Senses, chosen_sources, has_camera, parts_of
-from solorl_tasks.opening import open_env
+from solorl_tasks.naming import as_env_kwargs, keyword_arguments
+from solorl_tasks.observations import RENDER, Senses, parts_of, sees_camera
+from solorl_tasks.opening import FALLBACK_TIME_LIMIT, open_env
 from solorl_tasks.suites import LITERAL, suite_of
 
-FALLBACK_TIME_LIMIT = 10_000
 ATARI_REPEAT = 4
 VIDEO_SIZE = 240
 
@@ -101,9 +99,9 @@ def open_game(args: Any) -> gym.Env:
     family = suite_of(args)
     options = suite_options(args.env_id, family) | keyword_arguments(args.env_kwargs)
     keys = "" if args.obs_keys == LITERAL else args.obs_keys
-    settings = SimpleNamespace(**vars(args) | dict(env_kwargs=json.dumps(options), obs_keys=keys))
+    settings = SimpleNamespace(**vars(args) | dict(env_kwargs=as_env_kwargs(options), obs_keys=keys))
     camera_size = args.image_size if asks_for_pixels(args) else 0
-    env: gym.Env = StickyActions(open_env(settings, camera_size, fallback_limit=FALLBACK_TIME_LIMIT))
+    env: gym.Env = StickyActions(open_env(settings, camera_size, old_limit=FALLBACK_TIME_LIMIT))
     make_sticky(env, sticky_chance(args, args.total_timesteps))
     if family == "atari":
         skips = env.get_wrapper_attr("_frameskip") != 1
@@ -134,12 +132,8 @@ def observed(env: gym.Env, args: Any) -> Senses:
     literal = args.obs_keys == LITERAL
     if suite_of(args) == "atari":
         return Grid(env, "observation", literal)
-    if asks_for_pixels(args):
-        return Senses(env, args.obs_keys, pixels=True)
-    if args.encoder_type == "auto" and any(
-        has_camera(parts[name][1]) for name in chosen_sources(space, args.obs_keys, pixels=False)
-    ):
-        return Senses(env, args.obs_keys, pixels=True)
+    if asks_for_pixels(args) or (args.encoder_type == "auto" and sees_camera(space, args.obs_keys)):
+        return Senses(env, args.obs_keys, pixels=True, in_a_row=args.old_frames)
     if parts.keys() == {"image", "direction", "mission"} and args.obs_keys in ("", "image", LITERAL):
         return Grid(env, "image", literal, pixel_range=10)  # MiniGrid's view, of small codes
     if len(space.shape or ()) == 3:

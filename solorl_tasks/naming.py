@@ -1,6 +1,8 @@
 """Environment ids, and the flags that name one."""
 
+import ast
 import json
+from contextlib import suppress
 from typing import Any
 
 from common import UserError
@@ -20,11 +22,31 @@ def dm_domain(env_id: str) -> str:
     return name.split("-")[0] if namespace == "dm_control" else ""
 
 
+class JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(dict(true=True, false=False, null=None)[node.id])
+
+
 def keyword_arguments(env_kwargs: str) -> dict[str, Any]:
-    try:
+    """From JSON, or from a literal of Python's, which may hold tuples."""
+    with suppress(ValueError, TypeError):
         return {**json.loads(env_kwargs)}
-    except (ValueError, TypeError):
-        raise UserError(f"""--env-kwargs takes JSON, as in '{{"size": 5}}', and not {env_kwargs}""") from None
+    with suppress(SyntaxError, KeyError, ValueError, TypeError):
+        return {**ast.literal_eval(JsonWords().visit(ast.parse(env_kwargs.strip(), mode="eval")))}
+    raise UserError(f"""--env-kwargs takes JSON, or tuples too, as in '{{"size": (5, 5)}}', and not {env_kwargs}""")
+
+
+def as_env_kwargs(options: dict[str, Any]) -> str:
+    with suppress(TypeError):
+        if json.loads(text := json.dumps(options)) == options:
+            return text
+    return repr(options)
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A nested dict keeps the keys that are not changed."""
+    nested = [key for key in changes if isinstance(changes[key], dict) and isinstance(base.get(key), dict)]
+    return base | changes | {key: merged(base[key], changes[key]) for key in nested}
 
 
 def name_the_task(flags: dict[str, Any], earlier: dict[str, Any], default_id: str) -> dict[str, Any]:
@@ -49,5 +71,5 @@ def name_the_task(flags: dict[str, Any], earlier: dict[str, Any], default_id: st
     if earlier_id not in ("none", flags.get("env_id", earlier_id)):  # an offline run may have had no environment
         return dict(env_kwargs="{}") | ({} if flags.get("eval_only") else dict(max_episode_steps=0)) | flags
     own = keyword_arguments(earlier["env_kwargs"])
-    merged = own | keyword_arguments(flags.pop("env_kwargs", "{}"))
-    return flags if merged == own else flags | dict(env_kwargs=json.dumps(merged))
+    options = merged(own, keyword_arguments(flags.pop("env_kwargs", "{}")))
+    return flags if options == own else flags | dict(env_kwargs=as_env_kwargs(options))

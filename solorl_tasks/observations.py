@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from PIL import Image
 
 from common import UserError
 from solorl_tasks.checked import Checked, layer_of
@@ -22,15 +23,21 @@ def parts_of(space: gym.Space, path: tuple[Any, ...] = ()) -> dict[str, tuple[tu
     return {name: part for key, each in inner for name, part in parts_of(each, (*path, key)).items()}
 
 
+def without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A vectorised simulator gives the frames of a single environment a first axis of one."""
+    return shape[1:] if len(shape) == 4 and shape[0] == 1 else shape
+
+
 def image_sides(space: gym.Space) -> tuple[int, ...]:
     """The height and width, if it has bytes, or floats from 0 to 1, with one, three or four channels, or none."""
-    if not isinstance(space, gym.spaces.Box) or len(space.shape) not in (2, 3):
+    shape = without_batch(space.shape or ())
+    if not isinstance(space, gym.spaces.Box) or len(shape) not in (2, 3):
         return ()
     if not ((space.low == 0).all() and (space.high == (1 if space.dtype.kind == "f" else 255)).all()):
         return ()
-    if len(space.shape) == 2 or space.shape[2] in (1, 3, 4):
-        return space.shape[:2]
-    return space.shape[1:] if space.shape[0] in (1, 3, 4) else ()
+    if len(shape) == 2 or shape[2] in (1, 3, 4):
+        return shape[:2]
+    return shape[1:] if shape[0] in (1, 3, 4) else ()
 
 
 def is_image(space: gym.Space, smallest_side: int = 8) -> bool:
@@ -49,8 +56,31 @@ def sees_camera(space: gym.Space, keys: str) -> bool:
     return any(has_camera(parts_of(space)[name][1]) for name in chosen_sources(space, keys, pixels=False))
 
 
+def seen_cameras(space: gym.Space, keys: str) -> list[str]:
+    """The images of the observation among what --obs-keys chooses, and the rendered frame if that is named."""
+    named = keys.replace(",", " ").split()
+    images = [name for name, (_, part) in parts_of(space).items() if is_image(part)]
+    if not named:
+        return images
+    return [name for name in [*images, RENDER] if any(f"{name}.".startswith(f"{key}.") for key in named)]
+
+
+def grid_columns(cameras: int) -> int:
+    return math.ceil(math.sqrt(max(1, cameras)))
+
+
+def in_columns(frames: list[np.ndarray]) -> list[np.ndarray]:
+    """Set side by side, the columns make a grid that is about square. Black fills its last row."""
+    count = grid_columns(len(frames))
+    height, width = np.max([frame.shape[:2] for frame in frames], axis=0)
+    cells = [np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR)) for frame in frames]
+    cells += [np.zeros_like(cells[0])] * (-len(cells) % count)
+    return [np.vstack(cells[column::count]) for column in range(count)]
+
+
 def rgb_frame(image: Any, name: str) -> np.ndarray:
     """Any image as uint8 RGB, [H, W, 3]."""
+    image = np.reshape(image, without_batch(np.shape(image))) if np.ndim(image) == 4 else image
     frame = np.atleast_3d(image)
     frame = frame if frame.shape[-1] in (1, 3, 4) else np.moveaxis(frame, 0, -1)
     if np.ndim(image) not in (2, 3) or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "uif":
@@ -94,11 +124,13 @@ def chosen_sources(space: gym.Space, keys: str, pixels: bool) -> list[str]:
 class Senses(gym.ObservationWrapper):
     """Observes a dict of "cameras", a list of uint8 frames, [H, W, 3] each, or a float32 "vector", or both.
 
-    Without `pixels`, all is in the vector. `keys` is --obs-keys.
+    Without `pixels`, all is in the vector. `keys` is --obs-keys. More than two cameras are joined into the columns of
+    a grid, unless they are to stand `in_a_row`.
     """
 
-    def __init__(self, env: gym.Env, keys: str, pixels: bool) -> None:
+    def __init__(self, env: gym.Env, keys: str, pixels: bool, in_a_row: bool = False) -> None:
         super().__init__(env)
+        self.in_a_row = in_a_row
         self.parts = parts_of(env.observation_space)
         names = chosen_sources(env.observation_space, keys, pixels)
         numbers = [name for name in names if name in self.parts and not is_image(self.parts[name][1])]
@@ -113,7 +145,8 @@ class Senses(gym.ObservationWrapper):
     def observation(self, observation: Any) -> dict[str, Any]:
         seen: dict[str, Any] = {}
         if self.cameras:
-            seen["cameras"] = [rgb_frame(self.read(name, observation), name) for name in self.cameras]
+            frames = [rgb_frame(self.read(name, observation), name) for name in self.cameras]
+            seen["cameras"] = frames if self.in_a_row or len(frames) <= 2 else in_columns(frames)
         if self.vectors:
             flat: Any = [gym.spaces.flatten(self.parts[name][1], self.read(name, observation)) for name in self.vectors]
             seen["vector"] = np.concatenate(flat, dtype=np.float32)

@@ -15,7 +15,8 @@ import numpy as np
 from solorl_tasks.bsuite import BsuiteEnv, check_task_settings, requested_ids
 from solorl_tasks.bsuite_scores import score_folder, write_csv
 from solorl_tasks.checked import Checked, layer_of
-from solorl_tasks.games import FALLBACK_TIME_LIMIT, Lives, make_sticky, open_game, steps_per_action, sticky_chance
+from solorl_tasks.games import Lives, make_sticky, open_game, steps_per_action, sticky_chance
+from solorl_tasks.opening import FALLBACK_TIME_LIMIT
 from solorl_tasks.seeded import EVAL_STREAM, TRAIN_STREAM, Seeded
 from solorl_tasks.stand_in import Policy
 from solorl_tasks.suites import episode_seed, evaluation_seed, seed_of, suite_of

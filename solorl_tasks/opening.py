@@ -9,27 +9,39 @@ import importlib
 import importlib.util
 import math
 import sys
-from dataclasses import replace
 from difflib import get_close_matches
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from common import UserError
-from common.video import choose_renderer
+from common.video import choose_renderer, render_on
 from solorl_tasks.checked import Checked, layer_of, raised_by_libraries
 from solorl_tasks.naming import dm_domain, keyword_arguments
-from solorl_tasks.observations import RENDER, Senses, chosen_sources, is_image, parts_of, rgb_frame
+from solorl_tasks.observations import (
+    RENDER,
+    Senses,
+    chosen_sources,
+    grid_columns,
+    is_image,
+    parts_of,
+    rgb_frame,
+    seen_cameras,
+)
 from solorl_tasks.small_cameras import with_camera
+from solorl_tasks.suites import suite
 
-FALLBACK_TIME_LIMIT = 1000
+FALLBACK_TIME_LIMIT = 10_000
+USUAL_TIME_LIMIT = 1000  # dm_control's, and the first releases' fallback
 REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI="minigrid", NoFrameskip="ale_py")
 
 
-def open_env(args: Any, camera_size: int, cheap: bool = True, fallback_limit: int = FALLBACK_TIME_LIMIT) -> gym.Env:
+def open_env(args: Any, camera_size: int, cheap: bool = True, old_limit: int = USUAL_TIME_LIMIT) -> gym.Env:
     """The environment as it was written, checked and with a time limit. A `camera_size` of 0 means from state."""
+    old_frames = getattr(args, "old_frames", False)
     try:
         env = registered_env(args)
         sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
@@ -40,9 +52,10 @@ def open_env(args: Any, camera_size: int, cheap: bool = True, fallback_limit: in
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
             env = registered_env(args, render_mode="rgb_array")
-        env = Checked(env, fallback_limit)
+        is_endless = getattr(env.unwrapped, "_step_limit", 0) == math.inf  # dm_control's lqr
+        env = Checked(env, old_limit if old_frames else USUAL_TIME_LIMIT if is_endless else FALLBACK_TIME_LIMIT)
         if renders:
-            env = with_camera(env, camera_size if sees_render else 0, cheap, getattr(args, "old_frames", False))
+            env = with_camera(env, camera_size if sees_render else 0, cheap, old_frames)
         env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
         if renders:
             rgb_frame(env.render(), RENDER)
@@ -77,6 +90,7 @@ def registered_env(args: Any, **options: Any) -> gym.Env:
     options = keyword_arguments(args.env_kwargs) | options
     module, _, name = args.env_id.rpartition(":")
     is_gymnasiums = name in gym.registry and str(gym.spec(name).entry_point).startswith("gymnasium.envs.")
+    render_on(getattr(args, "device", "cpu"))
     renderer = choose_renderer(required=False) if uses_mujoco(name) or not is_gymnasiums else None
     if module and "" not in sys.path:
         sys.path.append("")  # the current folder, which Python searches only under `python -m`
@@ -94,7 +108,32 @@ def registered_env(args: Any, **options: Any) -> gym.Env:
             options = dict(random=args.seed) | options
         for key in [key for key in options if not key.endswith(("_kwargs", "render_mode", "visualize_reward"))]:
             options.setdefault("render_kwargs" if key == "camera_id" else "task_kwargs", {})[key] = options.pop(key)
-    return gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
+    if name.startswith("Meta-World/"):  # whose 50 goals are drawn when it is built
+        options = dict(seed=args.seed % 2**32) | options
+    env = gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
+    return SeededMetaWorld(env) if type(env.unwrapped).__module__.startswith("metaworld.") else env
+
+
+class SeededMetaWorld(gym.Wrapper):
+    """Meta-World ignores the seed of `reset`, and has a method for it instead."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self.env.get_wrapper_attr("seed")(seed)
+        return self.env.reset(seed=seed, options=options)
+
+
+def is_well_known(env_id: str) -> bool:
+    """Whether it is one of the suites that the tests cover, and so needs no trial. "none" and bsuite's ids are too."""
+    name = env_id.rpartition(":")[2]
+    maker = str(gym.spec(name).entry_point) if name in gym.registry else ""
+    is_a_suites = any(word in name for word in (*REGISTRARS, "MinAtar/")) or maker.startswith("gymnasium.envs.")
+    return is_a_suites or not (maker or suite(env_id) == "gymnasium" or name.startswith("Meta-World/"))
+
+
+def plain_env(args: Any) -> gym.Env:
+    """Without a camera of ours."""
+    return open_env(SimpleNamespace(**vars(args) | dict(obs_keys="", capture_video=False)), camera_size=0)
 
 
 class Look(NamedTuple):
@@ -102,14 +141,24 @@ class Look(NamedTuple):
     step_seconds: float | None  # if the environment tells
     is_dm_control: bool
 
+    def sizes(self, args: Any, *names: str) -> dict[str, int]:
+        """These settings, which are sides of the frame, made large enough for each camera to have its own."""
+        columns = grid_columns(len(seen_cameras(self.space, args.obs_keys)))
+        return {name: columns * getattr(args, name) for name in names if columns > 1}
+
 
 def first_look(args: Any) -> Look:
     """What a script's defaults may follow."""
-    with open_env(replace(args, obs_keys="", capture_video=False), camera_size=0) as env:
+    with plain_env(args) as env:
         space, base = env.observation_space, env.unwrapped
         seconds = getattr(base, "dt", None)
     is_known = isinstance(seconds, Real) and 0 < float(seconds) < math.inf
     return Look(space, seconds if is_known else None, type(base).step.__module__ == "shimmy.dm_control_compatibility")
+
+
+def frame_defaults(args: Any) -> dict[str, int]:
+    """An --image-size with room for each of the cameras."""
+    return {} if is_well_known(args.env_id) else first_look(args).sizes(args, "image_size")
 
 
 def step_seconds(env: gym.Env) -> float:

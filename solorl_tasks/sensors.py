@@ -35,8 +35,10 @@ def observed_keys(space: gym.Space, args: Any) -> str:
     return ",".join(keys + sensors)
 
 
-def sees_images(args: Any) -> bool:
-    """Whether a camera is among what the agent would observe. This opens the environment, unless it is dm_control's."""
-    if RENDER in listed(args.obs_keys) or dm_domain(args.env_id):
-        return RENDER in listed(args.obs_keys)
-    return sees_camera(first_look(args).space, args.obs_keys or args.sensors)
+def seen_defaults(args: Any) -> dict[str, Any]:
+    """Pixels, if a camera is among what the agent would observe, and a frame with room for each camera."""
+    if dm_domain(args.env_id):  # which is slow to open, and has no camera in its observation
+        return dict(encoder_type="pixel") if RENDER in listed(args.obs_keys) else {}
+    look = first_look(args)
+    is_visual = sees_camera(look.space, args.obs_keys or args.sensors)
+    return look.sizes(args, "image_size") | (dict(encoder_type="pixel") if is_visual else {})

@@ -11,7 +11,9 @@ import numpy as np
 from common import UserError
 from common.video import write_picture
 from solorl_tasks.checked import Checked, layer_of, layers
+from solorl_tasks.observations import Senses, grid_columns
 from solorl_tasks.opening import announce, neutral
+from solorl_tasks.vetting import refuse_running_statistics
 
 
 def described(space: Any) -> Any:
@@ -62,6 +64,7 @@ def check_spaces(env: gym.Env, folder: str | Path | None) -> None:
         for name, recorded in json.loads(path.read_bytes()).items():
             if spaces_of(env)[name] != recorded:
                 raise UserError(f"the environment has another {name} space than {path}: match it, or start a new run")
+    refuse_running_statistics(env)
     announce(env)
 
 
@@ -72,6 +75,10 @@ def record_environment(env: gym.Env, first_image: Any, folder: Path) -> None:
         path.with_suffix(".partial").write_text(json.dumps(spaces_of(env)))
         path.with_suffix(".partial").replace(path)
     if first_image is not None:
+        senses = layer_of(env, Senses)
+        if len(senses.cameras) > 1:
+            columns = len(senses.cameras) if senses.in_a_row else grid_columns(len(senses.cameras))
+            print(f"the cameras share a frame of {first_image.shape[-1]} pixels, with {columns} of them across")
         write_picture(folder / "observation.png", np.asarray(first_image).transpose(1, 2, 0))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -13,16 +14,20 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Text
 from PIL import Image
-from runs import ROOT, assert_same_run, checkpoint, contents, finish, metrics, stopped_at
+from runs import ROOT, assert_same_run, assert_same_weights, checkpoint, contents, finish, metrics, stopped_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from user_envs import FORMS, SIDE
 
 import rad_sac
 from common import UserError
+from common.video import render_on
 from solorl_tasks.checked import layer_of
+from solorl_tasks.naming import keyword_arguments, name_the_task
 from solorl_tasks.observations import Senses
+from solorl_tasks.opening import open_env
 
 SHORT = "--total-timesteps 120 --learning-starts 60 --log-every 30 --eval-every 120 --num-eval-episodes 4"
+WRAPPED = ("--env-id", "user_envs:WrappedPuck-v0")
 
 
 class Script:
@@ -151,13 +156,65 @@ def test_actions_are_taken_or_another_script_is_named(script, actions):
             script.train("run", actions=actions)
 
 
-@pytest.mark.parametrize("flags", [[], ["--max-episode-steps", 2000]])
-def test_an_added_time_limit_is_announced_and_can_be_raised(script, flags, capsys):
-    length = 1200 if flags or script.name == "c51_bsuite" else 1000
+@pytest.mark.parametrize(("flags", "length"), [([], 1200), (["--max-episode-steps", 600], 600)])
+def test_an_episode_with_no_registered_limit_runs_to_its_end(script, flags, length):
     long = "--env-id user_envs:EndlessPuck-v0 --total-timesteps 1200 --learning-starts 1e4 --eval-every 1e4"
     script.train("run", *long.split(), "--log-every", 1200, "--num-eval-episodes", 1, *flags)
-    assert ("--max-episode-steps" in capsys.readouterr().out) == (not flags)
-    assert [line["charts/episodic_length"] for line in metrics("run") if "charts/episodic_length" in line] == [length]
+    assert {line["charts/episodic_length"] for line in metrics("run") if "charts/episodic_length" in line} == {length}
+
+
+def test_tensors_with_a_batch_of_one_give_the_same_run(script):
+    script.train("a", pixels=True, sees="camera")
+    script.train("b", *WRAPPED, pixels=True, sees="camera", wrapper="vectorised")
+    if script.name != "c51_bsuite":  # whose seeds follow the id
+        assert_same_weights("a", "b")
+    assert "eval/success_rate" in metrics("b")[-1]
+    assert script.module.load_policy("b").inputs[0].shape == script.module.load_policy("a").inputs[0].shape
+
+
+@pytest.mark.parametrize("script", ["rad_sac", "dreamer"], indirect=True)
+def test_an_action_that_is_changed_in_place_gives_the_same_run(script):
+    script.train("a", "--action-repeat", 2)
+    script.train("b", "--action-repeat", 2, *WRAPPED, wrapper="scribbler")
+    assert_same_run("a", "b")
+
+
+@pytest.mark.parametrize("name", ["rad_sac", "dreamer", "c51_bsuite", "genrl", "extras.c51_sweep"])
+def test_each_of_four_cameras_has_a_frame_of_the_usual_size(name):
+    script, actions = import_module(name), "discrete" if "c51" in name else "box"
+    options = dict(sees="camera", actions=actions)
+    usual = script.make_args(env_id="user_envs:Puck-v0", env_kwargs=json.dumps(options))
+    args = script.make_args(env_id=WRAPPED[1], env_kwargs=json.dumps(options | dict(wrapper="four")))
+    assert args.image_size == 2 * usual.image_size
+    assert script.make_args(env_id=args.env_id, env_kwargs=args.env_kwargs, image_size=16).image_size == 16
+
+
+def test_four_cameras_stand_in_a_grid_and_in_old_runs_in_a_row():
+    env = gym.make("WrappedPuck-v0", wrapper="four", sees="camera")
+    grid, row = (
+        rad_sac.Pixels(Senses(env, "", True, old), 2 * SIDE).reset(seed=0)[0]["image"] for old in (False, True)
+    )
+    scene = senses(sees="camera").reset(seed=0)[0]["image"]
+    assert np.abs(grid[:, 1:23, 25:47].astype(int) - scene[:, 1:23, 1:23]).mean() < 3
+    assert (grid[:, 25:] == 99).all()
+    assert (row[..., 25:] == 99).all()
+
+
+def test_arguments_may_be_tuples_and_a_nested_dict_keeps_its_other_keys():
+    earlier = dict(env_id="A-v0", env_kwargs='{"config": {"shape": (32, 32), "lit": true, "cars": 5}, "size": [1]}')
+    flags = name_the_task(dict(env_kwargs='{"config": {"cars": 9}}'), earlier, "")
+    assert keyword_arguments(flags["env_kwargs"]) == dict(config=dict(shape=(32, 32), lit=True, cars=9), size=[1])
+    with pytest.raises(UserError, match="takes JSON"):
+        keyword_arguments('{"size": print(5)}')
+
+
+def test_meta_world_repeats_from_its_seed():
+    pytest.importorskip("metaworld")
+    task = dict(env_id="metaworld:Meta-World/MT1", env_kwargs='{"env_name": "reach-v3"}')
+    with open_env(rad_sac.Args(**task), 0) as env, open_env(rad_sac.Args(**task), 0) as other:
+        first, second, again = (each.reset(seed=seed)[0] for each, seed in ((env, 1), (env, 2), (other, 1)))
+    np.testing.assert_allclose(first, again, atol=1e-9)
+    assert np.abs(first - second).max() > 0.01
 
 
 # ---- Faults ----
@@ -178,12 +235,28 @@ def test_an_added_time_limit_is_announced_and_can_be_raised(script, flags, capsy
         ("--encoder-type pixel", dict(sees="camera", form="unscaled"), "may or may not be an image"),
         ("--encoder-type pixel", dict(sees="camera", form="five channels"), "may or may not be an image"),
         ("--encoder-type pixel", dict(form="unscaled"), "render runs from 40.0 to 250.0"),
+        ("--encoder-type pixel", dict(sees="camera", form="narrow depth"), "0.9816 to 0.9898.* 3 values"),
+        ("--env-id user_envs:EndlessPuck-v0", dict(quirk="endless"), "--max-episode-steps"),
+        ("--env-id user_envs:SharedPuck-v0", {}, "share one simulator"),
+        ("--env-id user_envs:SharedPuck-v0", dict(quirk="unseeded"), "share one simulator"),
+        (" ".join(WRAPPED), dict(wrapper="normalised"), "NormalizeObservation keeps running"),
+        (" ".join(WRAPPED), dict(wrapper="rewards"), "NormalizeReward keeps running"),
+        (" ".join(WRAPPED), dict(wrapper="centred"), "Centred keeps running"),
     ],
 )
 def test_a_fault_is_named_before_a_run_begins(script, flags, options, cause):
     with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
         script.train("run", *flags.split(), **options)
     assert not Path("run").exists()
+
+
+@one_script
+@pytest.mark.parametrize(
+    ("wrapper", "quirk", "repeats"), [("frozen", "", True), ("noisy", "", False), ("frozen", "unseeded", False)]
+)
+def test_what_is_harmless_trains_and_an_ignored_seed_is_said_at_the_start(script, wrapper, quirk, repeats, capsys):
+    script.train("run", *WRAPPED, "--total-timesteps", 1, wrapper=wrapper, quirk=quirk)
+    assert ("does not repeat from its seed" in capsys.readouterr().out) != repeats
 
 
 @pytest.mark.parametrize(
@@ -265,6 +338,15 @@ def test_a_gymnasium_body_is_drawn_small_with_its_own_view_whatever_other_copies
     assert (small.shape, own.shape) == ((68, 68, 3), (480, 480, 3))
     shrunk = np.array(Image.fromarray(own).resize((68, 68)))
     assert np.corrcoef(small.ravel(), shrunk.ravel())[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("device", "visible", "drawn_on"), [("cuda:1", "", "1"), ("cuda:1", "2,5", "5"), ("cpu", "", None)]
+)
+def test_the_gpu_that_is_named_also_renders(device, visible, drawn_on, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(CUDA_VISIBLE_DEVICES=visible))
+    render_on(device)
+    assert os.environ.get("MUJOCO_EGL_DEVICE_ID") == drawn_on
 
 
 def test_arguments_reach_a_dm_control_task_and_its_camera():

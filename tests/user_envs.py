@@ -5,6 +5,7 @@
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 SIDE = 24
@@ -21,6 +22,7 @@ FORMS = {
 ODD_FORMS = {
     "stacked": lambda rgb: np.stack([rgb[..., 0]] * 4),
     "unscaled": lambda rgb: rgb.astype(np.float32),
+    "narrow depth": lambda rgb: np.float32(0.98 + rgb[..., :1] / 25500),
     "five channels": lambda rgb: np.dstack([rgb, rgb])[..., :5],
 }
 ACTIONS = {
@@ -56,7 +58,7 @@ class Puck(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        assert self.age < 1200
+        assert self.age < 1200 or self.quirk == "endless"
         self.puck = (self.puck + 0.2 * self.move(action)).clip(-0.7, 0.7).astype(np.float32)
         self.steps, self.age, distance = self.steps + 1, self.age + 1, float(np.linalg.norm(self.puck - self.flag))
         is_late, info = self.steps > 50, dict(is_success=self.age == 2 and self.flag[0] > 0)
@@ -66,7 +68,13 @@ class Puck(gym.Env):
             return self.observe(), -distance, False, info
         rewards = {"array reward": np.array([-distance]), "nan reward": np.nan if is_late else 0, "two rewards": [1, 2]}
         lives = dict(lives=9 - self.age // 3) if self.quirk == "lives" else {}
-        return self.observe(), rewards.get(self.quirk, -distance), self.age == 1200, False, info | lives
+        return (
+            self.observe(),
+            rewards.get(self.quirk, -distance),
+            self.age == 1200 and self.quirk != "endless",
+            False,
+            info | lives,
+        )
 
     def observe(self):
         state, board = np.concatenate([self.puck, self.flag]), np.zeros((8, 8, 1), np.int8)
@@ -89,6 +97,78 @@ class Puck(gym.Env):
         return np.zeros((SIDE, SIDE, 3), np.uint8) if self.sees == "camera" else self.draw(self.puck, self.flag)
 
 
+class SharedPuck(Puck):
+    """All copies move one puck, as with PyBullet's default client."""
+
+    world = {}  # noqa: RUF012
+    puck = property(lambda self: self.world["puck"], lambda self, place: self.world.update(puck=place))
+    flag = property(lambda self: self.world["flag"], lambda self, place: self.world.update(flag=place))
+
+
+class Centred(gym.ObservationWrapper):
+    """Running statistics, written by hand."""
+
+    mean = 0
+
+    def observation(self, observation):
+        self.mean = 0.99 * self.mean + 0.01 * observation
+        return observation - self.mean
+
+
+class Noisy(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation + np.float32(np.random.default_rng().normal(0, 0.01, 4))
+
+
+class Vectorised(gym.Wrapper):
+    """As ManiSkill with one environment: all is a tensor, with a first axis of one."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gym.vector.utils.batch_space(env.observation_space, 1)
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return torch.tensor(obs)[None], info
+
+    def step(self, action):
+        *results, info = self.env.step(action)
+        obs, reward, *ends = (torch.tensor(np.array([result])) for result in results)
+        return obs, reward.requires_grad_(), *ends, dict(is_success=torch.tensor([info["is_success"]]))
+
+
+class Scribbler(gym.Wrapper):
+    def step(self, action):
+        result = self.env.step(action)
+        action *= 0
+        return result
+
+
+class Cameras(gym.ObservationWrapper):
+    """Four cameras, the second of which shows the scene."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = Dict(dict.fromkeys("abcd", env.observation_space))
+
+    def observation(self, observation):
+        return dict.fromkeys("acd", np.full_like(observation, 99)) | dict(b=observation)
+
+
+def frozen_normalisation(env):
+    env = gym.wrappers.NormalizeObservation(env)
+    env.update_running_mean = False
+    return env
+
+
+WRAPPERS = dict(normalised=gym.wrappers.NormalizeObservation, rewards=gym.wrappers.NormalizeReward, centred=Centred)
+WRAPPERS |= dict(frozen=frozen_normalisation, noisy=Noisy, vectorised=Vectorised, scribbler=Scribbler, four=Cameras)
+
+
+def wrapped_puck(wrapper, **options):
+    return WRAPPERS[wrapper](Puck(**options))
+
+
 class Tinted(gym.Wrapper):
     def render(self):
         return self.env.render() * np.uint8([1, 0, 0])
@@ -105,4 +185,6 @@ def own_cartpole(tinted=False, **options):
 gym.register("Puck-v0", Puck, max_episode_steps=12)
 gym.register("Sideways-v0", Puck, max_episode_steps=12, kwargs=dict(sees="camera", form="channels first"))
 gym.register("EndlessPuck-v0", Puck)
+gym.register("SharedPuck-v0", SharedPuck, max_episode_steps=12)
+gym.register("WrappedPuck-v0", wrapped_puck, max_episode_steps=12)
 gym.register("OwnCartpole-v0", own_cartpole, max_episode_steps=24)
