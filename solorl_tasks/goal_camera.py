@@ -9,6 +9,8 @@ import numpy as np
 from PIL import Image
 
 from common import UserError
+from solorl_tasks.goal_world import VIDEO_SIZE
+from solorl_tasks.observations import rgb_frame, without_batch
 
 CHANNELS = (1, 3, 4)
 MAZE_FRAME = 48  # the least side at which a maze is drawn
@@ -16,22 +18,41 @@ MAZE_FRAME = 48  # the least side at which a maze is drawn
 
 def is_picture(shape: tuple[int, ...]) -> bool:
     """A grid of at least 8 x 8, with any channels last or first."""
+    shape = without_batch(shape)
     if len(shape) == 3:
         shape = shape[:2] if shape[2] in CHANNELS else shape[1:] if shape[0] in CHANNELS else ()
     return len(shape) == 2 and min(shape) >= 8
 
 
-def resized(frame: Any, size: int) -> np.ndarray:
-    """A whole picture, averaged to [size, size, 3]."""
+def as_rgb(frame: Any) -> np.ndarray:
+    """Bytes, [H, W, 3]."""
     if not is_picture(np.shape(frame)):
         raise UserError(f"a frame is a {type(frame).__name__} of shape {np.shape(frame)}: give one of (H, W, 3)")
-    values = np.atleast_3d(frame)
-    values = values if values.shape[2] in CHANNELS else np.moveaxis(values, 0, 2)
-    values = np.rint(255 * values) if values.dtype.kind == "f" else values
-    if not 0 <= values.min() <= values.max() <= 255:
-        raise UserError(f"a frame runs from {np.min(frame)} to {np.max(frame)}: give bytes, or floats from 0 to 1")
-    rgb = np.broadcast_to(values[..., :3], (*values.shape[:2], 3)).astype(np.uint8)
-    return np.array(Image.fromarray(rgb).resize((size, size), Image.Resampling.BOX))
+    return rgb_frame(frame, "a frame")
+
+
+def sides(frame: Any) -> tuple[int, int]:
+    height, width, _ = as_rgb(frame).shape
+    return height, width
+
+
+def resized(frame: Any, size: int) -> np.ndarray:
+    """A whole picture, averaged to [size, size, 3]."""
+    return np.array(Image.fromarray(as_rgb(frame)).resize((size, size), Image.Resampling.BOX))
+
+
+def as_goal(picture: Any, camera_sides: tuple[int, int], size: int, name: str = "the goal") -> np.ndarray:
+    """A picture of a goal, resized. One that was cropped, padded or cut out would become another goal."""
+    values = np.asarray(picture)
+    if values.ndim == 3 and values.shape[2] == 4 and np.ptp(values[..., 3]):
+        raise UserError(f"{name} is partly transparent: give the whole scene, with its background")
+    height, width = sides(values)
+    wanted = camera_sides[1] / camera_sides[0]
+    is_squeezed = height == width in (size, VIDEO_SIZE)  # as are observation.png and the videos, whatever the camera
+    if abs(width - wanted * height) > max(1, wanted) / 2 and not is_squeezed:  # scaling rounds a side
+        cause = f"{name} is {width} x {height}, and the camera's aspect ratio is {wanted:.3g} to 1"
+        raise UserError(f"{cause}: give the whole scene, with no crop or margin")
+    return resized(values, size)
 
 
 class MazeFromAbove(gym.Wrapper):

@@ -1,4 +1,6 @@
-"""Plays many episodes of a world at once, and checks what the world returns."""
+"""Plays many episodes of a world, at once if it can, and checks what the world returns."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -26,9 +28,10 @@ class Episodes:
     """N episodes, of T steps so far. Nothing is rendered until an observation is asked for."""
 
     def __init__(self, world: World, start: np.ndarray) -> None:
-        require_finite_output(world, "state", start, 0)
         self.world = world
-        self.state_list = [start]
+        self.length = world.length(start)  # T, once they are over
+        self.state_list = [world.begin(start)]
+        require_finite_output(world, "state", self.state_list[0], 0)
         self.action_list: list[np.ndarray] = []
         self.obs_list: list[Tensor] = []
 
@@ -63,10 +66,51 @@ class Episodes:
         return np.stack(self.state_list, 1)
 
 
+Play = Callable[[Episodes, Tensor], None]  # plays episodes to their end, for these observations of their goals
+
+
+def in_turns(world: World, start: np.ndarray, play: Callable[[Episodes, slice], None]) -> Episodes:
+    """Has all the episodes played together, or else one after another. `play` is told their rows of `start`."""
+    size = len(start) if world.side_by_side else 1
+    turns = []
+    for first in range(0, len(start), size):
+        rows = slice(first, first + size)
+        turns.append(Episodes(world, start[rows]))
+        play(turns[-1], rows)
+    episodes = turns[0]
+    if len(turns) > 1:
+        episodes.state_list = [*np.concatenate([turn.states for turn in turns]).swapaxes(0, 1)]
+        episodes.action_list = [*np.concatenate([turn.actions for turn in turns]).swapaxes(0, 1)]
+        episodes.obs_list = []
+    return episodes
+
+
+def played(world: World, start: np.ndarray, goal_obs: Tensor, play: Play) -> Episodes:
+    """Whole episodes, each for its goal."""
+    return in_turns(world, start, lambda episodes, rows: play(episodes, goal_obs[rows]))
+
+
+def examined(world: World, start: np.ndarray, goals: np.ndarray, play: Play) -> tuple[np.ndarray, np.ndarray]:
+    """The states of an evaluation's episodes, [N, T + 1, S], and the goals that they were played for, [N, S]."""
+
+    def play_for_own_goals(episodes: Episodes, rows: slice) -> None:
+        play(episodes, observe(world, world.goals_for(episodes.state_list[0], goals[rows]), name="goal"))
+
+    states = in_turns(world, start, play_for_own_goals).states
+    return states, world.goals_for(states[:, 0], goals)
+
+
+def acted(world: World, start: np.ndarray, actions: np.ndarray) -> Episodes:
+    """Episodes of these actions, [N, T, A]."""
+
+    def act(episodes: Episodes, rows: slice) -> None:
+        for action in actions[rows].swapaxes(0, 1):
+            episodes.step(action)
+
+    return in_turns(world, start, act)
+
+
 def random_episodes(world: World, start: np.ndarray, rng: np.random.Generator) -> Episodes:
     """Whole episodes of uniform actions."""
-    episodes = Episodes(world, start)
-    actions = rng.uniform(-1, 1, (len(start), world.args.horizon, world.action_size)).astype(np.float32)
-    for action in actions.swapaxes(0, 1):
-        episodes.step(action)
-    return episodes
+    actions = rng.uniform(-1, 1, (len(start), world.length(start), world.action_size))
+    return acted(world, start, actions.astype(np.float32))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from common import UserError
 from common.video import write_picture
-from solorl_tasks.goal_camera import resized
+from solorl_tasks.checked import without_tensors
+from solorl_tasks.goal_camera import as_goal, resized, sides
 from solorl_tasks.goal_gym import GoalEnvs, is_gymnasium, scaled
 from solorl_tasks.goal_world import World
 
@@ -24,6 +25,7 @@ def record_world(world: World, first_obs: Tensor, folder: Path) -> None:
     if pixels:
         write_picture(folder / "observation.png", first_obs.permute(1, 2, 0).numpy())
     if isinstance(world, GoalEnvs):
+        print(f"the task's time limit is {world.time_limit:,} steps")
         bounds = [world.box.low.tolist(), world.box.high.tolist()]
         unfinished = folder / "actions.partial"
         unfinished.write_text(json.dumps(dict(repeat=world.action_repeat, bounds=bounds, dtype=world.box.dtype.name)))
@@ -82,8 +84,9 @@ class GoalEnvPolicy(Policy):
 
     def __call__(self, obs: Any, goal: Any) -> np.ndarray:
         if self.steps % self.repeat == 0:
+            obs, goal = without_tensors((obs, goal))
             if self.pixels:
-                seen, wanted = (resized(frame, self.args.image_size) for frame in (obs, goal))
+                seen, wanted = resized(obs, self.args.image_size), as_goal(goal, sides(obs), self.args.image_size)
             else:
                 seen, wanted = (np.append(part, obs["observation"]) for part in (obs["achieved_goal"], goal))
             self.action = scaled(super().__call__(seen, wanted), *self.bounds)

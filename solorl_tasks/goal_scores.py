@@ -20,7 +20,8 @@ def judge(world: World, goals: np.ndarray, states: np.ndarray, random_states: np
     returns = -distances.sum(1)
     score = dict(episodic_return=returns.mean(), episodic_return_std=returns.std(), episodic_return_max=returns.max())
     score["final_distance"] = distances[:, -1].mean()
-    score["random_final_distance"] = world.distance(random_states[:, -1], goals).mean()
+    random_goals = world.goals_for(random_states[:, 0], goals)
+    score["random_final_distance"] = world.distance(random_states[:, -1], random_goals).mean()
     for tag, played in dict(success_rate=states, random_success_rate=random_states).items():
         if (successes := world.succeeded(played, goals)) is not None:
             score[tag] = successes.mean()

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common import UserError
+
 VIDEO_SIZE = 192
 
 
@@ -18,12 +20,17 @@ class World:
     action_size = 2  # actions lie between -1 and 1
     action_repeat = 1
     occluded = False
+    side_by_side = True  # whether it can play many episodes at once
+    takes_options = False  # whether it reads --env-kwargs and --max-episode-steps
+    camera_sides = (1, 1)  # the height and width of its frames before they are made square, in any unit
     extra_size = 0  # the last `features` that only the policy and the critics see, and that goals are not about
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of the script's `Args`, by preset
 
     def __init__(self, args: Any) -> None:
         """`args` is the script's settings."""
         self.args = args
+        if not self.takes_options and (args.env_kwargs != "{}" or args.max_episode_steps):
+            raise UserError("--env-kwargs and --max-episode-steps are for Gymnasium's ids: drop them, or see --horizon")
 
     @property
     def needs_rescaling(self) -> bool:
@@ -32,6 +39,14 @@ class World:
 
     def start(self, count: int, rng: np.random.Generator) -> np.ndarray:
         raise NotImplementedError
+
+    def begin(self, start: np.ndarray) -> np.ndarray:
+        """The states that these episodes really start in, which a simulator with no working seed chooses anew."""
+        return start
+
+    def length(self, start: np.ndarray) -> int:
+        """The number of actions in these episodes."""
+        return self.args.horizon
 
     def step(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -43,6 +58,10 @@ class World:
     def evaluation(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """First states, and goal states, which are uniform and the same for every seed."""
         return self.start(count, rng), self.at(np.random.default_rng(0).uniform(-1, 1, (count, 2)))
+
+    def goals_for(self, state: np.ndarray, goals: np.ndarray) -> np.ndarray:
+        """The goals of evaluation episodes that have begun: those that were planned, unless a reset sets its own."""
+        return goals
 
     def succeeded(self, states: np.ndarray, goals: np.ndarray) -> np.ndarray | None:
         """Whether each evaluation episode, [N, T + 1, S], reached its goal, if the world can tell: [N]."""

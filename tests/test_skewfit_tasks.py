@@ -1,6 +1,11 @@
 """The worlds of skewfit.py, Gymnasium's goal environments among them, and goals from pictures."""
 
+import json
 import math
+import random
+import shutil
+import sys
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 
@@ -9,14 +14,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
-from runs import assert_same_run, assert_same_weights, metrics, settings, stopped_at
+from runs import ROOT, assert_same_run, assert_same_weights, metrics, settings, stopped_at
 
 import skewfit
 from common import UserError
 from solorl_tasks import goal_gym
-from solorl_tasks.goal_episodes import random_episodes
-from solorl_tasks.goal_scores import count_visits, coverage
+from solorl_tasks.goal_episodes import acted, random_episodes
+from solorl_tasks.goal_scores import count_visits, coverage, judge
 from solorl_tools import goals
+from solorl_tools.migrate import main as migrate
 
 
 def debug(flags=""):
@@ -91,11 +97,11 @@ def test_coverage_is_measured_against_uniform():
 class Marble(gym.Env):
     """Slides in a small box, in three dimensions. Only its velocity tells when to brake."""
 
-    def __init__(self, lies=False, ends_at=None, reports=True):
+    def __init__(self, lies=False, reports=True):
         place = gym.spaces.Box(-np.inf, np.inf, (3,), float)
         self.observation_space = gym.spaces.Dict(observation=place, achieved_goal=place, desired_goal=place)
         self.action_space = gym.spaces.Box(-5, 5, (3,))
-        self.lies, self.ends_at, self.reports = lies, ends_at, reports
+        self.lies, self.reports = lies, reports
 
     def observe(self):
         return dict(observation=self.velocity, achieved_goal=self.place, desired_goal=self.goal + self.lies)
@@ -107,15 +113,14 @@ class Marble(gym.Env):
 
     def step(self, action):
         assert action in self.action_space
-        assert self.age != self.ends_at
         self.velocity, self.age = 0.9 * self.velocity + 4e-5 * action, self.age + 1
         self.place = (self.place + self.velocity).clip(-0.01, 0.01)
         success = np.linalg.norm(self.place - self.goal) < 0.003
         info = dict(is_success=success) if self.reports else {}
-        return self.observe(), 7 * self.lies + success, self.age == self.ends_at, False, info
+        return self.observe(), 7 * self.lies + success, False, False, info
 
 
-for name, options in dict(Marble={}, LyingMarble=dict(lies=True), BriefMarble=dict(ends_at=5)).items():
+for name, options in dict(Marble={}, LyingMarble=dict(lies=True)).items():
     gym.register(f"{name}-v0", Marble, max_episode_steps=40, kwargs=options)
 gym.register("QuietMarble-v0", Marble, max_episode_steps=23, kwargs=dict(reports=False))
 
@@ -153,11 +158,27 @@ class WithCamera(gym.ObservationWrapper):
         return np.zeros((48, 72, 3), np.uint8)
 
 
+class WithBatchAxis(WithCamera):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space["observation"] = gym.spaces.Box(0, 255, (1, 48, 72, 3), np.uint8)
+
+    def observation(self, obs):
+        return obs | dict(observation=torch.from_numpy(self.env.render()[None]))
+
+
+class WithDepth(WithCamera):
+    def observation(self, obs):
+        return obs | dict(observation=0.99 - 0.01 * super().observation(obs)["observation"])
+
+
 FILMED = dict(Filmed={}, LyingFilmed=dict(lies=True), DenseFilmed=dict(scale=1), FloatFilmed=dict(dtype=float))
 FILMED |= dict(UnpaidFilmed=dict(scale=0))
 for name, options in FILMED.items():
     gym.register(f"{name}-v0", FilmedMarble, max_episode_steps=40, kwargs=options)
 gym.register("CameraMarble-v0", lambda: WithCamera(FilmedMarble("rgb_array")), max_episode_steps=40)
+gym.register("BatchMarble-v0", lambda: WithBatchAxis(FilmedMarble("rgb_array")), max_episode_steps=40)
+gym.register("DepthMarble-v0", lambda: WithDepth(FilmedMarble("rgb_array")), max_episode_steps=40)
 PIXELS = "--encoder-type pixel --env-id"
 
 
@@ -197,7 +218,7 @@ def test_from_pixels_the_tasks_goals_play_no_part_and_the_policy_takes_frames():
     policy, env, distances, hits = skewfit.load_policy("Filmed"), FilmedMarble("rgb_array"), [], []
     world = skewfit.make_env(policy.args)
     starts, goals = world.evaluation(3, None)
-    for start, picture, place in zip(starts, world.draw(goals, 48), world.position(goals), strict=True):
+    for start, picture, place in zip(starts, world.draw(goals, 24), world.position(goals), strict=True):
         env.reset(seed=int(start[0]))
         policy.reset()
         path = [np.linalg.norm(env.step(policy(env.render(), picture))[0]["achieved_goal"] - place) for _ in range(40)]
@@ -219,9 +240,10 @@ def test_from_pixels_only_a_sparse_reward_judges_success(name, successes):
 
 
 def test_a_camera_in_the_observation_is_seen_instead_of_the_rendering():
-    for name in ("Filmed", "CameraMarble"):
+    for name in ("Filmed", "CameraMarble", "BatchMarble"):
         train(f"{PIXELS} {name}-v0 --total-timesteps 200", name)
     assert_same_weights("Filmed", "CameraMarble")
+    assert_same_weights("Filmed", "BatchMarble")
 
 
 def test_a_mazes_frame_shows_the_point_and_not_its_goal():
@@ -240,7 +262,7 @@ def test_pictures_as_people_save_them_are_tried_as_the_frames_that_they_show(mon
     picture, exif = Image.fromarray(frame), Image.Exif()
     exif[ExifTags.Base.Orientation] = 3
     picture.save(folder / "a.png")
-    picture.resize((96, 48), Image.Resampling.NEAREST).convert("RGBA").save(folder / "b c.PNG")
+    picture.resize((96, 96), Image.Resampling.NEAREST).convert("RGBA").save(folder / "b c.PNG")
     picture.rotate(180).save(folder / "d.webp", exif=exif, lossless=True)
     for name in ("._a.png", "notes.txt", "paper.pdf"):
         (folder / name).write_text("no picture")
@@ -253,6 +275,50 @@ def test_pictures_as_people_save_them_are_tried_as_the_frames_that_they_show(mon
     for pictures, cause in [(folder, "cannot read .*e.jpg"), ("nowhere", "holds no pictures")]:
         with pytest.raises(SystemExit, match=cause):
             goals.main(["run", str(pictures)])
+
+
+@pytest.fixture
+def maze_picture():
+    train("--total-timesteps 100")
+    world = skewfit.make_env(skewfit.load_policy("run").args)
+    Path("pictures").mkdir()
+    return Image.fromarray(world.draw(world.at(np.array([[0.5, -0.5]])), 24)[0])
+
+
+def test_a_picture_that_would_become_another_goal_is_refused(maze_picture):
+    cut_out = maze_picture.convert("RGBA")
+    cut_out.putalpha(maze_picture.getchannel("R"))
+    for name, picture, options, cause in [
+        ("a.png", cut_out, {}, "transparent"),
+        ("b.png", maze_picture.convert("P"), dict(transparency=0), "transparent"),
+        ("c.png", maze_picture.crop((0, 0, 32, 24)), {}, "32 x 24, and the camera's aspect ratio is 1 to 1"),
+        ("d.jpg", maze_picture, dict(quality=2), "compressed so much"),
+    ]:
+        picture.save(path := Path("pictures", name), **options)
+        with pytest.raises(SystemExit, match=f"{name} is .*{cause}"):
+            goals.main(["run", "pictures"])
+        path.unlink()
+    assert not Path("tries").exists()
+    maze_picture.resize((192, 192), Image.Resampling.NEAREST).save("pictures/e.jpg", quality=95)
+    goals.main(["run", "pictures"])
+    assert Path("tries/e.jpg.mp4").exists()
+
+
+def test_a_pictured_goal_has_the_shape_of_the_environments_camera():
+    train(f"{PIXELS} Filmed-v0 --total-timesteps 200")
+    policy, env = skewfit.load_policy("run"), FilmedMarble("rgb_array")
+    env.reset(seed=0)
+    frame = env.render()
+    policy(frame, frame[::2, ::2])
+    for picture, cause in [(frame[:, :48], "aspect ratio is 1.5"), (frame[..., [0, 1, 2, 0]], "transparent")]:
+        policy.reset()
+        with pytest.raises(UserError, match=cause):
+            policy(frame, picture)
+    Path("pictures").mkdir()
+    Image.fromarray(frame).save("pictures/a.png")
+    Image.fromarray(frame[:, :48]).save("pictures/b.png")
+    with pytest.raises(SystemExit, match=r"b\.png is 48 x 48"):
+        goals.main(["run", "pictures"])
 
 
 def test_every_step_is_real_when_the_horizon_does_not_divide_the_time_limit():
@@ -268,6 +334,241 @@ def test_success_counts_only_within_the_tasks_own_time_limit(first_success, coun
     world, rng = skewfit.make_env(debug("--env-id QuietMarble-v0")), np.random.default_rng(0)
     states = random_episodes(world, world.start(1, rng), rng).states
     assert world.succeeded(states, None).tolist() == [counts]
+
+
+class Rail(gym.Env):
+    """A cart, whose action is its speed, 0.1 a step. Its options are the ways in which real environments differ."""
+
+    action_space = line = gym.spaces.Box(-1, 1, (1,))
+    observation_space = gym.spaces.Dict(observation=line, achieved_goal=line, desired_goal=line)
+
+    def __init__(self, draws="seeded", ends="never", then="goes on", clock=None, drift=0, speeds=(0.1,)):
+        self.draws, self.ends, self.then, self.clock, self.drift = draws, ends, then, clock, drift
+        (self.speed,) = () + speeds  # noqa: RUF005
+        self.private = np.random.default_rng(0)
+
+    def observe(self):
+        return dict(observation=np.zeros(1), achieved_goal=self.place, desired_goal=self.goal)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed if self.draws == "seeded" else None)
+        sources = dict(numpy=np.random.rand, python=random.random, torch=lambda: torch.rand(()).item())
+        draw = (sources | dict(private=self.private.random)).get(self.draws, self.np_random.random)
+        self.place, self.goal, self.age, self.is_over = np.zeros(1), np.array([0.3 + 0.6 * draw()]), 0, False
+        return self.observe(), {}
+
+    def step(self, action):
+        assert not (self.is_over and self.then == "raises")
+        if self.is_over and self.then == "resets":
+            return self.reset()[0], 0, False, False, {}
+        self.place, self.goal, self.age = self.place + self.speed * action, self.goal + self.drift, self.age + 1
+        success = abs(self.place - self.goal)[0] < 0.05
+        terminated = dict(never=False, at_goal=success, in_a_crash=self.place[0] > 0.25)[self.ends]
+        self.is_over = terminated or self.age == self.clock
+        return self.observe(), 0, terminated, self.age == self.clock, dict(success=success)
+
+
+class SharedRail(Rail):
+    """All copies move one cart."""
+
+    world = {}  # noqa: RUF012
+    place = property(lambda self: self.world["place"], lambda self, place: self.world.update(place=place))
+
+
+class TensorRail(Rail):
+    """As from a vectorised simulator. It also scales its action in place."""
+
+    action_space = line = gym.spaces.Box(-1, 1, (1, 1))
+    observation_space = gym.spaces.Dict(observation=line, achieved_goal=line, desired_goal=line)
+
+    def observe(self):
+        return {key: torch.tensor(part[None], requires_grad=True) for key, part in super().observe().items()}
+
+    def step(self, action):
+        action *= 0.5
+        obs, *flags, info = super().step(2 * action[0])
+        return obs, *(torch.tensor([bool(flag)]) for flag in flags), dict(success=torch.tensor([bool(info["success"])]))
+
+
+class Centred(gym.ObservationWrapper):
+    mean = 0
+
+    def observation(self, obs):
+        self.mean = 0.9 * self.mean + 0.1 * obs["achieved_goal"]
+        return obs | dict(achieved_goal=obs["achieved_goal"] - self.mean)
+
+
+def normalised_rail():
+    flat = gym.wrappers.NormalizeObservation(gym.wrappers.FlattenObservation(Rail()))
+    space = Rail.observation_space
+    return gym.wrappers.TransformObservation(flat, lambda obs: gym.spaces.unflatten(space, obs), space)
+
+
+for kind in (Rail, SharedRail, TensorRail):
+    gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=40)
+gym.register("EndlessRail-v0", Rail)
+gym.register("NormalisedRail-v0", normalised_rail, max_episode_steps=40)
+gym.register("CentredRail-v0", lambda: Centred(Rail()), max_episode_steps=40)
+
+
+def rail(flags="", **options):
+    return f"--env-id Rail-v0 --env-kwargs {json.dumps(options, separators=(',', ':'))} {flags}"
+
+
+def driven(flags, monkeypatch, speed=None):
+    """The score of a perfect driver, or of one who keeps a speed."""
+
+    def act(_, obs, goal, *rest):
+        return (5 * (goal - obs)[:, :1]).clamp(-1, 1) if speed is None else torch.full((len(obs), 1), speed), ()
+
+    monkeypatch.setattr(skewfit.Agent, "goal_latents", lambda _, obs: obs)
+    monkeypatch.setattr(skewfit.Agent, "act", act)
+    world = skewfit.make_env(args := debug(f"--num-eval-episodes 10 {flags}"))
+    return skewfit.evaluate(skewfit.Agent((2,), 1, args, torch.device("cpu"), 1), world, Path())
+
+
+def forward(flags):
+    """Where the cart is after each action of a training episode at full speed."""
+    world = skewfit.make_env(debug(flags))
+    start = world.start(2, np.random.default_rng(0))
+    return world.position(acted(world, start, np.ones((2, world.args.horizon, 1))).states)[1, 1:, 0]
+
+
+@pytest.mark.parametrize("draws", ["numpy", "python", "torch", "unseeded", "private"])
+def test_an_episode_is_judged_by_the_goal_that_it_was_given(draws, monkeypatch, capsys):
+    score = driven(rail(draws=draws), monkeypatch)
+    assert score["eval/success_rate"] == 1
+    assert score["eval/final_distance"] < 1e-6
+    assert ("does not repeat from its seed" in capsys.readouterr().out) == (draws == "private")
+    if draws != "private":
+        assert driven(rail(draws=draws), monkeypatch)["eval/episodic_return"] == score["eval/episodic_return"]
+
+
+def test_random_actions_are_judged_by_their_own_goals_too(rng):
+    world = skewfit.make_env(debug(rail(draws="private")))
+    start, planned = world.evaluation(3, rng)
+    states = acted(world, start, np.zeros((3, 20, 1))).states
+    score = judge(world, planned, states, states)
+    assert score["eval/random_final_distance"] == pytest.approx(world.task_goal(states).mean())
+    assert score["eval/random_final_distance"] != pytest.approx(world.position(planned).mean())
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps", "actions"),
+    [
+        ("--env-id Rail-v0 --horizon 30", 40, 20),
+        ("--env-id Rail-v0 --horizon 50", 40, 40),
+        ("--env-id Rail-v0 --max-episode-steps 23", 23, 12),
+        ('--env-id EndlessRail-v0 --env-kwargs {"clock":90}', 90, 18),
+        ('--env-id EndlessRail-v0 --env-kwargs {"clock":90,"ends":"in_a_crash"}', 90, 18),
+        ("--env-id EndlessRail-v0 --max-episode-steps 70", 70, 18),
+    ],
+)
+def test_an_evaluation_lasts_for_the_tasks_time_limit(flags, steps, actions, monkeypatch):
+    backward, still = (driven(flags, monkeypatch, speed) for speed in (-1.0, 0.0))
+    assert backward["eval/final_distance"] - still["eval/final_distance"] == pytest.approx(0.1 * steps)
+    assert still["eval/episodic_return"] == pytest.approx(-actions * still["eval/final_distance"])
+
+
+def test_eval_only_keeps_the_action_repeat_under_another_time_limit(monkeypatch):
+    train("--env-id Rail-v0 --total-timesteps 200")
+    ages, act = [], skewfit.Agent.act
+    monkeypatch.setattr(Rail, "observe", lambda env, real=Rail.observe: real(env) | dict(observation=[env.age]))
+    monkeypatch.setattr(skewfit.Agent, "act", lambda *inputs: ages.append(inputs[1][0, 1].item()) or act(*inputs))
+    other = ["--env-id", "EndlessRail-v0", "--env-kwargs", '{"clock": 100}']
+    skewfit.main(["--run-dir", "run", "--eval-only", *other])
+    assert ages == [*range(0, 100, 2)] * 3
+
+
+def test_an_old_run_of_an_id_with_no_limit_keeps_its_cut():
+    shutil.unpack_archive(ROOT / "tests/old_runs/skewfit-2-goal_env.zip")
+    for name, changes in dict(args=dict(env_id="EndlessRail-v0"), actions=dict(repeat=1)).items():
+        path = Path(f"run/{name}.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    migrate(["run"])
+    world = skewfit.make_env(skewfit.make_args(run_dir="run"))
+    assert (world.time_limit, world.action_repeat) == (12, 1)
+
+
+def test_training_plays_on_past_the_tasks_goal_and_an_evaluation_ends_there(monkeypatch):
+    for name, ends in dict(run="never", ending="at_goal").items():
+        train(rail("--total-timesteps 600", ends=ends), name)
+    assert_same_weights("run", "ending")
+    score = driven(rail(ends="at_goal", then="raises"), monkeypatch, speed=1.0)
+    assert score["eval/success_rate"] == 1
+    assert score["eval/final_distance"] < 0.05
+
+
+def test_an_episode_stays_where_it_failed():
+    assert forward(rail(ends="in_a_crash")) == pytest.approx([0.2] + [0.3] * 19)
+
+
+@pytest.mark.parametrize("then", ["raises", "resets"])
+def test_an_episode_that_cannot_go_on_stays_where_it_ended(then):
+    places = forward(rail(ends="at_goal", then=then))
+    assert (np.diff(places) >= 0).all()
+    assert 0.25 < places[5] == places[-1] < 0.95
+
+
+@pytest.mark.parametrize("name", ["SharedRail", "TensorRail"])
+def test_a_shared_simulator_tensors_and_actions_changed_in_place_give_the_same_run(name):
+    for each in ("Rail", name):
+        train(f"--env-id {each}-v0 --total-timesteps 600", each)
+    assert_same_weights("Rail", name)
+    assert metrics("Rail")[-1]["eval/episodic_return"] == metrics(name)[-1]["eval/episodic_return"]
+
+
+def test_the_constructor_takes_a_tuple_and_eval_only_keeps_the_other_arguments():
+    assert forward('--env-id Rail-v0 --env-kwargs {"speeds":(0.01,)}')[-1] == pytest.approx(0.4)
+    train(rail("--total-timesteps 200", clock=40))
+    args = skewfit.make_args(run_dir="run", eval_only=True, env_kwargs='{"ends": "at_goal"}')
+    assert json.loads(args.env_kwargs) == dict(clock=40, ends="at_goal")
+
+
+def test_a_panda_task_needs_no_module_in_its_id(monkeypatch):
+    Path("panda_gym.py").write_text(f"import gymnasium\ngymnasium.register('PandaRail-v3', '{__name__}:Rail')")
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "panda_gym", raising=False)
+    assert isinstance(goal_gym.make("PandaRail-v3").unwrapped, Rail)
+    del sys.modules["panda_gym"], gym.registry["PandaRail-v3"]
+
+
+class MarkedMarble(FilmedMarble):
+    """It draws a marker of this colour and size: on its goal, or else somewhere. Its goal may follow from its start."""
+
+    def __init__(self, render_mode=None, colour=(0, 255, 0), size=4, on_goal=True, goal_follows=False):
+        super().__init__(render_mode)
+        self.colour, self.size, self.on_goal, self.goal_follows = colour, size, on_goal, goal_follows
+
+    def reset(self, **options):
+        super().reset(**options)
+        self.goal = -0.01 * np.sign(self.place) if self.goal_follows else self.goal
+        self.mark = self.goal if self.on_goal else self.np_random.uniform(-0.01, 0.01, 2)
+        return self.observe(), {}
+
+    def render(self):
+        frame, (row, column) = super().render(), (2000 * (self.mark[:2] + 0.01)).astype(int)
+        frame[row : row + self.size, column : column + self.size] = self.colour
+        return frame
+
+
+gym.register("Marked-v0", MarkedMarble, max_episode_steps=40)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_shown"),
+    [
+        ("", True),
+        ('"colour":(0,30,0),"size":1', True),
+        ('"colour":(255,255,255)', True),
+        ('"on_goal":False', False),
+        ('"size":0,"goal_follows":True', False),
+    ],
+)
+def test_frames_are_refused_if_and_only_if_they_show_the_tasks_goal(options, is_shown):
+    args = debug(f"{PIXELS} Marked-v0 --env-kwargs {{{options}}}")
+    with pytest.raises(UserError, match="frames show the task's goal") if is_shown else nullcontext():
+        skewfit.make_env(args)
 
 
 def test_an_environments_own_error_keeps_its_traceback(monkeypatch):
@@ -290,13 +591,23 @@ def test_a_run_resumes_exactly_and_reports_no_success_of_its_own():
     ("flags", "cause"),
     [
         (f"{PIXELS} FloatFilmed-v0", "a frame runs from 0.0 to 255.0"),
-        ("--env-id BriefMarble-v0", "ended an episode after 5 steps"),
         ("--env-id Pendulum-v1", "no goal environment"),
         ("--env-id nowhere:Maze-v0", "needs the module nowhere"),
         ("--env-id ./mine.py:Maze-v0", "no module's name"),
         ("--env-id PointMaze_Huge-v3", "cannot make"),
         ("--env-id Marble-v0 --encoder-type pixel", "give it a render"),
         ("--env-id Marble-v0 --capture-video", "filmed only from pixels"),
+        ("--env-id Marble-v0 --latent-size 2", "give --latent-size 3"),
+        ("--env-id CameraMarble-v0", "observes an image"),
+        ('--env-id Marble-v0 --env-kwargs {"colour":1}', "cannot make .*colour"),
+        ('--env-kwargs {"size":1}', "are for Gymnasium's ids"),
+        ("--max-episode-steps 9", "are for Gymnasium's ids"),
+        ("--env-id EndlessRail-v0", "say how long one is with --max-episode-steps"),
+        ('--env-id Rail-v0 --env-kwargs {"drift":0.1}', "desired_goal changes at step 1"),
+        ('--env-id Rail-v0 --env-kwargs {"clock":40,"then":"raises"} --horizon 30', "give --horizon 20"),
+        ("--env-id NormalisedRail-v0", "NormalizeObservation keeps running statistics"),
+        ("--env-id CentredRail-v0", "Centred keeps running statistics"),
+        (f"{PIXELS} DepthMarble-v0", "a frame runs only from 0.98 to 0.99"),
     ],
 )
 def test_a_mistake_is_named_before_training(flags, cause):

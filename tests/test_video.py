@@ -72,6 +72,21 @@ def test_ffmpeg_outlives_a_signal_to_a_whole_job():
     assert len([*read_frames(path)]) == 1 + len(frames)
 
 
+@pytest.mark.parametrize("count", [3, 600])  # all of the shorter one fits in the pipe to ffmpeg
+def test_a_video_that_is_cut_short_is_an_error_and_leaves_the_earlier_one(count):
+    resource = pytest.importorskip("resource")
+    frames = list(np.random.default_rng(0).integers(256, size=(count, 64, 64, 3), dtype=np.uint8))
+    (path := Path("a.mp4")).write_text("earlier")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write a\.mp4"):
+            video.write_video(path, frames, fps=10)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {each.name: each.read_text() for each in Path().iterdir()} == {"a.mp4": "earlier"}
+
+
 @pytest.mark.parametrize(("count", "fps"), [(125, 12.5), (50, 100 / 3), (1, 7)])
 def test_a_video_has_every_frame_once(count, fps):
     stripes = np.eye(count, 128, dtype=np.uint8) * 255  # frame n is white in column n

@@ -5,13 +5,15 @@ episodes and log, and its step goes back to the start of that iteration, which r
 iteration here would change the weights and their score, and skipping its updates could skip the goal model's warm-up.
 """
 
+import json
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from solorl_tasks.goal_gym import registered_limit
 from solorl_tasks.goal_scores import coverage
 from solorl_tools.migrations.base import Files, Migration, State
 
@@ -21,6 +23,7 @@ OPTIMIZERS = ("model_optimizer", "critic_optimizer", "actor_optimizer")
 
 class SkewFit(Migration):
     script = "skewfit"
+    added_settings: ClassVar = dict(env_kwargs="{}", max_episode_steps=0)
 
     def __init__(self, run_dir: Path | None) -> None:
         super().__init__(run_dir)
@@ -35,6 +38,15 @@ class SkewFit(Migration):
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:
         return "skew_alpha" in settings if settings else {"latent_scale", "critics.0.weight"} <= weights.keys()
+
+    def new_settings(self) -> State:
+        """A goal environment with no registered limit was cut at --horizon, and so had no action repeat."""
+        settings = super().new_settings()
+        record = self.run_dir / "actions.json"
+        may_be_cut = record.exists() and json.loads(record.read_bytes())["repeat"] == 1
+        if may_be_cut and not registered_limit(settings["env_id"]):
+            settings["max_episode_steps"] = settings["horizon"]
+        return settings
 
     def new_weights(self, old: State) -> dict[str, Tensor]:
         weights = old["agent"]
