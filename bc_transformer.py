@@ -91,7 +91,7 @@ class Args:
     data_dir: str | None = None  # your own .npz, Minari or D4RL data instead; --env-id then only names the run
     cache_dir: str | None = None  # for the experts' recordings; by default $SOLORL_CACHE, or else ~/.cache/solorl
     transitions: Count = 4_000  # the most rows to train on from each pair; with --data-dir the default is 0, for all
-    old_split: bool = field(default=False, metadata=dict(before=True))  # take a file's episodes in order, as at first
+    old_split: bool = field(default=False, metadata=dict(before=True))  # test on each file's first fifth, as of old
     expert_noise: Weight = 0.4  # the deviation of noise on the actions executed while recording; the labels stay clean
     min_expert_success: Share = 0.8  # refuse a pair whose recorded episodes succeed less often than this
 
@@ -415,7 +415,7 @@ class Dataset:
 def tokenize_lessons(pairs: list[Pair], args: Args, device: torch.device) -> Dataset:
     jobs = [(pair, Tokenizer(pair.robot, args)) for pair in pairs]  # a held-out body that does not fit is refused too
     total = sum(pair.count_rows(args.transitions) * tokenizer.length for pair, tokenizer in jobs)
-    require_memory(4 * total * (FEATURES[args.goals] + 1), device, "lower --transitions, the rows from each pair")
+    require_memory(4 * total * (FEATURES[args.goals] + 1), device, "lower --transitions")
     tokens, labels = torch.empty(total, FEATURES[args.goals]), torch.zeros(total)
     sizes, start = [], 0
     for pair, tokenizer in sorted(jobs, key=lambda job: job[1].length):

@@ -4,11 +4,11 @@
 """
 
 import math
-from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from common import UserError
@@ -18,9 +18,10 @@ from solorl_tasks.bodies_npz import parse_pair, read_arrays
 from solorl_tasks.bodies_pairs import Episode, GymPair, Pair
 from solorl_tasks.bodies_suites import SUITES, recording
 from solorl_tasks.files import find_archives
-from solorl_tasks.gym_data import Demonstrations, find_datasets
+from solorl_tasks.gym_data import Demonstrations, find_datasets, read_d4rl
 
 LEAST_ROW_BYTES = 256  # a row becomes one token at the least
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def load_pairs(args: Any) -> list[Pair]:
@@ -30,6 +31,12 @@ def load_pairs(args: Any) -> list[Pair]:
     if not (seen or args.eval_only):
         raise UserError("no pair is left to train on: name one in --env-id, or hold fewer out with --test-pairs")
     pairs = [read_pair(name, path, name in seen and not args.eval_only, args) for name, path in files.items()]
+    if args.data_dir and not args.old_split:
+        drop_repeated_tests(pairs)
+    for pair in pairs:
+        pair.tests = pair.tests[: args.num_eval_episodes]
+        if args.data_dir and pair.lessons:
+            print(f"{pair.name}: training on {pair.count_rows(args.transitions):,} of {pair.count_rows(0):,} rows")
     refuse_leaks(pairs)
     return pairs
 
@@ -40,6 +47,8 @@ def pair_names(text: str) -> list[str]:
 
 def built_in_files(args: Any) -> tuple[dict[str, Path], list[str]]:
     """Every pair's file by its name, and the names of those to train on."""
+    if not args.transitions:
+        raise UserError("--transitions 0 takes all the rows of a --data-dir: say how many the experts are to record")
     seen, unseen = SUITES.get(args.env_id, (pair_names(args.env_id), []))
     if args.test_pairs is not None:
         names = pair_names(args.test_pairs)
@@ -84,25 +93,39 @@ def holds_gym_data(folder: Path) -> bool:
         return True
 
 
+def interleaved(episodes: list[Episode]) -> list[Episode]:
+    """In an order whose every stretch is spread evenly over the file, which may run from poor to expert.
+
+    Unlike taking every fifth, this falls in step with no cycle of goals or demonstrators.
+    """
+    return [episodes[number] for number in np.argsort(np.arange(len(episodes)) * GOLDEN_RATIO % 1)]
+
+
 def read_pair(name: str, path: Path, trains: bool, args: Any) -> Pair:
+    """Its tests are all the episodes that training leaves out."""
     try:
         if path.suffix.lower() == ".npz":
             pair, episodes = parse_pair(name, read_arrays(path))
+            if not args.old_split:
+                refuse_counted_time(pair, episodes)
         else:
             pair = GymPair(name, Demonstrations(path, args.num_eval_episodes))
-            episodes = [pair.episode(trajectory) for trajectory in pair.data.episodes]
+            trajectories = pair.data.episodes
+            if args.old_split and path.is_file():  # the first releases knew no other key
+                trajectories = list(pair.data.checked(read_d4rl(path, timeout_keys="timeouts")[1]))
+            episodes = [pair.episode(trajectory) for trajectory in trajectories]
         if trains and len(episodes) < 2:
             raise UserError("training needs two episodes or more, as one is kept for tests: start time again for each")
     except (UserError, ValueError) as error:
         raise UserError(f"{path}: {error}") from error
-    # The boundary in a user's file depends on no flag, so that no later evaluation can cross it.
+    if args.data_dir and not args.old_split:
+        episodes = interleaved(episodes)
+    # The boundary in a user's file depends on no flag that an evaluation may change, so that none can cross it.
     reserved = math.ceil(len(episodes) / 5) if args.data_dir else args.num_eval_episodes
-    pair.tests = episodes[:reserved][: args.num_eval_episodes]
+    pair.tests = episodes[:reserved]
     pair.lessons = episodes[reserved:] if trains else []
     period = pair.substeps * pair.robot.model.opt.timestep
     print(f"{name}: {len(episodes)} episodes, steps of {period:g} s, {judge_expert(pair, episodes, args)}")
-    for doubt in doubts(pair, period, args) if args.data_dir else ():
-        print(f"note: {name}: {doubt}")
     return pair
 
 
@@ -121,15 +144,30 @@ def judge_expert(pair: Pair, episodes: list[Episode], args: Any) -> str:
     return f"expert success {success:.0%}"
 
 
-def doubts(pair: Pair, period: float, args: Any) -> Iterator[str]:
-    """What is allowed in a user's file, but may be a mistake."""
-    if period >= 1:
-        yield "its steps are very long. Check that time is in seconds, and not a count of steps"
-    if (rows := sum(len(lesson.states) for lesson in pair.lessons)) > args.transitions:
-        yield f"training on the first {args.transitions:,} of {rows:,} rows. Raise --transitions to use all"
-    lessons = {lesson.fingerprint() for lesson in pair.lessons}
-    if repeats := sum(test.fingerprint() in lessons for test in pair.tests):
-        yield f"{repeats} of its test episodes are repeated in training, which flatters its score"
+def refuse_counted_time(pair: Pair, episodes: list[Episode]) -> None:
+    """Steps of a second or more are rare, so the model must bear them out."""
+    period = pair.substeps * pair.robot.model.opt.timestep
+    if period < 1:
+        return
+    states, actions, *_ = max(episodes, key=lambda episode: len(episode.states))
+    before, after = states[:-1][:8], states[1:][:8]
+    simulated = pair.robot.step(before, actions[: len(before)], pair.substeps)
+    if np.abs(simulated - after)[:, 1:].sum() > 0.5 * np.abs(after - before)[:, 1:].sum():
+        cause = f"its steps last {period:g} s, in which the model does not go from one of its states to the next"
+        raise UserError(f"{cause}: give time in seconds, and not as a count of steps")
+
+
+def drop_repeated_tests(pairs: list[Pair]) -> None:
+    """Two recordings with the same seeds hold the same episodes, and a test that was trained on flatters a score."""
+    trained = [pair for pair in pairs if pair.lessons]
+    tests = {test.fingerprint() for pair in trained for test in pair.tests}
+    for pair in trained:
+        fresh = [lesson for lesson in pair.lessons if lesson.fingerprint() not in tests]
+        if not fresh:
+            raise UserError(f"every episode of {pair.name} is a copy of a test episode: record from other starts")
+        if repeats := len(pair.lessons) - len(fresh):
+            print(f"{pair.name}: training leaves out {repeats} copies of test episodes")
+        pair.lessons = fresh
 
 
 def refuse_leaks(pairs: list[Pair]) -> None:

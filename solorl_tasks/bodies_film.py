@@ -6,12 +6,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from solorl_tasks.bodies_pairs import Episode, Pair, Report
-from solorl_tasks.bodies_scores import body_of
 
 
 def film_bodies(reports: list[Report]) -> list[np.ndarray]:
     """The frames of a grid, with one episode of each body."""
-    by_body = {body_of(report.pair.name): report for report in reports}
+    by_body = {report.pair.identity.body: report for report in reports}
     return grid([film(report.pair, report.shown) for report in by_body.values()])
 
 

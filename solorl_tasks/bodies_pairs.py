@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import UserError
+from solorl_tasks.bodies_identity import (
+    Identity,
+    Trained,
+    as_observed,
+    body_fingerprint,
+    goals_of,
+    task_of,
+    top_speed_for,
+)
 from solorl_tasks.bodies_robot import Arrays, Robot, Scene, state_of
 from solorl_tasks.gym_data import Demonstrations, Trajectory
 
@@ -55,8 +65,15 @@ class Pair:
     tests: list[Episode] = field(default_factory=list)  # never trained on
     lessons: list[Episode] = field(default_factory=list)  # none for a pair that is only evaluated
 
+    @property
+    def identity(self) -> Identity:
+        """Without goals, only its file's name tells the task."""
+        name = task_of(self.name)
+        return Identity(self.name, body_fingerprint(self.robot), goals_of(self.robot) or name, name)
+
     def count_rows(self, limit: int) -> int:
-        return min(limit, sum(len(lesson.states) for lesson in self.lessons))
+        """A limit of 0 takes all."""
+        return min(limit or sys.maxsize, sum(len(lesson.states) for lesson in self.lessons))
 
     def rows(self, limit: int) -> Iterator[tuple[Scene, np.ndarray]]:
         """The first rows of the lessons and their actions, a few at a time, since scenes are large."""
@@ -134,6 +151,12 @@ class GymPair(Pair):
         super().__init__(name, Robot(data.model), np.empty(0), data.substeps, data.horizon)
         self.data = data
 
+    @property
+    def identity(self) -> Identity:
+        """Its task is the environment's, whoever played it."""
+        task = f"Gymnasium's {self.data.body.task}"
+        return Identity(self.name, body_fingerprint(self.robot), task, task, self.data.body.top_speed)
+
     def episode(self, trajectory: Trajectory) -> Episode:
         actions = self.robot.to_action(trajectory.ctrl).clip(-1, 1)
         return Episode(trajectory.states, actions, np.empty((len(actions), 0, 3)), np.empty((len(actions), 0)))
@@ -150,8 +173,10 @@ class GymPair(Pair):
 class Controller:
     """Plays a policy in a user's own loop. Without a model, it takes that of the first MjData that it is given."""
 
-    def __init__(self, policy_for: Callable[[Robot], Policy], model: Any, task: dict[str, Any]) -> None:
+    def __init__(self, policy_for: Callable[[Robot], Policy], agent: Any, model: Any, task: dict[str, Any]) -> None:
         self.policy_for = policy_for
+        self.trained: Trained = agent.seen
+        self.has_clock = bool(agent.args.clock_hz)
         self.task = task
         if model is not None:
             self.attach(model)
@@ -159,6 +184,11 @@ class Controller:
     def attach(self, model: Any) -> None:
         self.robot = Robot(model, **self.task)
         self.policy = self.policy_for(self.robot)
+        self.top_speed = top_speed_for(self.robot, self.trained, self.has_clock)
+
+    def state_of(self, data: Any) -> np.ndarray:
+        """As an evaluation gives it to the policy: on Gymnasium's bodies, no more than their observation holds."""
+        return state_of(data) if self.top_speed is None else as_observed(state_of(data), self.robot, self.top_speed)
 
     def __call__(self, data: Any, goals: Any = ()) -> np.ndarray:
         """From an MjData, which is left as it is, and goals, [G, 3], to `ctrl`."""
@@ -167,5 +197,5 @@ class Controller:
         count = len(self.robot.sites)
         if np.size(goals) != 3 * count:
             raise UserError(f"give x, y and z for each of the {count} goal_sites, not {np.shape(goals)}")
-        scene = self.robot.observe(state_of(data)[None], np.reshape(goals, (1, count, 3)))
+        scene = self.robot.observe(self.state_of(data)[None], np.reshape(goals, (1, count, 3)))
         return self.robot.to_ctrl(self.policy(scene)[0])

@@ -7,18 +7,11 @@ from itertools import product
 
 import numpy as np
 
-from solorl_tasks.bodies_pairs import MEASURES, Report
+from solorl_tasks.bodies_identity import Trained, split_of
+from solorl_tasks.bodies_pairs import MEASURES, Pair, Report
 
 SPLITS = dict(seen="", new_body="_new_body", new_task="_new_task", new_both="_new_both")  # and their part of a tag
 POLICIES = ("eval", "expert", "random")  # as tags begin; the first is the learner
-
-
-def body_of(pair: str) -> str:
-    return pair.rpartition("/")[0] or pair
-
-
-def task_of(pair: str) -> str:
-    return pair.rpartition("/")[2]
 
 
 def kind_of(pair: str) -> str:
@@ -26,21 +19,14 @@ def kind_of(pair: str) -> str:
     return re.split("[0-9/]", pair)[0]
 
 
-def split_of(pair: str, trained: list[str]) -> str:
-    if pair in trained:
-        return "seen"
-    if body_of(pair) in map(body_of, trained):
-        return "new_task"
-    return "new_body" if task_of(pair) in map(task_of, trained) else "new_both"
-
-
-def summarise(reports: list[Report], trained: list[str]) -> dict[str, float]:
+def summarise(reports: list[Report], trained: Trained) -> dict[str, float]:
     """Each pair's scores, and their means over each split and each seen kind."""
     means = defaultdict(list)
     returns: list[float] = []
     for pair, outcomes, _ in reports:
-        groups = [f"_pairs/{pair.name}", SPLITS[split_of(pair.name, trained)]]
-        if pair.name in trained:
+        split = split_of(pair.identity, trained)
+        groups = [f"_pairs/{pair.name}", SPLITS[split]]
+        if split == "seen":
             groups.append(f"_seen_{kind_of(pair.name)}")
             returns.extend(outcomes["eval"].get("episodic_return", []))
         for policy, group in product(outcomes, groups):
@@ -67,9 +53,8 @@ def describe(score: dict[str, float]) -> str:
     return f"{total}{measure}: {by_split}"
 
 
-def print_table(score: dict[str, float], trained: list[str]) -> None:
-    pairs = [match[1] for tag in score if (match := re.fullmatch("eval_pairs/(.*)/action_error", tag))]
-    rows = {f"_pairs/{pair}": f"{pair} ({split_of(pair, trained)})" for pair in pairs}
+def print_table(score: dict[str, float], pairs: list[Pair], trained: Trained) -> None:
+    rows = {f"_pairs/{pair.name}": f"{pair.name} ({split_of(pair.identity, trained)})" for pair in pairs}
     rows |= {group: f"all {split}" for split, group in SPLITS.items() if f"eval{group}/action_error" in score}
     width = max(map(len, rows.values()))
     print(" " * width + "".join(f"{measure:>24}" for measure in MEASURES))

@@ -304,6 +304,7 @@ def test_splits_follow_what_the_weights_have_seen(trained, capsys):
         ("--width 15", "--num-heads"),
         ("--init-from nowhere.pt", "no usable checkpoint at nowhere.pt"),
         ("--transitions 1e13", "GB free: lower --transitions"),
+        ("--transitions 0", "all the rows of a --data-dir"),
         ("--data-dir nowhere", "nowhere is not a folder"),
         (f"--cache-dir {__file__}/cache", "--cache-dir"),
     ],

@@ -1,6 +1,7 @@
 """Upgrades the runs of bc_transformer.py."""
 
 import json
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from solorl_tools.migrations.base import Migration, State
 
 class BcTransformer(Migration):
     script = "bc_transformer"
+    added_settings: ClassVar[State] = dict(old_split=True)
 
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:
