@@ -2,7 +2,7 @@
 # Makes the runs behind results/bc_transformer.csv. docs/sweeps.md has the options.
 # The Gymnasium bodies need demonstrations, which take about 40 core-minutes:
 #   benchmarks/rad_sac.sh --only 'demo-*'
-#   python -m solorl_tools.record runs/rad_sac/demo-{HalfCheetah,Hopper,Walker2d} --out runs/demos --every-step --noise 0.1
+#   python -m solorl_tools.record runs/rad_sac/demo-{HalfCheetah,Hopper,Walker2d} --out runs/demos --every-step --noise 0.1 --seed 0
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -1,6 +1,8 @@
 """The built-in experts, a user's .npz files, and Minari's and D4RL's data, from recording to scores."""
 
+import json
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -10,18 +12,20 @@ import minari
 import mujoco
 import numpy as np
 import pytest
-from runs import ROOT, assert_same_run, checkpoint, settings
+import torch
+from minari.dataset._storages.hdf5_storage import HDF5Storage
+from runs import ROOT, assert_same_run, checkpoint, fail_at_call, settings
 
 import bc_transformer as bc
 import rad_sac
 from common import UserError
 from solorl_tasks.bodies_arm import Arm
+from solorl_tasks.bodies_identity import split_of
 from solorl_tasks.bodies_npz import ROWS, parse_pair, read_arrays
 from solorl_tasks.bodies_pairs import Episode, GymPair, Pair
-from solorl_tasks.bodies_scores import split_of
-from solorl_tasks.bodies_suites import recording
-from solorl_tasks.gym_data import FIRST_TEST_SEED, Demonstrations, find_datasets
-from solorl_tools import record
+from solorl_tasks.bodies_suites import Recorder, recording
+from solorl_tasks.gym_data import BODIES, FIRST_TEST_SEED, Demonstrations, find_datasets
+from solorl_tools import migrate, record
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -61,6 +65,15 @@ def test_the_suites_hold_out_what_they_say():
         assert not set(seen) & set(unseen)
     seen, unseen = bc.SUITES["arms"]
     assert Counter(split_of(pair, seen) for pair in unseen) == dict(new_body=15, new_task=3, new_both=3)
+
+
+@pytest.mark.parametrize("suite", ["arms+ants", "pushers", "worms"])
+def test_built_in_bodies_and_tasks_are_what_their_names_say(suite):
+    seen, unseen = bc.SUITES[suite]
+    identities = {name: Recorder(name).pair.identity for name in seen + unseen}
+    for trained in (seen, unseen, seen[:1]):
+        for name, identity in identities.items():
+            assert split_of(identity, [identities[each] for each in trained]) == split_of(name, trained), name
 
 
 def built(body):
@@ -189,6 +202,7 @@ def spoiled(array, value):
         ("xml", lambda _: "robot.xml", "does not compile"),
         ("xml", lambda xml: re.sub("ctrlrange=.-2 2.", "", xml.item()), "no ctrlrange"),
         ("time", np.zeros_like, "never rises"),
+        ("time", lambda time: np.rint(10 * time), "not as a count of steps"),
         ("time", lambda time: time * 1.25, "rise evenly"),
         ("goals", lambda goals: spoiled(goals, 0.1), "goals change"),
         ("goal_sites", lambda _: None, "an entry for each goal"),
@@ -218,12 +232,49 @@ def test_no_test_episode_is_trained_on(arrays, capsys):
         (pair,) = bc.load_pairs(debug(f"--num-eval-episodes {wanted}"))
         assert (len(pair.tests), len(pair.lessons)) == (tests, 40)
         assert not {test.fingerprint() for test in pair.tests} & {lesson.fingerprint() for lesson in pair.lessons}
-    assert "first 200 of 1,200 rows" in capsys.readouterr().out
+    assert "training on 1,200 of 1,200 rows" in capsys.readouterr().out
     save(arrays | {key: np.concatenate([arrays[key]] * 2) for key in arrays.keys() & ROWS}, "twice")
-    bc.load_pairs(debug())
-    assert "twice: 2 of its test episodes are repeated" in capsys.readouterr().out
+    pairs = bc.load_pairs(debug("--num-eval-episodes 1000"))
+    tests = {test.fingerprint() for pair in pairs for test in pair.tests}
+    lessons = {lesson.fingerprint() for pair in pairs for lesson in pair.lessons}
+    assert len(tests) + len(lessons) == len(tests | lessons) == 50
     with pytest.raises(UserError, match="twice is held out, but shares episodes with slider/reach"):
         train("--test-pairs twice")
+
+
+def test_a_file_of_copies_is_refused(arrays):
+    save(arrays | {key: np.concatenate([arrays[key][:30]] * 5) for key in arrays.keys() & ROWS})
+    with pytest.raises(UserError, match="every episode of slider/reach is a copy"):
+        train()
+
+
+def labels(capsys):
+    return dict(re.findall(r"^(\S+) \((\w+)\)", capsys.readouterr().out, re.MULTILINE))
+
+
+def test_a_label_follows_the_model_and_the_goals_and_not_the_path(arrays, capsys):
+    train("--run-dir run --total-timesteps 1")
+    heavy = dict(xml=arrays["xml"].item().replace('mass="1"', 'mass="2"'))
+    sideways = dict(goal_axes=[1, 0, 0])
+    save(arrays | heavy)
+    for name, change in dict(renamed={}, heavy=heavy, sideways=sideways, both=heavy | sideways).items():
+        save(arrays | change, name)
+    capsys.readouterr()
+    bc.main(["--run-dir", "run", "--eval-only"])
+    expected = dict(renamed="seen", heavy="new_body", sideways="new_task", both="new_both")
+    assert labels(capsys) == expected | {"slider/reach": "new_body"}
+
+
+def test_a_migrated_run_keeps_its_tests_and_its_rows(arrays):
+    shutil.unpack_archive(ROOT / "tests/old_runs/bc_transformer-2-init_from.zip")
+    stored = Path("run/args.json")
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | dict(data_dir="data", test_pairs=None)))
+    migrate.main(["run"])
+    (pair,) = bc.load_pairs(args := settings(bc, "--run-dir run"))
+    np.testing.assert_array_equal(Episode.joined(pair.tests).goals, arrays["goals"][:60])
+    ((_, actions),) = pair.rows(args.transitions)
+    np.testing.assert_allclose(actions, arrays["ctrl"][300:500] / 2)
+    assert not settings(bc, "--init-from run --data-dir data").old_split
 
 
 def test_data_without_goals_is_scored_by_its_actions_and_may_move_but_not_change(arrays):
@@ -351,6 +402,119 @@ def test_d4rl_data_is_scored_within_its_own_time_limit():
     assert [len(episode.ctrl) for episode in data.play(lambda _: np.zeros((1, 6)))] == [20]
 
 
+def pendulum(steady, seed, limit=1000):
+    """An episode that is balanced for that many steps, and then pushed over in three more."""
+    ages = iter(range(10_000))
+    policy = Scripted(lambda obs: np.float32([obs @ [0.3, 6, 0.5, 1] if next(ages) < steady else 3]).clip(-3, 3))
+    return record.play(policy, gym.make("InvertedPendulum-v4", limit), seed)
+
+
+def reference(path):
+    data = Demonstrations(path, 1)
+    return data.horizon, data.outcomes(data.whole)["episodic_return"].tolist()
+
+
+def test_all_rows_are_trained_on_and_a_limit_draws_from_the_whole_file():
+    write_d4rl("invertedpendulum.hdf5", [pendulum(50 if seed < 50 else 999, seed, 100) for seed in range(100)])
+    args = settings(bc, "--data-dir data")
+    (pair,) = bc.load_pairs(args)
+    rows = len(bc.tokenize_lessons([pair], args, torch.device("cpu")).sizes)
+    assert rows == sum(len(lesson.states) for lesson in pair.lessons) > 6000
+    for episodes in (pair.tests, pair.lessons[:10]):
+        assert np.mean([len(episode.states) == 100 for episode in episodes]) == pytest.approx(0.5, abs=0.11)
+
+
+def test_a_fragment_is_no_part_of_the_reference(write_minari):
+    episodes = [pendulum(70, 0), pendulum(70, 1, limit=28), pendulum(70, 2), pendulum(70, 3, limit=5)]
+    paths = write_d4rl("invertedpendulum.hdf5", episodes), write_minari(gym.make("InvertedPendulum-v4"), episodes)
+    assert [reference(path) for path in paths] == [(1000, [73, 73])] * 2
+
+
+@pytest.mark.parametrize("key", ["timeouts", "truncations", "terminals", "minari"])
+def test_a_shorter_time_limit_is_found_however_it_is_marked(write_minari, key):
+    episodes = [pendulum(steady, seed, limit=20) for seed, steady in enumerate([99, 10, 99])]
+    with h5py.File(path := write_d4rl("invertedpendulum.hdf5", episodes), "r+") as file:
+        timeouts = file.pop("timeouts")[()]
+        if key == "terminals":
+            file[key][...] = file[key][()] | timeouts
+        else:
+            file[key] = timeouts
+    if key == "minari":
+        path = write_minari(gym.make("InvertedPendulum-v4"), episodes)
+    assert reference(path) == (20, [20, 13, 20])
+
+
+def test_data_without_a_limit_is_not_cut_at_1000_steps(write_minari):
+    env = gym.make("InvertedPendulum-v4", -1)
+    assert reference(write_minari(env, [pendulum(1100, 0, -1), pendulum(10, 1)])) == (1103, [1103, 13])
+
+
+@pytest.mark.parametrize(
+    ("name", "played_in", "expected"),
+    [
+        ("Walker2d-v5/expert.hdf5", 4, 5),
+        ("Walker2d-v5/seed1/walker2d_expert-v0.hdf5", 4, 5),
+        ("Walker2d-v5/walker2d-v4.hdf5", 5, 4),
+        ("walker2d/expert.hdf5", 5, 5),
+        ("walker2d/expert.hdf5", 4, 4),
+    ],
+)
+def test_the_version_is_read_from_the_path_or_else_from_the_steps(name, played_in, expected, monkeypatch):
+    path = write_d4rl(name, played(gym.make(f"Walker2d-v{played_in}")))
+    monkeypatch.chdir(path.parent)
+    assert Demonstrations(Path(path.name), 1).spec.id == f"Walker2d-v{expected}"
+
+
+class Watcher(gym.Wrapper):
+    """A wrapper of a user's own, which changes nothing."""
+
+
+class Penalty(gym.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, *rest = super().step(action)
+        return obs, reward - 10 * terminated, terminated, *rest
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_wrapper_that_changes_nothing_is_accepted(write_minari, body):
+    assert len(Demonstrations(write_minari(Watcher(gym.make(f"{body}-v5", 40))), 1).whole) == 5
+
+
+def test_gymnasiums_bodies_are_labelled_by_what_they_are(capsys):
+    def write(name, env_id, count=2):
+        write_d4rl(name, played(gym.make(env_id, 5), count=count))
+
+    write("hopper/expert.hdf5", "Hopper-v4")
+    train("--data-dir data/hopper --run-dir run --total-timesteps 1")
+    write("hopper_medium.hdf5", "Hopper-v4")
+    write("walker2d/expert.hdf5", "Walker2d-v4")
+    write("invertedpendulum/expert.hdf5", "InvertedPendulum-v4")
+    capsys.readouterr()
+    bc.main(["--run-dir", "run", "--eval-only", "--data-dir", "data"])
+    assert labels(capsys) == {
+        "hopper/expert": "seen",
+        "hopper_medium": "seen",
+        "walker2d/expert": "new_body",
+        "invertedpendulum/expert": "new_both",
+    }
+    bc.main(["--run-dir", "run", "--eval-only", "--data-dir", "data/walker2d"])
+    assert labels(capsys) == dict(expert="new_body")
+
+
+def test_a_loaded_policy_sees_what_an_evaluation_shows_it():
+    for body in ("Hopper", "Walker2d", "HalfCheetah"):  # the last clips no velocity
+        write_d4rl(f"{body}-v5.hdf5", played(gym.make(f"{body}-v5", 5), count=2))
+    train("--run-dir run --clock-hz 2 --test-pairs Walker2d-v5,HalfCheetah-v5")
+    agent = bc.load_agent("run")
+    for pair in bc.load_pairs(debug()):
+        env = pair.data.envs[0].unwrapped
+        env.set_state(env.init_qpos, np.linspace(-15, 15, env.model.nv))
+        env.data.time = 0.1
+        scene = pair.robot.observe(pair.data.states(env._get_obs()[None]), np.empty((1, 0, 3)))
+        evaluated = pair.robot.to_ctrl(agent.act(bc.Tokenizer(pair.robot, agent.args), scene)[0])
+        np.testing.assert_allclose(bc.load_policy("run", env.model)(env.data), evaluated, atol=1e-5)
+
+
 def test_a_dataset_is_refused_before_minari_would_build_what_it_names(write_minari, monkeypatch):
     path = write_minari(gym.make("Hopper-v5")) / "metadata.json"
     path.write_text(path.read_text().replace('"action_space"', '"actions"'))
@@ -392,6 +556,10 @@ def test_a_bad_d4rl_file_is_named_with_its_fault(name, changes, cause):
     [
         (lambda: gym.make("Reacher-v5"), "Reacher-v5 is not supported"),
         (lambda: gym.wrappers.NormalizeObservation(gym.make("Hopper-v5")), "recorded through NormalizeObservation"),
+        (lambda: gym.wrappers.NormalizeReward(gym.make("Hopper-v5")), "recorded through NormalizeReward"),
+        (lambda: gym.wrappers.TimeAwareObservation(gym.make("Hopper-v5")), "recorded through TimeAware"),
+        (lambda: gym.wrappers.RescaleAction(gym.make("InvertedPendulum-v5"), -1, 1), "recorded through RescaleAction"),
+        (lambda: Penalty(gym.make("Hopper-v5")), "recorded through Penalty"),
     ],
 )
 def test_a_dataset_without_the_bodys_state_is_refused(write_minari, make_env, cause):
@@ -407,7 +575,7 @@ def test_a_recording_can_decide_at_every_step_and_stores_its_noise(monkeypatch):
     policy = rad_sac.load_policy("run")
 
     def stored(name, flags=""):
-        record.main(f"run --out data --episodes 1 --name {name} {flags}".split())
+        record.main(f"run --out data --episodes 1 --seed 0 --name {name} {flags}".split())
         episode = minari.load_dataset(f"pendulum/{name}-v0")[0]
         return episode, np.array([policy.reset() or policy(obs) for obs in episode.observations[:-1]])
 
@@ -418,10 +586,88 @@ def test_a_recording_can_decide_at_every_step_and_stores_its_noise(monkeypatch):
     episode, decisions = stored("noisy", "--every-step --noise 0.1")
     assert (episode.actions - decisions).std() == pytest.approx(0.2, rel=0.15)
     actions = iter(episode.actions)
-    replayed = record.play(Scripted(lambda _: next(actions)), gym.make("Pendulum-v1"), 0)
+    (about,) = minari.load_dataset("pendulum/noisy-v0").storage.get_episode_metadata([0])
+    replayed = record.play(Scripted(lambda _: next(actions)), gym.make("Pendulum-v1"), int(about["seed"]))
     np.testing.assert_array_equal(replayed["observations"], episode.observations)
     with pytest.raises(SystemExit, match="--noise must be"):
         stored("bad", "--noise nan")
+
+
+class Cart(gym.Env):
+    """It scales its action in place, pays a tensor, and pays only when it ends itself."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, length=3):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return np.float32(self.np_random.uniform(-1, 1, 1)), {}
+
+    def step(self, action):
+        action *= 0.1
+        self.age += 1
+        return action, torch.tensor([100.0 * (self.age == self.length)]), self.age == self.length, False, {}
+
+
+@pytest.fixture
+def cart_run(monkeypatch):
+    """Trains on a cart, which is registered by whatever makes it."""
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "elsewhere")  # so that it is restored
+
+    def register(name, maker, **kwargs):
+        monkeypatch.setitem(
+            gym.registry, f"{name}-v0", gym.envs.registration.EnvSpec(f"{name}-v0", maker, kwargs=kwargs)
+        )
+
+    def run(name="Cart", maker=Cart, **kwargs):
+        register(name, maker, **kwargs)
+        flags = "--preset debug --encoder-type state --action-repeat 1 --total-timesteps 3 --num-eval-episodes 1"
+        rad_sac.train(settings(rad_sac, f"{flags} --env-id {name}-v0 --run-dir {name}"))
+
+    return run
+
+
+@pytest.mark.parametrize(("maker", "length"), [(Cart, 1500), (lambda length: Cart(length), 3), (Cart, np.int64(3))])
+def test_a_users_environment_is_recorded_as_it_was_played(cart_run, maker, length):
+    cart_run(maker=maker, length=length)
+    record.main(["Cart", "--out", "data", "--episodes", "1"])
+    episode = minari.load_dataset("cart/expert-v0")[0]
+    assert episode.rewards.tolist() == [0] * (length - 1) + [100]
+    np.testing.assert_allclose(episode.observations[1:], 0.1 * episode.actions, rtol=1e-6)
+
+
+def test_a_run_with_running_statistics_is_not_recorded(cart_run, monkeypatch):
+    cart_run()
+    monkeypatch.setattr(gym.spec("Cart-v0"), "entry_point", lambda: gym.wrappers.NormalizeObservation(Cart()))
+    with pytest.raises(SystemExit, match="NormalizeObservation keeps running statistics"):
+        record.main(["Cart", "--out", "data"])
+
+
+def test_each_recording_has_new_episodes_unless_it_is_given_a_seed(cart_run, capsys):
+    def starts(folder, *flags):
+        record.main(["Cart", "--out", folder, "--episodes", "5", *flags])
+        return {episode.observations[0].item() for episode in minari.load_dataset("cart/expert-v0")}
+
+    cart_run()
+    first = starts("first")
+    seed = re.findall(r"--seed (\d+)", capsys.readouterr().out)[-1]
+    assert len(first | starts("second")) == 10
+    assert starts("again", "--seed", seed) == first
+
+
+def test_an_interrupted_recording_leaves_nothing_in_the_way(cart_run, monkeypatch):
+    cart_run()
+    cart_run("Other")
+    command = ["Cart", "Other", "--out", "data", "--episodes", "2"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_at_call(patch, HDF5Storage, "update_episodes", 2, KeyboardInterrupt())
+        record.main(command)
+    assert not [*Path("data").iterdir()]
+    record.main(command)
+    assert [*minari.list_local_datasets()] == ["cart/expert-v0", "other/expert-v0"]
 
 
 def test_recorded_runs_are_cloned_and_the_clone_resumes(monkeypatch):
