@@ -13,8 +13,16 @@ from tqdm import tqdm
 from common import UserError
 from common.replay import SequenceReplay
 from common.ring import require_memory
-from solorl_tasks.cameras import ENV_OPTIONS, Actions, dynamics, plain_id
-from solorl_tasks.data_settings import NO_ENV, RGB_OR_RENDER, settings_of_data
+from solorl_tasks.cameras import ENV_OPTIONS, Actions, dynamics
+from solorl_tasks.data_settings import (
+    GUESSED_REPEAT,
+    NO_ENV,
+    RGB_OR_RENDER,
+    is_resumed,
+    needs_clipping,
+    repeat_in,
+    settings_of_data,
+)
 from solorl_tasks.embedding_cache import EmbeddingCache
 from solorl_tasks.encoders import CHUNK, STORED, STORED_ID, STORED_KEY, Encoder, Space, same_space
 from solorl_tasks.episodes import Dataset, EpisodeFile, agreed
@@ -43,16 +51,18 @@ def data_settings(flags: dict[str, Any]) -> dict[str, Any]:
         return {}
     dataset = pixel_dataset(Path(flags["data_dir"]), max(0, flags.get("data_limit", 0)))
     noted = settings_of_data(dataset, flags)
-    settings = dict(action_repeat=2 if dm_domain(noted["env_id"]) else 1)  # as in `foreign_repeat`
+    settings = dict(action_repeat=1)
     settings |= {name: noted[name] for name in noted.keys() & {"env_id", *ENV_OPTIONS, *RENDERING}}
     is_embedded = STORED_KEY in dataset.first.headers and not flags.get("task_reward")
     return settings | (dict(encoder=STORED) if is_embedded else {})
 
 
 def foreign_repeat(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, int]:
-    """Other tools repeat dm_control's actions twice, which counts once an environment is named for their data."""
+    """Other tools repeat dm_control's actions, which counts once an environment is named for their data."""
     is_unstated = settings.get("env_id") == NO_ENV and settings["action_repeat"] == 1
-    return dict(action_repeat=2) if is_unstated and dm_domain(flags.get("env_id", "")) else {}
+    if not (is_unstated and dm_domain(flags.get("env_id", ""))):
+        return {}
+    return dict(action_repeat=repeat_in((settings | flags).get("data_dir"), flags["env_id"]) or GUESSED_REPEAT)
 
 
 def data_of_a_run(weights: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -101,6 +111,8 @@ class Clips:
         args = self.args
         self.dataset = dataset = pixel_dataset(folder, args.data_limit)
         self.files = dataset.files
+        # Collected episodes come after the first checkpoint, so only a checksum shows that they were accepted.
+        is_accepted = is_resumed(args) if args.data_dir else self.checksum is not None
         self.agree_on(dataset.checksum)
         found = Actions(*dataset.action_space())
         if self.actions and dataset.numbered_actions:  # the data need not use the last ones
@@ -112,35 +124,58 @@ class Clips:
         self.require_room(dataset.rows * frame.numel(), "set --data-limit")
         where: Any = dict(device=self.device, replay_device=args.replay_device)
         self.replay = SequenceReplay(dataset.rows, dict(image=frame), found.size, length=args.batch_length, **where)
-        for rows in dataset.read(args.image_size, found.size):
+        for rows in dataset.read(args.image_size, found.size, needs_clipping(self.files, vars(args))):
             self.replay.extend(*rows._replace(obs=dict(image=rows.obs["image"])))
         last = args.batch_length - 1
         self.starts = (self.replay.columns["age"][last:] >= last).nonzero()[:, 0]
         if not len(self.starts):
             raise UserError(f"no episode in {folder} has {last + 1} rows: lower --batch-length, or give longer ones")
         print(f"data: {len(self.files):,} files, {dataset.rows:,} frames, {self.replay.nbytes / 1e9:.2f} GB")
+        if not is_accepted:
+            self.refuse_mismatches()
         self.note_mismatches()
         self.embeddings = torch.zeros(dataset.rows, 1, dtype=torch.float16, device=self.home)
         if self.space:
             self.expect_embeddings(self.space)
 
-    def note_mismatches(self) -> None:
-        """Says where a run would learn or measure something else than its user may think."""
-        args, about = self.args, self.dataset.about
+    def other_settings(self) -> dict[str, Any]:
+        """Those of the data that the evaluation does not have."""
+        about = self.dataset.about
+        rendering = RENDERING if dm_domain(about.get("env_id", self.args.env_id)) else ()
+        noted = {name: about[name] for name in ("env_kwargs", "obs_keys", "action_repeat", *rendering) if name in about}
+        return {name: value for name, value in noted.items() if value not in (getattr(self.args, name), RGB_OR_RENDER)}
+
+    def refuse_mismatches(self) -> None:
+        args, folder = self.args, self.dataset.folder
         learns_rewards = args.task_reward and args.pretrain_updates
         if learns_rewards and not self.replay.columns["reward"].any():
-            print("note: every reward in the data is zero, so --task-reward has nothing to follow")
+            fix = "give episodes that were rewarded, or a prompt"
+            raise UserError(f"every reward in {folder} is zero, so --task-reward has nothing to follow: {fix}")
+        if args.env_id == NO_ENV:
+            return
+        env_id = self.dataset.about.get("env_id", NO_ENV)
+        if learns_rewards and env_id.rpartition(":")[2] not in (NO_ENV, args.env_id.rpartition(":")[2]):
+            fix = "train with that --env-id, and name the other with --eval-only"
+            raise UserError(f"{folder} has the rewards of {env_id}, and not those of {args.env_id}: {fix}")
+        # A source's settings beat the data's, and so may differ with no flag typed. A task's arguments may be meant to.
+        for name, value in self.other_settings().items() if args.init_from else ():
+            if name != "env_kwargs":
+                cause = f"{folder} has --{name.replace('_', '-')} {value}, but this run has {getattr(args, name)}"
+                raise UserError(f"{cause}: type the data's setting, which beats that of --init-from")
+
+    def note_mismatches(self) -> None:
+        """Says where a user has chosen an evaluation that differs from the data."""
+        args = self.args
         if self.replay.columns["terminated"].any():
             print("note: the data has terminal steps, but GenRL's world model imagines no end to an episode")
         if args.env_id == NO_ENV:
             return
-        env_id = about.get("env_id", args.env_id)
-        if dynamics(env_id) != dynamics(args.env_id) or (learns_rewards and plain_id(env_id) != plain_id(args.env_id)):
+        if dynamics(env_id := self.dataset.about.get("env_id", args.env_id)) != dynamics(args.env_id):
             print(f"note: the data is from {env_id}, but the evaluation is in {args.env_id}")
-        rendering = RENDERING if dm_domain(env_id) else ()
-        for name in ("env_kwargs", "obs_keys", "action_repeat", *rendering):
-            if about.get(name, value := getattr(args, name)) not in (value, RGB_OR_RENDER):
-                print(f"note: the data has --{name.replace('_', '-')} {about[name]}, but the evaluation has {value}")
+        for name, value in self.other_settings().items():
+            print(
+                f"note: the data has --{name.replace('_', '-')} {value}, but the evaluation has {getattr(args, name)}"
+            )
 
     def embedding_space(self, encoder: Callable[[], Encoder]) -> Space:
         return self.stored_space() if self.args.encoder == STORED else encoder().space

@@ -26,6 +26,7 @@ from solorl_tasks.files import find_archives
 from solorl_tasks.naming import dm_domain
 
 FORMAT = 1
+ACTION_BOUND = 1.001  # 1, but for rounding
 SLICE_ROWS = 256  # frames read at once, which bounds the extra memory that a long file takes
 NEXT_OBSERVATION = re.compile(r"(next|new)_?(obs|state|image).*|(obs|state|image).*_(next|prime|tp1)", re.IGNORECASE)
 # The settings that a file may note, and their types.
@@ -151,16 +152,27 @@ class EpisodeFile:
     def has_numbered_actions(self) -> bool:
         return self.header("action").dtype.kind in "iu" and math.prod(self.row_shape("action")) == 1
 
-    def actions(self, size: int) -> Tensor:
-        """[rows, size]. Numbered ones become one-hot."""
+    @property
+    def overshoots(self) -> bool:
+        """Whether it has a continuous action outside -1 to 1."""
+        return not self.has_numbered_actions and bool(self.floats("action").abs().max() > ACTION_BOUND)
+
+    def actions(self, size: int, clip: bool = False) -> Tensor:
+        """[rows, size]. Numbered ones become one-hot. `clip` says that the environment clipped them to -1 to 1."""
         action = self.floats("action")
         if self.has_numbered_actions:
             if action.min() < 0 or action.max() >= size:
                 raise UserError(f"{self.path} has an action outside 0 to {size - 1}: mend or remove it")
             return F.one_hot(action[:, 0].long(), size).float()
-        if action.abs().max() > 1.001:
-            raise UserError(f"{self.path} has an action outside -1 to 1: rescale them, or store choices as integers")
-        return action
+        if (largest := action.abs().max()) <= ACTION_BOUND:
+            return action
+        if not clip:
+            raise UserError(
+                f"{self.path} has an action outside -1 to 1, of size {largest:.3g}. If the environment clipped them to "
+                "that range, name it with --env-id, or clip them with `solorl-import --clip-actions`. If it has other "
+                "bounds, map those onto -1 to 1. Store choices as integers"
+            )
+        return action.clamp(-1, 1)
 
     def frames(self, size: int) -> Iterator[Tensor]:
         """Slices of the observations, [rows, 3, size, size]."""
@@ -254,12 +266,12 @@ class Dataset:
         size = agreed(self.files, "actions of size", lambda file: math.prod(file.row_shape("action")))
         return size, size > 1 and all(one_hot(file.floats("action")) for file in self.files)
 
-    def read(self, image_size: int, action_dim: int) -> Iterator[Rows]:
+    def read(self, image_size: int, action_dim: int, clip: bool = False) -> Iterator[Rows]:
         """A slice of a file at a time."""
         for file in self.files:
             is_first = file.scalars("is_first") != 0
             is_first[0] = True
-            action = file.actions(action_dim) * ~is_first[:, None]
+            action = file.actions(action_dim, clip) * ~is_first[:, None]
             reward = file.scalars("reward") * ~is_first
             is_terminal = (file.scalars("is_terminal") != 0) & ~is_first
             parts = dict(image=file.frames(image_size)) if self.has_frames else {}

@@ -12,9 +12,19 @@ import torch
 from common import UserError
 from common.replay import SequenceReplay
 from common.ring import require_memory
-from solorl_tasks.data_settings import GUESSED_REPEAT, NO_ENV, settings_of_data
+from solorl_tasks.checked import layer_of
+from solorl_tasks.data_settings import (
+    GUESSED_REPEAT,
+    NO_ENV,
+    is_resumed,
+    needs_clipping,
+    repeat_in,
+    repeat_of,
+    settings_of_data,
+)
 from solorl_tasks.episodes import Dataset
 from solorl_tasks.naming import dm_domain
+from solorl_tasks.observations import Senses
 from solorl_tasks.stand_in import StandIn, spaces_of
 
 
@@ -28,6 +38,8 @@ def default_settings(flags: dict[str, Any], inherited: dict[str, Any]) -> dict[s
     """The defaults of a new run on --data-dir. The data beats what --init-from brings, but for the size of frames."""
     data = Dataset(Path(flags["data_dir"]))
     settings = settings_of_data(data, flags) | dict(encoder_type="pixel" if data.has_frames else "state")
+    if flags.get("domain_name"):
+        settings["action_repeat"] = repeat_of(data, f"dm_control/{flags['domain_name']}")
     settings["replay_context"] = False  # remembered latent states could take more memory than the data
     typed_order = flags.get("sensors") or (not data.has_frames and flags.get("obs_keys"))
     if settings.get("sensors") and typed_order and typed_order not in (settings["sensors"], settings["obs_keys"]):
@@ -56,9 +68,13 @@ def check_data_flags(args: Any, stored: dict[str, Any]) -> None:
 def unguessed_repeat(earlier: dict[str, Any], env_id: str) -> dict[str, Any]:
     """For an environment that is named after a run has trained without one."""
     may_be_guessed = earlier.get("env_id") == NO_ENV and earlier.get("action_repeat") == GUESSED_REPEAT
-    if not may_be_guessed or env_id == NO_ENV or dm_domain(env_id):
+    if not may_be_guessed or env_id == NO_ENV:
         return {}
-    print(f"note: --action-repeat is 1 unless typed, since the stored {GUESSED_REPEAT} may be a guess for dm_control")
+    if repeat := repeat_in(earlier["data_dir"], env_id):
+        return dict(action_repeat=repeat)
+    if dm_domain(env_id):
+        return {}
+    print(f"note: --action-repeat is 1 unless typed, since {earlier['data_dir']} is not there to tell it")
     return dict(action_repeat=1)
 
 
@@ -94,18 +110,28 @@ class Data:
         self.image_size = args.image_size
         if data.has_frames != (args.encoder_type == "pixel"):
             raise UserError(f"{data.folder} holds no {args.encoder_type}s: drop --encoder-type, or use `solorl-import`")
-        if data.has_frames and args.image_size > min(data.obs_shape[1:]):
-            print("note: the stored frames are smaller than --image-size, so an evaluation sees sharper ones")
+        if env and data.has_frames and not is_resumed(args):
+            self.refuse_sharper_frames(env)
+        self.clips = needs_clipping(data.files, vars(args))
         size, is_discrete = data.action_space()
         if env and data.numbered_actions:  # the data need not use the last ones
             size = max(size, gym.spaces.flatdim(env.action_space))
         self.action_space: gym.Space = gym.spaces.MultiBinary(size) if is_discrete else gym.spaces.Box(-1, 1, (size,))
-        first = next(data.read(args.image_size, size)).obs
+        first = next(data.read(args.image_size, size, self.clips)).obs
         self.example = {key: torch.stack([part[0]] * stack)[None] for key, part in first.items()}  # [1, K, ...] each
         stored = shapes_of(self.example, self.action_space)
         if env and stored != (played := shapes_of(env.reset(seed=0)[0], env.action_space)):
             raise UserError(f"{data.folder} has {stored}, but {args.env_id} has {played}: fix --env-id, or give none")
         self.require_room(torch.device("cpu") if args.replay_device == "cpu" else device)
+
+    def refuse_sharper_frames(self, env: gym.Env) -> None:
+        stored = min(self.dataset.obs_shape[1:])
+        if stored >= self.image_size:
+            return
+        cameras = layer_of(env, Senses).reset(seed=0)[0]["cameras"]
+        if any(min(frame.shape[:2]) > stored for frame in cameras):
+            cause = f"{self.dataset.folder} has frames of {stored} pixels, and an evaluation would see sharper ones"
+            raise UserError(f"{cause}: use --image-size {stored}")
 
     def require_room(self, device: torch.device) -> None:
         row_bytes = sum(part[0, 0].nbytes for part in self.example.values()) + 4 * gym.spaces.flatdim(self.action_space)
@@ -115,7 +141,7 @@ class Data:
     def fill(self, replay: SequenceReplay) -> None:
         self.replay = replay
         steps = 0
-        for rows in self.dataset.read(self.image_size, gym.spaces.flatdim(self.action_space)):
+        for rows in self.dataset.read(self.image_size, gym.spaces.flatdim(self.action_space), self.clips):
             replay.extend(*rows)
             steps += int((~rows.is_first).sum())
         print(f"data: {len(self.dataset.files):,} files, {steps:,} agent steps")

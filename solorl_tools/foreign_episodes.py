@@ -91,6 +91,7 @@ class Source:
         for file in self.files:
             require_observation_rows(file)
         self.first = self.files[0]
+        self.clips_actions = False  # to -1 to 1; otherwise a larger one is refused
         self.checksum = checksum_of([file.checksum for file in self.files])
         self.about = noted_settings(self.files)
         main = self.first.headers.get("observation")
@@ -130,7 +131,7 @@ class Source:
         elif file.is_chunk:  # DreamerV3 stores its draws before clipping
             columns["action"] = file.floats("action").clamp(-1, 1)
         else:
-            columns["action"] = file.actions(size=0)
+            columns["action"] = file.actions(size=0, clip=self.clips_actions)
         columns["reward"] = relabel(file) if relabel else file.scalars("reward")
         for key in ("is_first", "is_terminal"):
             columns[key] = file.scalars(key) != 0 if key in file.headers else torch.zeros(file.rows, dtype=torch.bool)

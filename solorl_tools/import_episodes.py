@@ -17,6 +17,7 @@ import tyro
 from torch import Tensor
 
 from common import UserError
+from solorl_tasks.data_settings import needs_clipping
 from solorl_tasks.episodes import EpisodeFile
 from solorl_tasks.naming import dm_domain, name_the_task
 from solorl_tasks.opening import registered_env
@@ -37,6 +38,7 @@ class Options:
     task_name: str | None = None  # its task; the default is the domain's usual one
     env_kwargs: str | None = None  # the environment's arguments, as JSON
     action_repeat: int | None = None  # environment steps per row; 1 for ExORL, and otherwise left to the script
+    clip_actions: bool = False  # to -1 to 1, as their environment did; implied by an --env-id with those bounds
     relabel_rewards: bool = False  # compute the task's rewards from the data's `physics`, as ExORL does
 
 
@@ -100,6 +102,8 @@ def import_episodes(options: Options) -> None:
     pixels = options.encoder_type == "pixel" if options.encoder_type else None
     source = Source(options.source, pixels, options.sensors.replace(",", " ").split(), int(options.data_limit))
     about = settings_to_note(source, options)
+    is_named = bool(options.env_id or options.domain_name)  # an id in a file must not get its module imported
+    source.clips_actions = options.clip_actions or (is_named and needs_clipping(source.files, about))
     # Hidden until it is whole, so that no run trains on a part of the data.
     (unfinished := destination.with_name(f".{destination.name}.{os.getpid()}.partial")).mkdir(parents=True)
     try:

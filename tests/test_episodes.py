@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import torch
 from layouts import LAYOUTS, joined, save, trajectory
+from runs import settings
 
+import dreamer
+import genrl
 from common import UserError
-from common.replay import Replay
+from common.replay import Replay, SequenceReplay
 from solorl_tasks.data_settings import settings_of_data
 from solorl_tasks.episodes import Dataset, write_episode
 from solorl_tools import import_episodes
@@ -101,6 +104,53 @@ def test_what_cannot_be_read_rightly_is_neither_read_nor_imported(content, cause
         read("data")
     with pytest.raises(SystemExit, match=f"a.npz.*{cause}"):
         imported()
+
+
+@pytest.mark.parametrize("flags", ["--clip-actions", "--env-id MountainCarContinuous-v0"])
+def test_an_import_clips_the_actions_that_the_environment_clipped(flags):
+    save(Path("data/a.npz"), **arrays(4, is_first=None, action=np.array([0, 0.5, 1.7, -3])))
+    for refused in ("", "--env-id Pendulum-v1"):  # whose torque runs to 2, so clipping may be wrong
+        with pytest.raises(SystemExit, match=r"outside -1 to 1.*--clip-actions.*other bounds"):
+            imported(refused)
+    assert imported(flags).action.flatten().tolist() == [0, 0.5, 1, -1]
+
+
+def test_dreamer_clips_the_actions_that_its_environment_clips():
+    save(Path("data/a.npz"), **arrays(4, observation=np.ones((4, 2)), action=np.array([0, 0.5, 1.7, -3])))
+    args = settings(dreamer, "--preset debug --data-dir data --env-id MountainCarContinuous-v0")
+    data = dreamer.offline.Data(args, 1, dreamer.make_env(args), torch.device("cpu"))
+    data.fill(replay := SequenceReplay(4, dict(vector=torch.zeros(2)), 1, length=2))
+    assert replay.columns["action"].flatten().tolist() == [0, 0.5, 1, -1]
+
+
+@pytest.mark.parametrize(("rows", "repeat"), [(251, 4), (501, 2), (1001, 1), (12, 2)])
+def test_the_length_of_dm_controls_episodes_tells_their_action_repeat(rows, repeat):
+    write_episode(Path("data/a.npz"), trajectory(rows), {})
+    env_id = "dm_control/reacher-easy-v0"
+    for script, flags in [
+        (dreamer, "--domain-name reacher"),
+        (dreamer, f"--env-id {env_id}"),
+        (genrl, f"--env-id {env_id}"),
+    ]:
+        assert settings(script, f"--data-dir data {flags}").action_repeat == repeat
+    assert dreamer.offline.with_environment(settings(dreamer, "--data-dir data"), env_id).action_repeat == repeat
+
+
+def test_a_noted_action_repeat_is_kept_for_an_environment_that_is_named_later():
+    write_episode(Path("data/a.npz"), trajectory(9), dict(env_id="mine:Env-v0", action_repeat=2, obs_keys=""))
+    assert dreamer.offline.with_environment(settings(dreamer, "--data-dir data"), "mine:Env-v0").action_repeat == 2
+
+
+def test_an_evaluation_may_not_see_sharper_frames_than_the_data_has():
+    def load(flags):
+        args = settings(dreamer, f"--data-dir data --domain-name reacher {flags}")
+        with dreamer.make_env(args) as env:
+            dreamer.offline.Data(args, 1, env, torch.device("cpu"))
+
+    write_episode(Path("data/a.npz"), trajectory(9), {})
+    load("")  # which draws at the data's size
+    with pytest.raises(UserError, match="use --image-size 16"):
+        load("--render-size 64")
 
 
 def test_a_flag_for_the_end_is_no_sensor():

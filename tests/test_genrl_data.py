@@ -9,16 +9,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from layouts import trajectory
 from PIL import Image
 from runs import ROOT, assert_same_run, checkpoint, contents, metrics, settings
 
 import genrl
+from common import UserError
 from common.video import write_video
 from genrl_cartpole import ENV_ID, GAINS
 from solorl_tasks.cameras import Actions, Episode
 from solorl_tasks.clips import Clips
 from solorl_tasks.encoders import Encoder, load_encoder, resized
-from solorl_tasks.episodes import Rows, episode_bytes
+from solorl_tasks.episodes import Rows, episode_bytes, write_episode
 from solorl_tasks.prompts import TASKS, as_frame, embed_prompt, read_clip, reference_returns
 from solorl_tasks.shapes import MORPH_GOALS, Morph
 from solorl_tasks.small_cameras import ControlCamera
@@ -114,6 +116,9 @@ def test_cartpoles_anchors_are_measured_and_doing_nothing_falls_well_short(monke
         ("--collect-episodes 1e12", "--collect-episodes"),
         ("--data-dir data --batch-length 16", "no episode in data has 16 rows"),
         ("--data-dir data --env-id CartPole-v1", "fix --env-id"),
+        ("--data-dir data --task-reward", "every reward in data is zero"),
+        ("--data-dir slow --task-reward --env-id morph/blue-circle-v0", "has the rewards of morph/red-triangle-v0"),
+        ("--data-dir slow --init-from {source}", "slow has --action-repeat 3, but this run has 1"),
         ("--data-dir data --prompt up", "model behind the data's clip_video is unknown"),
         ("--data-dir data --prompt-file other.npy", "widths 48 and 5"),
         ("--data-dir {source} --encoder stored --prompt-file other.npy", "has no clip_video"),
@@ -124,6 +129,7 @@ def test_bad_input_is_named_before_a_run_exists(flags, cause, source, monkeypatc
     monkeypatch.setitem(sys.modules, "transformers", None)
     for number in range(2):
         store(f"data/{number}.npz", 9, clip_video=np.ones((9, 5)))
+    write_episode(Path("slow/0.npz"), trajectory(9), dict(env_id="morph/red-triangle-v0", action_repeat=3, obs_keys=""))
     for suffix in ("mp4", "npy", "json", "txt"):
         Path(f"junk.{suffix}").write_text("a red triangle\n" * 500)
     Image.fromarray(np.uint16([[0, 999]])).save("deep.png")
@@ -138,16 +144,21 @@ def test_bad_input_is_named_before_a_run_exists(flags, cause, source, monkeypatc
     ("flags", "note"),
     [
         ("--total-timesteps 10", "learns no behaviour"),
-        ("--task-reward --data-dir data", "every reward in the data is zero"),
-        ("--task-reward --data-dir {source} --env-id morph/blue-circle-v0", "data is from morph/red-triangle-v0"),
         ("--task-reward --init-from {source} --env-id morph/blue-circle-v0", "rewards of morph/red-triangle-v0"),
         ("--data-dir {source} --action-repeat 3", "data has --action-repeat 1, but the evaluation has 3"),
     ],
 )
 def test_a_run_that_would_learn_the_wrong_thing_says_so(flags, note, source, capsys):
-    store("data/0.npz", 9)
     run(f"{flags.format(source=source)} --stop-after data")
     assert note in capsys.readouterr().out
+
+
+def test_actions_are_clipped_as_the_environment_clips_them():
+    rows = trajectory(9)
+    write_episode(Path("data/0.npz"), rows._replace(action=3 * rows.action), {})
+    assert load("--env-id morph/red-circle-v0").replay.columns["action"].equal((3 * rows.action).clamp(max=1))
+    with pytest.raises(UserError, match="--clip-actions"):
+        load()
 
 
 def test_windows_stay_inside_an_episode():
