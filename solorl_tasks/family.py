@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
 
 class Family:
@@ -15,6 +16,7 @@ class Family:
     held_out = True  # false for a fixed list of tasks, which then serves for training and for testing
     defaults: ClassVar[dict[str, Any]] = {}  # of pearl.py's `Args`, for the fast preset
     paper_defaults: ClassVar[dict[str, Any]] = {}  # and for the paper preset. The built-in budgets are 500 iterations
+    has_old_physics = False  # whether `use_old_physics` changes it
     # A family may set these two at each step, [N] each: whose episode it cut short, and whose has succeeded so far.
     truncated: np.ndarray = np.zeros(1, bool)
     succeeded: np.ndarray | None = None
@@ -46,8 +48,16 @@ class Family:
         """An RGB picture of an episode on each of these tasks, from its observations, [N, T, O], if there is one."""
         return None
 
+    def use_old_physics(self) -> None:
+        """Goes back to the dynamics of the first releases, for their runs and buffers."""
+
     def close(self) -> None:
         pass
+
+
+def as_array(values: Any) -> np.ndarray:
+    """A copy of an array, or of a torch tensor on any device."""
+    return np.array(values.numpy(force=True) if isinstance(values, Tensor) else values)
 
 
 def unit_vectors(angles: np.ndarray) -> np.ndarray:

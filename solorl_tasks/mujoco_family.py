@@ -27,10 +27,13 @@ class Body(Family):
         self.provide(1)
         self.action_size = self.sims[0].model.nu
 
-    def provide(self, count: int) -> None:
+    def make_sim(self) -> Any:
         options: dict[str, Any] = dict(render_mode="rgb_array", width=256, height=256, frame_skip=self.frame_skip)
         with without_notices():
-            self.sims += [gym.make(self.gym_id, **options).unwrapped for _ in range(len(self.sims), count)]
+            return gym.make(self.gym_id, **options).unwrapped
+
+    def provide(self, count: int) -> None:
+        self.sims += [self.make_sim() for _ in range(len(self.sims), count)]
 
     def reset(self, tasks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self.provide(len(tasks))

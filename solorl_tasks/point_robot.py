@@ -12,7 +12,7 @@ class PointRobot(Family):
     """A point on a plane is paid minus its distance from a hidden goal."""
 
     action_size = 2
-    defaults: ClassVar = dict(gamma=0.5)  # the best move does not depend on later ones
+    defaults: ClassVar = dict(horizon=20, gamma=0.5)  # the best move does not depend on later ones
     paper_defaults: ClassVar = dict(
         total_timesteps=1_016_000, initial_steps=200, prior_steps=200, extra_steps=200, updates_per_iteration=1_000,
         num_eval_trials=20, context_size=64, reward_scale=100.0,
@@ -55,7 +55,7 @@ class SparsePointRobot(PointRobot):
     defaults: ClassVar = dict(
         total_timesteps=2_400_000, eval_every=400_000, initial_steps=200, prior_steps=100, posterior_steps=300,
         trial_steps=400, prior_episodes=5, latent_size=1, encoder_width=48, context_size=96, meta_batch=24,
-        kl_weight=2e-3, alpha=0.05, gamma=0.6, skip_unrewarded=True, unrewarded_weight=3e-3,
+        kl_weight=2e-3, alpha=0.05, gamma=0.6, skip_unrewarded=True, unrewarded_weight=3e-3, horizon=20,
     )  # fmt: skip
     paper_defaults: ClassVar = PointRobot.paper_defaults | dict(
         total_timesteps=5_016_000, tasks_per_iteration=10, prior_steps=100, posterior_steps=900, extra_steps=0,

@@ -12,6 +12,10 @@ class WalkerRandParams(Body):
 
     BASES: ClassVar = dict(body_mass=1.5, body_inertia=1.5, dof_damping=1.3, geom_friction=1.5)
     gym_id = "Walker2d-v5"
+    frame_skip = 8  # of 0.002 s, which makes the original's step of 0.016 s
+    old_frame_skip = 5
+    has_old_physics = True
+    is_old = False
     defaults: ClassVar = Body.defaults | dict(
         num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True, gamma=0.99,
         total_timesteps=450_000,
@@ -20,7 +24,24 @@ class WalkerRandParams(Body):
 
     def __init__(self) -> None:
         super().__init__()
-        self.unscaled = {name: getattr(self.sims[0].model, name).copy() for name in self.BASES}
+        self.unscaled = self.model_arrays()
+
+    def model_arrays(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self.sims[0].model, name).copy() for name in self.BASES}
+
+    def make_sim(self) -> Any:
+        sim = super().make_sim()
+        if self.gym_id == "Walker2d-v5" and not self.is_old:
+            sim.model.geom("foot_geom").friction[0] = 0.9  # the right foot's, which v5 raised to the left one's 1.9
+        return sim
+
+    def use_old_physics(self) -> None:
+        self.is_old = True
+        if self.frame_skip == WalkerRandParams.frame_skip:  # or a subclass has chosen its own
+            self.frame_skip = self.old_frame_skip
+        self.close()
+        self.sims = [self.make_sim()]
+        self.unscaled = self.model_arrays()
 
     def draw_tasks(self, count: int, rng: np.random.RandomState) -> np.ndarray:
         bases = np.repeat(list(self.BASES.values()), [array.size for array in self.unscaled.values()])
@@ -46,7 +67,7 @@ class WalkerRandParams(Body):
 
 class HopperRandParams(WalkerRandParams):
     gym_id = "Hopper-v5"
-    frame_skip = 4
+    old_frame_skip = 4
     defaults: ClassVar = WalkerRandParams.defaults | dict(total_timesteps=500_000)
 
     def healthy(self, data: Any) -> bool:

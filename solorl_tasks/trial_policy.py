@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from common import UserError
+from solorl_tasks.family import as_array
 
 
 def as_row(name: str, values: Any, size: int) -> Tensor:
     """A copy, [1, size]."""
-    row = np.array(values, np.float32).reshape(1, -1)  # None becomes NaN
+    row = as_array(values).astype(np.float32).reshape(1, -1)  # None becomes NaN
     if row.size != size or not np.isfinite(row).all():
         raise UserError(f"the policy needs a finite {name} of size {size}, not {values}: call policy(obs, reward)")
     return torch.from_numpy(row)

@@ -22,6 +22,7 @@ from solorl_tasks.family import Family
 from solorl_tasks.task_chunks import TaskChunks
 from solorl_tasks.transitions import Transitions
 from solorl_tools.migrate import main as migrate
+from solorl_tools.migrations.pearl import Pearl
 
 CPU = torch.device("cpu")
 
@@ -489,8 +490,35 @@ def test_rewards_in_a_column_give_the_same_run(monkeypatch):
     train("--env-id fuse --run-dir column")
     assert_same_run("flat", "column")
     monkeypatch.setattr(Fuse, "step", lambda env, action, live: (env.count, env.lengths + action, ~live))
-    with pytest.raises(UserError, match=r"for N = 10 .*\(10, 10\)"):
+    with pytest.raises(UserError, match=r"for N = 2 .*\(2, 2\)"):
         train("--env-id fuse")
+
+
+class Careless(pearl.PointRobot):
+    """The point robot, which overwrites all that it is given, and returns tensors."""
+
+    def reset(self, tasks, rng):
+        obs = super().reset(tasks.copy(), rng)
+        tasks *= 0
+        return torch.tensor(obs)
+
+    def step(self, action, live):
+        parts = super().step(action, live)
+        action *= 0.1
+        live &= False
+        return tuple(torch.tensor(part, requires_grad=part.dtype.kind == "f") for part in parts)
+
+    def dense_reward(self, reward):
+        dense_reward = torch.tensor(reward)
+        reward += 5
+        return dense_reward
+
+
+def test_a_family_that_changes_arrays_in_place_or_returns_tensors_gives_the_same_run(monkeypatch):
+    train("--run-dir careful")
+    monkeypatch.setitem(pearl.FAMILIES, "point-robot", Careless)
+    train("--run-dir careless")
+    assert_same_run("careful", "careless")
 
 
 @pytest.mark.parametrize(("part", "name", "value"), [(0, "observation", np.inf), (1, "reward", np.nan)])
@@ -574,6 +602,7 @@ def test_a_bad_file_is_named_with_its_cause(exported):
         "003.npz.*use --env-id ant-dir": dict(env_id=lambda _: "ant-dir"),
         "003.npz.*lower --context-size": dict.fromkeys(Transitions._fields, lambda x: x[:8]),
         "003.npz is damaged": dict(task=lambda x: x.astype(object)),
+        "003.npz are not in the order of play": dict.fromkeys(Transitions._fields, lambda x: x[::-1]),
         "also a training task": dict(task=lambda _: test_task.astype(np.float32)),
     }.items():
         path.write_bytes(whole)
@@ -581,6 +610,26 @@ def test_a_bad_file_is_named_with_its_cause(exported):
         with pytest.raises(UserError, match=cause):
             train(f"--data-dir {exported} --run-dir run")
     assert not Path("run").exists()
+
+
+def test_by_default_all_of_a_long_file_is_used(exported, monkeypatch):
+    monkeypatch.setitem(pearl.PRESETS, "debug", pearl.PRESETS["debug"] | dict(buffer_size=15))
+    lengths = [len(np.load(path)["reward"]) for path in sorted(exported.iterdir())]
+    assert max(lengths) > min(lengths) > 15
+    assert trained(f"--data-dir {exported}")[2].sizes.tolist() == lengths
+    assert trained(f"--data-dir {exported} --buffer-size 12")[2].sizes.max() == 12
+
+
+def test_buffers_of_the_walker_go_only_with_the_physics_that_made_them():
+    walker = "--env-id walker-rand-params --num-train-tasks 1"
+    train(f"{walker} --export-buffers --run-dir run", steps=1)
+    pearl.make_env(debug(f"{walker} --data-dir run/buffers"))
+    with pytest.raises(UserError, match="drop --old-physics"):
+        pearl.make_env(debug(f"{walker} --data-dir run/buffers --old-physics"))
+    rewrite(Path("run/buffers/task-000.npz"), old_physics=None)  # as the first releases wrote it
+    pearl.make_env(debug(f"{walker} --data-dir run/buffers --old-physics"))
+    with pytest.raises(UserError, match="add --old-physics"):
+        pearl.make_env(debug(f"{walker} --data-dir run/buffers"))
 
 
 def test_exporting_without_the_replay_is_refused_and_loses_nothing():
@@ -593,6 +642,14 @@ def test_exporting_without_the_replay_is_refused_and_loses_nothing():
 
 
 # ---- Earlier formats ----
+
+
+@pytest.mark.parametrize(("env_id", "is_old"), [("hopper-rand-params", True), ("own:Walker", True), ("ant-dir", False)])
+def test_an_upgraded_run_keeps_its_physics(env_id, is_old):
+    shutil.unpack_archive(ROOT / "tests/old_runs/pearl-2-between.zip")
+    record = Path("run/args.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | dict(env_id=env_id)))
+    assert Pearl(Path("run")).args.old_physics == is_old
 
 
 def test_a_run_that_stopped_while_collecting_keeps_its_rows_and_gets_those_that_it_owed():

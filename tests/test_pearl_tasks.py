@@ -5,10 +5,13 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from moviepy import VideoFileClip
 from runs import metrics, settings
 
 import pearl
+from common import UserError
+from solorl_tasks.family import Family
 from solorl_tasks.gym_family import GymFamily
 from solorl_tasks.ml1 import Reach
 from solorl_tasks.rollouts import play
@@ -94,7 +97,7 @@ def test_rewards_follow_the_benchmark():
     reward, before, data, model = stepped("humanoid-dir", [0, 1])  # its controls reach only 0.4
     moved = model.body_mass @ (data.xipos - before["xipos"])[:, 1] / model.body_mass.sum()
     assert reward == pytest.approx(0.25 * moved / model.opt.timestep + 5 - 0.1 * 17 * 0.2**2, abs=1e-3)
-    for env_id, dt, motors in (("walker-rand-params", 0.01, 6), ("hopper-rand-params", 0.008, 3)):
+    for env_id, dt, motors in (("walker-rand-params", 0.016, 6), ("hopper-rand-params", 0.016, 3)):
         reward, before, data, _ = stepped(env_id, family(env_id)[1][0])
         assert reward == pytest.approx((data.qpos[0] - before["qpos"][0]) / dt + 1 - 1e-3 * motors * 0.25)
 
@@ -116,6 +119,28 @@ def test_random_parameters_change_the_dynamics_and_do_not_compound(env_id):
     np.testing.assert_array_equal(family(env_id)[1], env.draw_tasks(50, np.random.RandomState(1337))[:40])
     assert 1.5**-3 <= train.min() < 0.35
     assert 3 < train.max() <= 1.5**3
+
+
+@pytest.mark.parametrize(
+    ("flags", "gym_id", "options", "seconds"),
+    [
+        ("walker-rand-params", "Walker2d-v5", dict(frame_skip=8, xml_file="walker2d.xml"), 0.016),  # a foot of 0.9
+        ("hopper-rand-params", "Hopper-v5", dict(frame_skip=8), 0.016),
+        ("walker-rand-params --old-physics", "Walker2d-v5", dict(frame_skip=5), 0.01),
+        ("hopper-rand-params --old-physics", "Hopper-v5", dict(frame_skip=4), 0.008),
+    ],
+)
+def test_unscaled_random_parameters_give_the_original_body(flags, gym_id, options, seconds):
+    env, train, _ = family(flags)
+    obs, rewards, _ = rollout(env, np.ones_like(train[:2]), constant(env, 0.1), 30)
+    assert env.sims[0].data.time == pytest.approx(30 * seconds)
+    for episode, seed in enumerate(np.random.default_rng(0).integers(2**31, size=2)):
+        original = gym.make(gym_id, terminate_when_unhealthy=False, **options)
+        original.reset(seed=int(seed))
+        steps = [original.step(np.full(env.action_size, 0.1)) for _ in range(30)]
+        np.testing.assert_allclose(obs[:, episode], [step[0] for step in steps], atol=1e-5)
+        assert rewards[0, episode] == pytest.approx(steps[0][1])
+        np.testing.assert_array_equal(env.sims[episode].model.geom_friction, original.unwrapped.model.geom_friction)
 
 
 def test_a_body_is_filmed_and_two_directions_are_labelled(capfd):
@@ -142,6 +167,18 @@ def test_ml1_hides_the_goal_that_it_pays_for():
         np.testing.assert_allclose(obs[0], obs[1])
     assert family.succeeded.tolist() == [True, False]
     assert reward[0] > reward[1]
+
+
+def test_ml1_repeats_from_its_seed_whatever_was_played_before(capsys):
+    pytest.importorskip("metaworld")
+    env = pearl.make_env(settings(pearl, "--env-id ml1-reach --horizon 20"))
+    assert "does not repeat" not in capsys.readouterr().out
+    played = []
+    for number, tasks in enumerate(([0, 1], [2, 3], [1, 0])):
+        np.random.seed(number)
+        played.append(play(env, env.test_tasks[tasks], lambda obs: obs[:, :4], np.random.default_rng(0)).rows)
+    torch.testing.assert_close(played[0], played[2].flip(0), rtol=0, atol=0)
+    assert not played[0].equal(played[1])
 
 
 # ---- Users' families ----
@@ -204,6 +241,134 @@ def test_a_gymnasium_family_is_learned():
     pearl.main(f"{FLAGS} {flags} --total-timesteps 3600 --num-eval-trials 40 --run-dir run".split())
     score = metrics("run")[-1]
     assert score["eval/success_rate"] > 0.7 > score["eval/success_rate_episode_01"] > 0  # a blind guess gets up to half
+
+
+class Drift(gym.Env):
+    """A point in a hidden wind, which is paid 100 at its 300th step. Its body and its wind lie in a `world`."""
+
+    action_space, observation_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-np.inf, np.inf, (1,))
+
+    def __init__(self, world=None, seeded=True):
+        self.world, self.seeded, self.wind = {} if world is None else world, seeded, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed if self.seeded else None)
+        self.age, self.world["place"] = 0, self.np_random.uniform(-1, 1, 1)
+        return self.world["place"].copy(), {}
+
+    def step(self, action):
+        action *= 1e-4  # in place
+        self.age += 1
+        self.world["place"] += action + self.wind + np.random.normal(0, 1e-5, self.age % 3).sum()
+        return self.world["place"].copy(), 100.0 * (self.age == 300), self.age == 300, False, {}
+
+
+class OwnWind(Drift):
+    def reset(self, **options):
+        result = super().reset(**options)
+        self.wind = self.np_random.uniform(0, 1e-3)
+        return result
+
+
+class InTensors(gym.Wrapper):
+    def step(self, action):
+        obs, *rest, _ = self.env.step(action)
+        return torch.tensor(obs), *(torch.tensor([part]) for part in rest), dict(success=torch.tensor([rest[1]]))
+
+
+class Centred(gym.ObservationWrapper):
+    mean = 0
+
+    def observation(self, obs):
+        self.mean = 0.9 * self.mean + 0.1 * obs
+        return obs - self.mean
+
+
+def drifts(make):
+    class Drifts(GymFamily):
+        def make(self):
+            return make()
+
+        def draw_tasks(self, count, rng):
+            return rng.uniform(0, 1e-3, (count, 1))
+
+        def set_task(self, env, task):
+            env.wind = task[0]
+
+    return Drifts
+
+
+class Herd(Family):
+    """Its episodes end themselves at their 30th step. With `is_shared`, all push one body."""
+
+    action_size, is_shared = 1, False
+
+    def draw_tasks(self, count, rng):
+        return rng.uniform(size=(count, 1))
+
+    def reset(self, tasks, rng):
+        self.age, self.rng, self.places = 0, rng, rng.uniform(size=tasks.shape)
+        return self.places
+
+    def step(self, action, live):
+        self.age += 1
+        self.places += (action.sum() if self.is_shared else action) + self.rng.normal(size=action.shape)
+        return self.places, self.places[:, 0], np.full(len(live), self.age == 30)
+
+
+def opened(monkeypatch, kind, flags=""):
+    monkeypatch.setitem(pearl.FAMILIES, "own", kind)
+    return pearl.make_env(settings(pearl, f"--env-id own {flags}"))
+
+
+ONE_WORLD = {}
+FAULTS = {
+    "one simulator": (drifts(lambda: Drift(ONE_WORLD)), "share one simulator"),
+    "one simulator and no seed": (drifts(lambda: Drift(ONE_WORLD, seeded=False)), "share one simulator"),
+    "one simulator in a plain family": (type("Tied", (Herd,), dict(is_shared=True)), "share one simulator"),
+    "Gymnasium's statistics": (drifts(lambda: gym.wrappers.NormalizeReward(Drift())), "NormalizeReward keeps running"),
+    "own statistics": (drifts(lambda: Centred(Drift())), "Centred keeps running"),
+    "own task": (drifts(OwnWind), "reset overwrites wind"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_family_that_would_get_a_wrong_score_is_refused(monkeypatch, fault):
+    kind, cause = FAULTS[fault]
+    with pytest.raises(UserError, match=cause):
+        opened(monkeypatch, kind, "--horizon 10")
+
+
+@pytest.mark.parametrize("seeded", [True, False])
+def test_the_start_says_if_an_environment_ignores_its_seed(monkeypatch, capsys, seeded):
+    opened(monkeypatch, drifts(lambda: Drift(seeded=seeded)), "--horizon 10")
+    assert ("does not repeat" in capsys.readouterr().out) != seeded
+
+
+def test_an_episode_lasts_as_long_as_its_environment_says_and_may_pay_in_tensors(monkeypatch):
+    env = opened(monkeypatch, drifts(lambda: InTensors(gym.wrappers.TimeLimit(Drift(), 500))))
+    episodes = play(env, env.test_tasks[:2], lambda _: np.full((2, 1), 0.5), np.random.default_rng(0))
+    assert (episodes.returns.tolist(), episodes.successes.tolist()) == ([100, 100], [True, True])
+    assert (episodes.rows[..., 1] == 0.5).all()  # the action as it was taken
+    args = settings(pearl, "--env-id own")
+    assert (args.horizon, args.extra_steps, args.trial_steps) == (500, 1000, 1500)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [(drifts(Drift), "no registered time limit"), (Herd, "lasts 30 steps")])
+def test_an_episode_is_not_cut_unasked(monkeypatch, kind, cause):
+    with pytest.raises(UserError, match=f"{cause}.*--horizon"):
+        opened(monkeypatch, kind)
+    assert opened(monkeypatch, kind, "--horizon 25").horizon == 25
+    assert opened(monkeypatch, type("Own", (kind,), dict(defaults=dict(horizon=15)))).horizon == 15
+
+
+def test_a_run_does_not_lend_its_time_limit_to_another_family(monkeypatch):
+    monkeypatch.setitem(pearl.FAMILIES, "long", type("Long", (pearl.PointRobot,), dict(defaults=dict(horizon=50))))
+    pearl.main(["--run-dir", "run", "--total-timesteps", "1"])
+    with pytest.raises(UserError, match="episodes of 50 steps, and the run had 20"):
+        settings(pearl, "--run-dir run --eval-only --env-id long")
+    pearl.main(["--run-dir", "run", "--eval-only", "--env-id", "long", "--horizon", "50"])
+    assert '"horizon": 50' in Path("run/evaluations.jsonl").read_text()
 
 
 @pytest.mark.parametrize(

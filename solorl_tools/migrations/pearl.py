@@ -9,13 +9,14 @@ import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from common import UserError
+from solorl_tasks.families import BUILT_IN
 from solorl_tasks.rollouts import play
 from solorl_tasks.task_chunks import TaskChunks, path_of
 from solorl_tools.migrate import CHECKPOINTS, read_weights, serialised
@@ -39,6 +40,7 @@ def is_inside_iteration(old: State) -> bool:
 class Pearl(Migration):
     script = "pearl"
     converts_replay = False
+    added_settings: ClassVar = dict(old_physics=True)
 
     def __init__(self, run_dir: Path | None) -> None:
         if run_dir is None:
@@ -49,6 +51,13 @@ class Pearl(Migration):
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:
         return "meta_batch" in settings if settings else {"encoder.head.weight", "critics.0.0.weight"} <= weights.keys()
+
+    def new_settings(self) -> State:
+        """Where the physics are as they were, the setting would only keep the run apart from new ones in a report."""
+        settings = super().new_settings()
+        if (family := BUILT_IN.get(settings["env_id"])) and not family.has_old_physics:
+            settings["old_physics"] = False
+        return settings
 
     def new_weights(self, old: State) -> dict[str, Tensor]:
         weights = old["agent"]
