@@ -28,6 +28,7 @@ from solorl_tools.scripts import CURVES, MAY_CHANGE, NOT_A_VARIANT, SCORE, SCORE
 
 ALL_TASKS = "all tasks"
 CODE = "script.py"  # stands among a run's settings for the version of its code
+BSUITE_SCORE = "bsuite/score"
 MOST_POINTS = 100
 
 
@@ -80,12 +81,20 @@ def read_runs(folders: list[Path], notes: list[str]) -> list[Run]:
     return runs
 
 
+def has_several_experiments(run: Run) -> bool:
+    """Whether it is a run of more than one of bsuite's."""
+    env_id = run.settings["env_id"]
+    return env_id == "bsuite" or len({part.strip().split("/")[0] for part in env_id.split(",")}) > 1
+
+
 def choose_metric(runs: list[Run], wanted: str | None) -> str:
     """By default, the main score of the script whose scores all the evaluated runs have."""
     logged = [{tag for record in run.records for tag in record} for run in runs]
     evaluated, known = [tags for tags in logged if SCORES & tags], sorted(set().union(*logged))
     if wanted and known and wanted not in known:
         sys.exit(f"error: no run logs {wanted}: try {', '.join(get_close_matches(wanted, known, 5, cutoff=0))}")
+    if not wanted and any(map(has_several_experiments, runs)):  # whose returns would follow each other in one curve
+        return BSUITE_SCORE
     shared = (tags[0] for tags in CURVES.values() if evaluated and all(tags[0] in found for found in evaluated))
     return wanted or next(shared, SCORE)
 
@@ -106,12 +115,21 @@ def read_curve(run: Run, metric: str, notes: list[str]) -> Curve | None:
     return Curve(steps, seconds, values, has_finished(run.settings, run.records), str(run.folder))
 
 
+def edited_scripts(runs: list[Run]) -> set[str | None]:
+    """The names of the experiments whose runs have more than one version of the code."""
+    versions = {(run.settings.get("exp_name"), run.settings[CODE]) for run in runs if run.settings[CODE]}
+    return {name for name, count in Counter(name for name, _ in versions).items() if count > 1}
+
+
 def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[str]) -> dict[Group, list[Curve]]:
     ignored = ({CODE} | MAY_CHANGE | NOT_A_VARIANT - {"exp_name"}) - set(group_by)
     curves = [(run, curve) for run in runs if (curve := read_curve(run, metric, notes))]
+    edited = set() if group_by else edited_scripts([run for run, _ in curves])
     kept: dict[str, tuple[str, dict[str, str], Curve]] = {}
     for run, curve in sorted(curves, key=lambda pair: (not pair[1].finished, -pair[1].steps[-1])):
         task, settings = run.settings["env_id"], grouping.experiment(run.settings, ignored)
+        if run.settings.get("exp_name") in edited:
+            settings[CODE] = run.settings[CODE] or "unknown"
         identity = json.dumps([task, run.settings["seed"], settings], sort_keys=True)
         if (first := kept.setdefault(identity, (task, settings, curve))[2]) is not curve:
             notes.append(f"Left out {run.folder}: it has the settings and seed of {first.source}.")
@@ -138,7 +156,13 @@ def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[st
             f"Some runs are older than {', '.join(sorted(added))}, and are kept apart. If they are the same experiment,"
             f" give --group-by {' '.join(grouping.distinguishing(tasks, others) or ['exp_name'])}."
         )
-    if CODE not in group_by:
+    if edited:
+        others = [{name: value for name, value in run.items() if name != CODE} for run in experiments]
+        notes.append(
+            "Runs that different versions of a script made are kept apart. If the edit changed no result,"
+            f" give --group-by {' '.join(grouping.distinguishing(tasks, others) or ['exp_name'])}."
+        )
+    if group_by and CODE not in group_by:
         versions = defaultdict(set)
         for run, _ in curves:  # also those left out as repeats, which may be the ones with the new code
             if run.settings[CODE]:

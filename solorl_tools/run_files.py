@@ -17,10 +17,15 @@ def find_runs(folders: list[Path]) -> list[Path]:
     return sorted(found.values())
 
 
+def text_hash(path: Path) -> str:
+    """A short one, whatever the file's line endings."""
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:7]
+
+
 def code_version(run_dir: Path) -> str | None:
     """A short hash of the script that started the run, if the run has that record."""
     path = run_dir / "script.py"
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:7] if path.is_file() else None
+    return text_hash(path) if path.is_file() else None
 
 
 def read_records(run_dir: Path) -> list[dict[str, Any]]:

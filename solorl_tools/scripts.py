@@ -1,6 +1,7 @@
 """What the tools know of the scripts. It is written out here, because importing a script would load torch."""
 
 SCRIPTS = ("bc_transformer", "c51_bsuite", "dreamer", "genrl", "pearl", "rad_sac", "skewfit", "extras.c51_sweep")
+RELEASED = {"2110eec", "eb24f67", "39ed4e5", "42a0007", "d89da01", "f33ce25", "00b0fe3"}  # SHA-256 of 7b2c847's scripts
 SCORE = "eval/episodic_return"
 EXTRAS = ("glimpse_lstm", "naf", "svi_classifier")
 SCORES = {SCORE, "eval/accuracy"}  # every evaluation has one of these

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import tyro
 
 from solorl_tools.scripts import SCRIPTS
+from solorl_tools.sweep_records import Record, has_results, receipt_of
 
 SLURM_JOB = Path(__file__).with_name("slurm_job.sh")
 LONGEST_ARRAY = 1001  # Slurm's default. Where it allows more, the commands could still overfill sbatch's arguments
@@ -32,7 +33,14 @@ OTHER_RUN = re.compile(r"(--[\w-]+=)?@([^/]*)(.*)", re.DOTALL)  # @NAME/path, al
 class Job(NamedTuple):
     run_dir: Path
     command: str
-    needs: frozenset[str]
+    sources: dict[Path, str]  # the commands of the runs that it waits for, by their directories
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset(run_dir.name for run_dir in self.sources)
+
+    def record(self) -> Record:
+        return Record(self.run_dir, self.command, self.sources)
 
     @property
     def log(self) -> Path:
@@ -46,8 +54,7 @@ class Job(NamedTuple):
     @property
     def finished(self) -> bool:
         """The interpreter is left out, since solorl-sweep may know it as python3 where a shell says python."""
-        ended_well = self.receipt.read_text().strip() if self.receipt.is_file() else ""
-        return ended_well.partition(" -u ")[2] == self.command.partition(" -u ")[2]
+        return receipt_of(self.run_dir).partition(" -u ")[2] == self.command.partition(" -u ")[2]
 
     @property
     def state(self) -> str:
@@ -89,7 +96,7 @@ def parse_job(words: list[str], script: str, folder: Path, earlier: dict[str, Jo
     if flags and flags[0].endswith(".py"):
         script = flags.pop(0)
     script = find_script(script)
-    needs = set()
+    sources = {}
     for place, word in enumerate(flags):
         if re.match("--run[-_]dir", word):
             raise ValueError("the run's name sets its directory: drop --run-dir, and use --folder to move them all")
@@ -97,10 +104,10 @@ def parse_job(words: list[str], script: str, folder: Path, earlier: dict[str, Jo
             prefix, other, path = match.groups("")
             if other not in earlier:
                 raise ValueError(f"@{other} names no earlier run: list that one first")
-            needs.add(other)
+            sources[earlier[other].run_dir] = earlier[other].command
             flags[place] = f"{prefix}{earlier[other].run_dir}{path}"
     command = shlex.join([sys.executable, "-u", script, "--run-dir", str(folder / name), *flags])
-    return Job(folder / name, command, frozenset(needs))
+    return Job(folder / name, command, sources)
 
 
 def read_jobs(script: str, folder: Path, flags: tuple[str, ...]) -> dict[str, Job]:
@@ -129,6 +136,23 @@ def select(jobs: dict[str, Job], patterns: tuple[str, ...]) -> dict[str, Job]:
     return {name: job for name, job in jobs.items() if name in wanted}
 
 
+def objections_to(jobs: dict[str, Job], records: dict[str, Record]) -> dict[str, str]:
+    """For each directory that holds another run than its line asks for, the reason."""
+    found: dict[str, str] = {}
+    for name, job in jobs.items():
+        if objection := records[name].objection():
+            found[name] = objection
+        elif (sources := job.needs & found.keys()) and has_results(job.run_dir):
+            found[name] = f"started from {min(sources)}, which is listed above"
+    return {name: f"{name}: {jobs[name].run_dir} {objection}" for name, objection in found.items()}
+
+
+def require_own_runs(jobs: dict[str, Job], records: dict[str, Record]) -> None:
+    if objections := objections_to(jobs, records):
+        fix = "undo the change, delete those directories, or give new names or another --folder"
+        sys.exit("\n".join([*objections.values(), f"error: {len(objections)} runs do not match their lines: {fix}"]))
+
+
 def run_here(waiting: dict[str, Job], workers: int) -> int:
     """Empties `waiting`, but for runs that could not start. Returns the signal that stopped the sweep, or 0."""
     running: dict[str, tuple[Job, subprocess.Popen[bytes]]] = {}
@@ -145,6 +169,7 @@ def run_here(waiting: dict[str, Job], workers: int) -> int:
             ready = [name for name, job in waiting.items() if not job.needs & unfinished]
             for name in ready[: workers - len(running)]:
                 job = waiting.pop(name)
+                job.record().save()  # again, since the code may have been edited while it waited
                 with job.log.open("ab") as log:
                     process = subprocess.Popen(shlex.split(job.command), stdout=log, stderr=log)
                 running[name] = job, process
@@ -158,6 +183,7 @@ def run_here(waiting: dict[str, Job], workers: int) -> int:
                     if status == 0:
                         job.run_dir.mkdir(exist_ok=True)
                         job.receipt.write_text(job.command + "\n")
+                        job.record().save()
                         unfinished.remove(name)
                     print(f"{name}: {f'ended with status {status}' if status else 'finished'}", flush=True)
     finally:  # every run saves before the sweep ends
@@ -226,6 +252,27 @@ def with_folder_argument(command: str) -> str:
     return "".join(parts)
 
 
+def state_line(name: str, job: Job, unfinished: list[str]) -> str:
+    missing = ", ".join(sorted(job.needs.intersection(unfinished)))
+    return f"{name}: {f'needs {missing}' if missing and not job.finished else job.state}"
+
+
+def conclude(unfinished: int, total: int, folder: Path, stop_signal: int = 0) -> None:
+    if unfinished:
+        print(f"{unfinished} of {total} runs have not finished: running the sweep again resumes them")
+        sys.exit(128 + stop_signal if stop_signal else 1)
+    print(f"all {total} runs have finished, in {folder}", flush=True)
+
+
+def list_states(jobs: dict[str, Job], objections: dict[str, str], folder: Path) -> None:
+    unfinished = [name for name, job in jobs.items() if name in objections or not job.finished]
+    for name, job in jobs.items():
+        print(objections.get(name) or state_line(name, job, unfinished))
+    if objections:
+        sys.exit(f"error: {len(objections)} of {len(jobs)} runs do not match their lines, so the sweep would not start")
+    conclude(len(unfinished), len(jobs), folder)
+
+
 def sweep(
     script: str,
     flags: tuple[str, ...] = (),
@@ -234,6 +281,7 @@ def sweep(
     workers: int | None = None,
     only: tuple[str, ...] = ("*",),
     status: bool = False,
+    accept_edits: bool = False,
     slurm: bool = False,
     sbatch: str = "",
     then: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
@@ -247,6 +295,7 @@ def sweep(
         workers: runs at a time; the default is 2 here, and no limit on Slurm
         only: make only the runs with these names or patterns, and those that they need
         status: list the state of each run, and start none
+        accept_edits: keep the runs that were made before their script was edited, since the edit changes no result
         slurm: submit the runs as Slurm job arrays
         sbatch: with --slurm, options for sbatch, as in --sbatch='--time=4:00:00 --gpus=1'
         then: a shell command for when every run has finished, where {} is the folder; may be repeated
@@ -257,22 +306,28 @@ def sweep(
         sys.exit("error: --sbatch has no effect here: add --slurm, or drop it")
     folder = folder or Path("runs", Path(script).stem)
     jobs = select(read_jobs(script, folder, flags), only)
+    records = {name: job.record() for name, job in jobs.items()}
+    for record in records.values() if accept_edits else ():
+        record.accept_edits()
+    if status:
+        return list_states(jobs, objections_to(jobs, records), folder)
+    require_own_runs(jobs, records)
+    folder.mkdir(parents=True, exist_ok=True)
+    for record in records.values():
+        record.save()
     waiting, stop_signal = {name: job for name, job in jobs.items() if not job.finished}, 0
-    if waiting and not status:
+    if waiting:
         print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs had finished", flush=True)
-        folder.mkdir(parents=True, exist_ok=True)
         if slurm:
             return submit(waiting, folder, workers, shell_words(sbatch))
         stop_signal = run_here(waiting, workers or 2)
+        if not stop_signal:  # a script may have been edited meanwhile
+            require_own_runs(jobs, {name: job.record() for name, job in jobs.items()})
     unfinished = [name for name, job in jobs.items() if not job.finished]
-    for name in jobs if status else unfinished:
-        missing = ", ".join(sorted(jobs[name].needs.intersection(unfinished)))
-        print(f"{name}: {f'needs {missing}' if missing and name in waiting else jobs[name].state}")
-    if unfinished:
-        print(f"{len(unfinished)} of {len(jobs)} runs have not finished: running the sweep again resumes them")
-        sys.exit(128 + stop_signal if stop_signal else 1)
-    print(f"all {len(jobs)} runs have finished, in {folder}", flush=True)
-    for command in () if status else then:
+    for name in unfinished:
+        print(state_line(name, jobs[name], unfinished if name in waiting else []))
+    conclude(len(unfinished), len(jobs), folder, stop_signal)
+    for command in then:
         if subprocess.run(["sh", "-c", with_folder_argument(command), "sh", folder]).returncode:
             sys.exit(f"error: the runs are whole, but this failed after them: {command}")
 

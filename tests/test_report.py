@@ -91,16 +91,19 @@ def test_older_runs_are_kept_apart_from_a_new_value_with_the_flags_that_pool_the
     assert table("group", "iqm") == [("lr=1", "2"), ("lr=2", "9")]
 
 
-def test_runs_of_an_edited_script_are_pointed_out_and_can_be_compared(drawn):
+def test_runs_of_an_edited_script_are_kept_apart_and_can_be_pooled(drawn):
     fake_run("unrecorded", {10: 5}, seed=2)
     fake_run("before", {10: 1})
     Path("runs/before/script.py").write_text("before")
     assert "versions" not in run_report()
     fake_run("edited", {10: 3})
     Path("runs/edited/script.py").write_text("edited")
-    assert "2 versions of the code: to compare those, give --group-by script.py." in run_report()
+    assert "kept apart. If the edit changed no result, give --group-by exp_name." in run_report()
+    assert sorted(table("iqm")) == [("1",), ("3",), ("5",)]
     run_report("--group-by script.py")
     assert sorted(table("iqm")) == [("1",), ("3",), ("5",)]
+    assert "2 versions of the code: to compare those" in run_report("--group-by exp_name")
+    assert table("runs") == [("2",)]
 
 
 def test_uneven_steps_are_interpolated_and_never_extrapolated(drawn):
@@ -165,6 +168,15 @@ def test_a_script_is_judged_by_its_own_main_score(drawn):
     fake_run("a", {10: 0.25}, metric="eval/normalized_distance")
     run_report()
     assert table("metric", "iqm") == [("eval/normalized_distance", "0.25")]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "metric"), [("bsuite", "bsuite/score"), ("catch,bandit/0", "bsuite/score"), ("catch/0,catch/3", SCORE)]
+)
+def test_several_bsuite_experiments_are_judged_by_their_total(drawn, env_id, metric):
+    fake_run("a", {10: 0.25}, metric="bsuite/score", env_id=env_id)
+    run_report()
+    assert table("metric") == [(metric,)]
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1+1", "@SUM(A1)"])

@@ -1,9 +1,11 @@
 """solorl-sweep, its Slurm job, and the lists of runs in benchmarks/*.sh."""
 
 import importlib
+import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +15,9 @@ from pathlib import Path
 import pytest
 from runs import ROOT, fake_commands, finish
 
-from solorl_tools.scripts import SCRIPTS
+from solorl_tools import migrate
+from solorl_tools.migrations import base
+from solorl_tools.scripts import RELEASED, SCRIPTS
 from solorl_tools.sweep import SLURM_JOB
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -94,6 +98,130 @@ def test_a_run_stays_finished_under_another_name_for_python():
     Path("runs/agent/a").mkdir(parents=True)
     Path("runs/agent/a/finished").write_text("/venv/bin/python3 -u agent.py --run-dir runs/agent/a --say x\n")
     assert sweep("a --say x") == (0, "all 1 runs have finished, in runs/agent\n")
+
+
+def refusal(runs, *options, **keywords):
+    """The output of a sweep that must start nothing, and must not list its runs as finished."""
+    before = started()
+    for more in (["--status"], ["--then", "touch result"]):
+        status, output = sweep(runs, *more, *options, **keywords)
+        assert status == 1
+        assert "do not match their lines" in output
+    assert (started(), Path("result").exists()) == (before, False)
+    return output
+
+
+def as_if_trained(name, began, **settings):
+    """Leaves the files that a real script does when it starts or resumes."""
+    Path(f"runs/agent/{name}/events.out.tfevents.{began}.host").touch()
+    Path(f"runs/agent/{name}/args.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize("has_finished", [True, False])
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ("--seed 2 --preset debug", "--seed 2", "--preset"),
+        ("--no-double_q --seed=2", "--seed 2", "--double-q"),
+        ("""--env-kwargs '{"a": {"b": 1, "c": 2}}'""", """--env-kwargs '{"a": {"b": 1}}'""", "the key a.c of --env"),
+    ],
+)
+def test_a_run_with_a_flag_that_its_line_has_dropped_is_refused(first, second, cause, has_finished):
+    assert sweep(f"a {first}")[0] == 0
+    if not has_finished:
+        Path("runs/agent/a/finished").unlink()
+    assert f"a: runs/agent/a was made with {cause}" in refusal(f"a {second}")
+    shutil.rmtree("runs/agent/a")
+    assert [sweep(f"a {second}")[0] for _ in range(2)] == [0, 0]
+    assert started() == ["a", "a"]
+
+
+def test_bookkeeping_flags_and_those_that_the_script_refused_may_be_dropped():
+    assert sweep("a --device cuda\nb --data @a/out")[0] == 0
+    assert sweep("a --data nowhere", "--only", "a")[0] == 1
+    assert sweep("a\nb --data @a/out")[0] == 0
+    assert started() == list("abaa")
+
+
+def test_a_run_that_was_extended_past_its_line_is_refused():
+    assert sweep("a\nb --total-timesteps 1e2")[0] == 0
+    for budget in (100, 200):
+        for name in "ab":
+            as_if_trained(name, 10, total_timesteps=budget)
+        assert sweep("a\nb --total-timesteps 1e2")[0] == (budget == 200)
+    output = refusal("a\nb --total-timesteps 1e2")
+    assert "a was made with --total-timesteps" in output
+    assert "b has a budget of 200 steps" in output
+    assert sweep("a\nb", "--", "--total-timesteps", "200")[0] == 0
+
+
+@pytest.mark.parametrize("extended_alone", [False, True])
+def test_runs_that_started_from_one_that_is_then_extended_are_refused(extended_alone):
+    later = "\nb --data @a/out\nc --data @b/out\nd"
+    assert sweep(f"a --say short{later}")[0] == 0
+    if extended_alone:
+        assert sweep(f"a --say long{later}", "--only", "a")[0] == 0
+    output = refusal(f"a --say long{later}")
+    assert re.findall(r"(?m)^(\w): \S+ started from", output) == ["b", "c"]
+    for name in "bc":
+        shutil.rmtree(f"runs/agent/{name}")
+    assert sweep(f"a --say long{later}")[0] == 0
+    assert Path("runs/agent/c/out").read_text() == "long"
+    shutil.rmtree("runs/agent/a")
+    assert "b: runs/agent/b started from runs/agent/a" in refusal(f"a --say long{later}")
+
+
+@pytest.mark.parametrize(("path", "is_stale"), [("@a/out", True), ("runs/agent/a", True), ("@a/snapshots/5.pt", False)])
+def test_a_source_that_was_extended_by_hand_is_noticed(path, is_stale):
+    runs = f"a\nb --init-from={path}"
+    assert sweep(runs)[0] == 0
+    as_if_trained("a", 10)
+    as_if_trained("b", 20)
+    assert sweep(runs)[0] == 0
+    as_if_trained("a", 30)
+    assert ("b started from runs/agent/a as it was" in sweep(runs)[1]) == is_stale
+
+
+@pytest.mark.parametrize("file", ["agent.py", "my_env.py"])
+def test_runs_from_before_an_edit_are_refused_until_it_is_accepted(file):
+    runs = "a --env-id my_env:Maze-v0"
+    Path("my_env.py").touch()
+    assert sweep(runs)[0] == 0
+    Path("runs/agent/a/script.py").write_text(AGENT)
+    for _ in range(2):
+        Path(file).write_text(Path(file).read_text() + "# an idea\n")
+        assert f"was made before {file} was edited" in refusal(runs)
+        assert [sweep(runs, *options)[0] for options in (["--accept-edits"], [])] == [0, 0]
+    assert started() == ["a"]
+
+
+def test_an_edit_while_the_sweep_runs_is_noticed_at_its_end():
+    process = start("a --wait-for edited", "--then", "touch result")
+    wait_until_started(1)
+    Path("agent.py").write_text(f"{AGENT}# an idea")
+    Path("edited").touch()
+    assert "was made before agent.py was edited" in process.communicate(timeout=60)[0]
+    assert (process.returncode, Path("result").exists()) == (1, False)
+
+
+def test_a_run_that_was_made_by_hand_must_have_the_settings_of_its_line():
+    flags = "--preset debug --total-timesteps 1"
+    importlib.import_module("pearl").main(f"{flags} --gamma 0.1 --threads 1 --run-dir runs/pearl/a".split())
+    assert "was made with --gamma, which" in sweep(f"a {flags}", script="pearl.py")[1]
+    assert sweep(f"a {flags} --gamma 0.1", script="pearl.py")[0] == 0
+
+
+def test_a_folder_of_the_release_goes_on_after_its_migration():
+    assert RELEASED == base.RELEASED
+    shutil.unpack_archive(ROOT / "tests/old_runs/pearl-2-between.zip", "old")
+    migrate.main(["old"])
+    flags = shlex.join(json.loads(Path("old/expected.json").read_text())["flags"])
+    assert "was made with --preset" in refusal("run", "--folder", "old", script="pearl.py")
+    assert sweep(f"run {flags}", "--folder", "old", script="pearl.py")[0] == 0
+    assert "resuming at step" in Path("old/run.log").read_text()
+    for path in [*Path("old").rglob("*.old"), Path("old/.run.json")]:  # it now looks like one that had finished
+        path.unlink()
+    assert sweep(f"run {flags}", "--folder", "old", script="pearl.py") == (0, "all 1 runs have finished, in old\n")
 
 
 def test_only_takes_what_the_chosen_runs_need_and_a_line_may_name_its_script():
