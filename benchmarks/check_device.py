@@ -1,4 +1,4 @@
-"""Check every script on a device: its losses against the CPU's, resuming, compiling, and its updates a second.
+"""Check every script on a device: its updates against the CPU's, resuming, compiling, and its speed.
 
 python benchmarks/check_device.py
 python benchmarks/check_device.py rad_sac dreamer --device mps --no-compile
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any, Literal, NamedTuple
@@ -19,35 +20,43 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch._inductor.config
 import tyro
+from torch import Tensor
+from torch._dynamo.utils import counters
+from torch._inductor.cudagraph_trees import get_manager
 from torch.overrides import TorchFunctionMode
 
 from common import UserError
 from races import loops
 
 TOLERANCE = 0.03  # TF32 keeps ten bits, and a few updates add to the difference
-UPDATES = 3
+# Adam gives a gradient that is all rounding a whole step, so weights differ more. One that stands still has a gap of 1.
+WEIGHT_TOLERANCE = 0.5
+LOSS_UPDATES = 3
+UPDATES = 8  # a CUDA graph is warmed up and recorded before it is replayed, and RAD's actor learns at every second one
+CAUSES = f"an error, skipped CUDA graphs, or a gap above {TOLERANCE} in the losses or {WEIGHT_TOLERANCE} in the weights"
 DRAWS = (torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.multinomial)
 
 
 class Check(NamedTuple):
     script: str
-    make_update: Callable[[Any], loops.Update]
-    flags: str  # which keep the random data small
+    make_update: Callable[[Any], loops.Learner]
+    flags: str  # which keep the random data small, and the first steps of the optimiser large enough to compare
     run_flags: str | None  # of a debug run that needs no renderer; None if another check resumes this script
 
 
 BEACON = "--env-id solorl_tasks.beacon:Beacon-v0 --total-timesteps 450"
+FEW_EPISODES = "--buffer-size 2000 --initial-episodes 1 --episodes-per-iteration 1"
 CHECKS = {
     "rad_sac": Check("rad_sac", loops.rad_sac_update, "--buffer-size 1000", BEACON),
-    "dreamer": Check("dreamer", loops.dreamer_update, "--buffer-size 1000 --encoder-type pixel", BEACON),
+    "dreamer": Check("dreamer", loops.dreamer_update, "--buffer-size 1000 --encoder-type pixel --warmup 0", BEACON),
     "c51_bsuite": Check("c51_bsuite", loops.c51_bsuite_update, "", "--env-id CartPole-v1"),
     "c51_sweep": Check("extras.c51_sweep", loops.c51_sweep_update, "", "--env-id catch/0-1"),
     "pearl": Check("pearl", loops.pearl_update, "--buffer-size 500", ""),
-    "bc_transformer": Check("bc_transformer", loops.bc_transformer_update, "--transitions 100", ""),
+    "bc_transformer": Check("bc_transformer", loops.bc_transformer_update, "--transitions 100 --warmup 0", ""),
     "genrl-model": Check("genrl", loops.genrl_pretraining_update, "", ""),
     "genrl-behaviour": Check("genrl", loops.genrl_behaviour_update, "--alignment initial", None),
-    "skewfit-sac": Check("skewfit", loops.skewfit_sac_update, "--buffer-size 2000", ""),
-    "skewfit-model": Check("skewfit", loops.skewfit_model_update, "--buffer-size 2000", None),
+    "skewfit-sac": Check("skewfit", loops.skewfit_sac_update, FEW_EPISODES, ""),
+    "skewfit-model": Check("skewfit", loops.skewfit_model_update, FEW_EPISODES, None),
 }
 
 
@@ -71,22 +80,71 @@ class DrawOnCpu(TorchFunctionMode):
         return function(*(x.cpu() if isinstance(x, torch.Tensor) else x for x in args), **options).to(device)
 
 
-def start(check: Check, flags: str) -> tuple[loops.Update, list[float]]:
-    """An update, and the losses of its first calls."""
+class History(NamedTuple):
+    """What the first updates did."""
+
+    losses: list[float]
+    changes: dict[str, Tensor]  # of each network's weights, flat and on the CPU
+
+
+class Gaps(NamedTuple):
+    losses: float
+    weights: float
+
+    @property
+    def are_small(self) -> bool:
+        return self.losses <= TOLERANCE and self.weights <= WEIGHT_TOLERANCE
+
+    @property
+    def cells(self) -> list[str]:
+        return [f"{gap:.2g}" for gap in self]
+
+
+def weights_of(agent: torch.nn.Module) -> dict[str, Tensor]:
+    """By network, so that a large one that learns cannot hide a small one that does not."""
+    networks = defaultdict(list)
+    for name, weight in agent.named_parameters():
+        networks[name.split(".")[0]].append(weight.detach().cpu().flatten())
+    return {name: torch.cat(weights) for name, weights in networks.items()}
+
+
+def start(check: Check, flags: str) -> tuple[loops.Learner, History]:
     update = check.make_update(loops.settings(check.script, f"{check.flags} {flags}"))
-    return update, [loss.item() for _ in range(UPDATES) for loss in update().values()]
+    before = weights_of(update.agent)
+    losses = [[loss.item() for loss in update().values()] for _ in range(UPDATES)]
+    changes = {name: after - before[name] for name, after in weights_of(update.agent).items()}
+    return update, History([loss for each in losses[:LOSS_UPDATES] for loss in each], changes)
 
 
-def gap(losses: list[float], expected: list[float]) -> float:
-    """The largest relative difference. Losses near zero are compared with 0.1 instead."""
-    gaps = [abs(loss - other) / max(abs(other), 0.1) for loss, other in zip(losses, expected, strict=True)]
+def largest(gaps: list[float]) -> float:
     return max(gaps) if all(map(math.isfinite, gaps)) else math.inf
 
 
-def gap_to_cpu(check: Check, device: str) -> float:
+def compare(found: History, expected: History) -> Gaps:
+    """The largest relative differences. Losses near zero are compared with 0.1 instead."""
+    pairs = zip(found.losses, expected.losses, strict=True)
+    loss_gap = largest([abs(loss - other) / max(abs(other), 0.1) for loss, other in pairs])
+    if not any(change.any() for change in expected.changes.values()):  # two that learn nothing would agree
+        return Gaps(loss_gap, math.inf)
+    weight_gaps = []
+    for name, change in expected.changes.items():
+        weight_gaps.append(float((found.changes[name] - change).norm() / change.norm().clamp(min=1e-12)))
+    return Gaps(loss_gap, largest(weight_gaps))
+
+
+def gaps_to_cpu(check: Check, device: str) -> Gaps:
     flags = "--preset debug" + " --precision float32" * (check.script == "dreamer")
     with DrawOnCpu():
-        return gap(start(check, f"{flags} --device {device}")[1], start(check, f"{flags} --device cpu")[1])
+        return compare(start(check, f"{flags} --device {device}")[1], start(check, f"{flags} --device cpu")[1])
+
+
+def cuda_graphs(device: torch.device) -> str:
+    """Whether the compiled updates ran as CUDA graphs. torch only logs it when it falls back on plain kernels."""
+    if device.type != "cuda":
+        return ""
+    manager = get_manager(device.index or 0, create_if_none_exists=False)
+    has_recorded = manager is not None and any(manager.roots.values())
+    return "yes" if has_recorded and not counters["inductor"]["cudagraph_skips"] else "skipped"
 
 
 def resume(check: Check, device: str) -> str:
@@ -113,20 +171,26 @@ def rate(update: loops.Update, seconds: float) -> float:
 
 
 def measure(check: Check, options: Options) -> tuple[list[str], bool]:
-    """A row's cells, and whether the losses agree."""
-    flags, worst = f"--preset {options.preset} --device {options.device}", gap_to_cpu(check, options.device)
-    cells = [f"{worst:.2g}", resume(check, options.device)]
+    """A row's cells, and whether the check has passed."""
+    flags = f"--preset {options.preset} --device {options.device}"
+    to_cpu = gaps_to_cpu(check, options.device)
+    cells = [*to_cpu.cells, resume(check, options.device)]
     update, eager = start(check, flags)
     cells.append(f"{rate(update, options.seconds):.3g}")
-    if options.compile:
-        del update
-        torch.compiler.reset()
-        began = time.perf_counter()
-        with torch._inductor.config.patch(fallback_random=True):  # the same random numbers as eager mode
-            update, compiled = start(check, f"{flags} --compile")
-            waited, worst = time.perf_counter() - began, max(worst, gap(compiled, eager))
-            cells += [f"{rate(update, options.seconds):.3g}", f"{gap(compiled, eager):.2g}", f"{waited:.0f}"]
-    return cells, worst <= TOLERANCE
+    if not options.compile:
+        return cells, to_cpu.are_small
+    del update
+    torch.compiler.reset()
+    counters.clear()
+    began = time.perf_counter()
+    with torch._inductor.config.patch(fallback_random=True):  # the same random numbers as eager mode
+        update, compiled = start(check, f"{flags} --compile")
+        waited = time.perf_counter() - began
+        cells.append(f"{rate(update, options.seconds):.3g}")
+    to_eager = compare(compiled, eager)
+    graphs = cuda_graphs(next(update.agent.parameters()).device)
+    cells += [*to_eager.cells, graphs, f"{waited:.0f}"]
+    return cells, to_cpu.are_small and to_eager.are_small and graphs != "skipped"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -137,20 +201,21 @@ def main(argv: list[str] | None = None) -> None:
         loops.rad_sac.set_up_torch(loops.rad_sac.Args(device=options.device))
     except UserError as error:
         sys.exit(f"error: {error}")
-    columns = ["check", "gap to the CPU", "resumes", "updates a second"]
-    columns += ["compiled", "gap to eager", "seconds to compile"] * options.compile
+    columns = ["check", "losses to the CPU", "weights to the CPU", "resumes", "updates a second"]
+    if options.compile:
+        columns += ["compiled", "losses to eager", "weights to eager", "CUDA graphs", "seconds to compile"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     for name in options.names:
         try:
             with redirect_stdout(io.StringIO()):
-                cells, agrees = measure(CHECKS[name], options)
+                cells, has_passed = measure(CHECKS[name], options)
         except (Exception, SystemExit):  # time on a GPU is scarce, so one run should find every fault
             traceback.print_exc()
-            cells, agrees = ["raised an error"], False
+            cells, has_passed = ["raised an error"], False
         print("| " + " | ".join([name, *cells]) + " |", flush=True)
-        failed += [] if agrees else [name]
+        failed += [] if has_passed else [name]
     if failed:
-        sys.exit(f"an error, or a gap above {TOLERANCE}. These failed: {', '.join(failed)}")
+        sys.exit(f"{CAUSES}. These failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
 """Every script on stand-ins for CUDA and mps, and the benchmark that checks a real device."""
 
+import importlib
+import itertools
 import json
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from runs import assert_same_run, checkpoint, stopped_at
+import torch
+from runs import assert_same_run, checkpoint, settings, stopped_at
 from stand_in import StandIn
 
 import bc_transformer
@@ -32,6 +37,7 @@ RUNS = {
     genrl: ("--pretrain-updates 2 --total-timesteps 4", 1),
     skewfit: ("--total-timesteps 300", 200),
 }
+ON_A_CPU = ["--device=cpu", "--preset=debug", "--no-compile", "--seconds=0"]
 ON_HOST = (rad_sac, dreamer, c51_bsuite, c51_sweep, genrl)
 pytestmark = pytest.mark.slow
 CASES = [(script, kind, "") for script in RUNS for kind in ("cuda", "mps")]
@@ -78,19 +84,82 @@ def test_an_update_never_waits_for_the_device(name):
 
 
 @pytest.mark.parametrize("name", check_device.CHECKS)
-def test_the_benchmark_finds_the_losses_of_the_cpu_on_a_device(name):
+def test_the_benchmark_finds_the_updates_of_the_cpu_on_a_device(name):
     with StandIn("cuda"):
-        assert check_device.gap_to_cpu(check_device.CHECKS[name], "cuda") < 1e-4
+        gaps = check_device.gaps_to_cpu(check_device.CHECKS[name], "cuda")
+    assert gaps.losses < 1e-4
+    assert gaps.weights < 0.05
 
 
 def test_the_benchmark_notices_other_losses(monkeypatch):
     monkeypatch.setattr(check_device, "DRAWS", ())
     with StandIn("cuda"):
-        assert check_device.gap_to_cpu(check_device.CHECKS["dreamer"], "cuda") > check_device.TOLERANCE
+        assert check_device.gaps_to_cpu(check_device.CHECKS["dreamer"], "cuda").losses > check_device.TOLERANCE
+
+
+def test_the_benchmark_passes_on_a_cpu(capsys):
+    check_device.main(ON_A_CPU)
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert [row.split(" | ")[:3] for row in rows] == [[f"| {name}", "0", "0"] for name in check_device.CHECKS]
+
+
+@pytest.mark.parametrize("preset", ["paper", "fast"])
+@pytest.mark.parametrize("name", check_device.CHECKS)
+def test_the_benchmark_has_settings_that_every_preset_accepts(name, preset):
+    check = check_device.CHECKS[name]
+    assert settings(importlib.import_module(check.script), f"{check.flags} --preset {preset}").preset == preset
+
+
+def switched_off(check, calls, count=None):
+    """The check, in which the optimisers of the agents with these numbers, or the first `count` of each, do nothing."""
+    numbers = itertools.count()
+
+    def make_update(args):
+        update = check.make_update(args)
+        optimizers = [value for value in vars(update.agent).values() if isinstance(value, torch.optim.Optimizer)]
+        assert optimizers
+        for optimizer in optimizers[:count] if next(numbers) in calls else ():
+            optimizer.step = lambda: torch.zeros(())
+        return update
+
+    return check._replace(make_update=make_update, run_flags=None)
+
+
+@pytest.mark.parametrize("calls", [{0}, {0, 1}], ids=["on the device", "everywhere"])
+def test_the_benchmark_fails_every_check_with_the_optimisers_off(monkeypatch, capsys, calls):
+    checks = {name: switched_off(check, calls) for name, check in check_device.CHECKS.items()}
+    monkeypatch.setattr(check_device, "CHECKS", checks)
+    with pytest.raises(SystemExit, match=f"failed: {', '.join(checks)}$"):
+        check_device.main(ON_A_CPU)
+    for row in capsys.readouterr().out.splitlines()[2:]:
+        assert float(row.split(" | ")[2]) >= 1
+
+
+def test_the_benchmark_notices_one_optimiser_of_several():
+    assert check_device.gaps_to_cpu(switched_off(check_device.CHECKS["pearl"], {0}, count=1), "cpu").weights >= 1
+
+
+@pytest.mark.parametrize(
+    ("recorded", "skips", "cell"), [([1], 0, "yes"), ([1], 1, "skipped"), ([], 0, "skipped"), (None, 0, "skipped")]
+)
+def test_the_benchmark_fails_if_cuda_graphs_were_skipped(monkeypatch, capsys, recorded, skips, cell):
+    """torch's count of skips and its list of graphs are stood in for, as is compiling."""
+
+    def compiled(function, **_):
+        check_device.counters["inductor"]["cudagraph_skips"] += skips
+        return function
+
+    manager = None if recorded is None else SimpleNamespace(roots={0: recorded})
+    monkeypatch.setattr(check_device, "get_manager", lambda *_, **__: manager)
+    monkeypatch.setattr(check_device, "resume", lambda *_: "")
+    monkeypatch.setattr(torch, "compile", compiled)
+    with StandIn("cuda"), nullcontext() if cell == "yes" else pytest.raises(SystemExit, match=r"failed: pearl$"):
+        check_device.main(["pearl", "--preset=debug", "--seconds=0"])
+    assert capsys.readouterr().out.splitlines()[-1].split(" | ")[-4:-1] == ["0", "0", cell]
 
 
 def test_the_benchmark_reports_a_failure_and_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(pearl.Agent, "update", lambda *_: 1 / 0)
     with pytest.raises(SystemExit, match=r"failed: pearl$"):
-        check_device.main(["pearl", "c51_bsuite", "--device=cpu", "--preset=debug", "--no-compile", "--seconds=0"])
-    assert "| c51_bsuite | 0 | yes |" in capsys.readouterr().out
+        check_device.main(["pearl", "c51_bsuite", *ON_A_CPU])
+    assert "| c51_bsuite | 0 | 0 | yes |" in capsys.readouterr().out

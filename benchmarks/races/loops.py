@@ -37,6 +37,17 @@ STATE_SIZE, ACTION_SIZE, EPISODE_LENGTH = 24, 6, 250  # as dm_control's walker
 STEPS_A_TURN = 16  # of a whole loop
 
 
+@dataclasses.dataclass
+class Learner:
+    """An update, with the agent that it changes."""
+
+    agent: torch.nn.Module
+    update: Update
+
+    def __call__(self) -> dict[str, Tensor]:
+        return self.update()
+
+
 def settings(script: str, flags: str) -> Any:
     module = importlib.import_module(script)
     return module.make_args(**module.parse_flags(flags.split()))
@@ -96,21 +107,21 @@ def training(script: ModuleType, args: Any) -> Loop:
         raise RuntimeError("the run ended before its race: raise --total-timesteps")
 
 
-def rad_sac_update(args: rad_sac.Args) -> Update:
+def rad_sac_update(args: rad_sac.Args) -> Learner:
     device = rad_sac.set_up_torch(args)
     obs = example(args.encoder_type == "pixel", args.pre_transform_image_size, args.frame_stack)
     agent = rad_sac.Agent(obs, ACTION_SIZE, args, device)
     options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
     fill(replay := Replay(args.buffer_size, rad_sac.newest(obs), ACTION_SIZE, **options))
     numbers = itertools.count()
-    return lambda: agent.update(replay.sample(args.batch_size), next(numbers))
+    return Learner(agent, lambda: agent.update(replay.sample(args.batch_size), next(numbers)))
 
 
 def rad_sac_steps(args: rad_sac.Args) -> Loop:
     return training(rad_sac, args)
 
 
-def c51_bsuite_update(args: c51_bsuite.Args) -> Update:
+def c51_bsuite_update(args: c51_bsuite.Args) -> Learner:
     """With the spaces of a bsuite id, which is plain Python."""
     device, env = c51_bsuite.set_up_torch(args), c51_bsuite.make_env(args)
     obs, _ = env.reset(seed=0)
@@ -120,14 +131,14 @@ def c51_bsuite_update(args: c51_bsuite.Args) -> Update:
     replay = Replay(args.buffer_size, c51_bsuite.newest(obs), 1, **options)
     fill(replay, lambda: torch.randint(agent.online.num_actions, (1,)))
     numbers = itertools.count()
-    return lambda: agent.update(replay.sample(args.batch_size), next(numbers))
+    return Learner(agent, lambda: agent.update(replay.sample(args.batch_size), next(numbers)))
 
 
 def c51_bsuite_steps(args: c51_bsuite.Args) -> Loop:
     return training(c51_bsuite, args)
 
 
-def c51_sweep_update(args: c51_sweep.Args) -> Update:
+def c51_sweep_update(args: c51_sweep.Args) -> Learner:
     """On the first steps of a bsuite id."""
     envs, agent, replay = c51_sweep.make_stack([args.env_id], args, c51_sweep.set_up_torch(args))
     for _ in range(args.learning_starts):
@@ -138,19 +149,19 @@ def c51_sweep_update(args: c51_sweep.Args) -> Update:
         row = dict(action=actions, reward=reward, terminated=terminal, history=envs.lengths)
         replay.add_steps(envs.newest, mask=np.ones((1, args.ensemble_size), bool), **row)
     numbers = itertools.count()
-    return lambda: agent.update(replay, args.learning_starts, next(numbers))
+    return Learner(agent, lambda: agent.update(replay, args.learning_starts, next(numbers)))
 
 
 def c51_sweep_steps(args: c51_sweep.Args) -> Loop:
     return training(c51_sweep, args)
 
 
-def dreamer_update(args: dreamer.Args) -> Update:
+def dreamer_update(args: dreamer.Args) -> Learner:
     device = dreamer.set_up_torch(args)
     obs = example(args.encoder_type == "pixel", args.image_size, dreamer.frame_stack(args))
     agent = dreamer.Agent(obs, gym.spaces.Box(-1, 1, (ACTION_SIZE,)), args, device)
     fill(replay := dreamer.make_replay(agent, obs, args.buffer_size))
-    return lambda: agent.update(replay)
+    return Learner(agent, lambda: agent.update(replay))
 
 
 def pearl_parts(args: pearl.Args) -> tuple[pearl.Agent, pearl.TaskBuffers, pearl.TaskBuffers]:
@@ -163,9 +174,9 @@ def pearl_parts(args: pearl.Args) -> tuple[pearl.Agent, pearl.TaskBuffers, pearl
     return agent, replay, contexts
 
 
-def pearl_update(args: pearl.Args) -> Update:
+def pearl_update(args: pearl.Args) -> Learner:
     agent, replay, contexts = pearl_parts(args)
-    return lambda: agent.update(*agent.sample(replay, contexts))
+    return Learner(agent, lambda: agent.update(*agent.sample(replay, contexts)))
 
 
 def bc_transformer_parts(args: bc_transformer.Args) -> tuple[bc_transformer.Agent, bc_transformer.Dataset]:
@@ -179,10 +190,10 @@ def bc_transformer_parts(args: bc_transformer.Args) -> tuple[bc_transformer.Agen
     return agent, bc_transformer.Dataset(tokens, tokens[:, 0].tanh(), sizes)
 
 
-def bc_transformer_update(args: bc_transformer.Args) -> Update:
+def bc_transformer_update(args: bc_transformer.Args) -> Learner:
     agent, dataset = bc_transformer_parts(args)
     steps = itertools.count(1)
-    return lambda: agent.update(dataset.sample(args.batch_size), next(steps))
+    return Learner(agent, lambda: agent.update(dataset.sample(args.batch_size), next(steps)))
 
 
 def genrl_parts(args: genrl.Args) -> tuple[genrl.Agent, Batch]:
@@ -194,16 +205,16 @@ def genrl_parts(args: genrl.Args) -> tuple[genrl.Agent, Batch]:
     return agent, Batch(*(column.to(device) for column in columns))
 
 
-def genrl_pretraining_update(args: genrl.Args) -> Update:
+def genrl_pretraining_update(args: genrl.Args) -> Learner:
     agent, batch = genrl_parts(args)
-    return lambda: agent.update_model(batch)
+    return Learner(agent, lambda: agent.update_model(batch))
 
 
-def genrl_behaviour_update(args: genrl.Args) -> Update:
+def genrl_behaviour_update(args: genrl.Args) -> Learner:
     agent, _ = genrl_parts(args)
     agent.begin_behaviour()
     numbers = itertools.count()
-    return lambda: agent.update_behaviour(agent.data_free_starts(), next(numbers))
+    return Learner(agent, lambda: agent.update_behaviour(agent.data_free_starts(), next(numbers)))
 
 
 def skewfit_parts(args: skewfit.Args) -> tuple[skewfit.Agent, skewfit.GoalReplay]:
@@ -219,11 +230,11 @@ def skewfit_parts(args: skewfit.Args) -> tuple[skewfit.Agent, skewfit.GoalReplay
     return agent, replay
 
 
-def skewfit_sac_update(args: skewfit.Args) -> Update:
+def skewfit_sac_update(args: skewfit.Args) -> Learner:
     agent, replay = skewfit_parts(args)
-    return lambda: agent.update(replay.sample())
+    return Learner(agent, lambda: agent.update(replay.sample()))
 
 
-def skewfit_model_update(args: skewfit.Args) -> Update:
+def skewfit_model_update(args: skewfit.Args) -> Learner:
     (agent, replay), numbers = skewfit_parts(args), itertools.count()
-    return lambda: agent.update_model(replay.sample_frames(), next(numbers))
+    return Learner(agent, lambda: agent.update_model(replay.sample_frames(), next(numbers)))
