@@ -199,6 +199,8 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
         defaults["action_repeat"] = GUESSED_REPEAT
     if preset == "fast":  # so that a budget costs the same on every task
         defaults["train_ratio"] = 16.0 * (defaults | given)["action_repeat"]
+    if preset == "paper" and given.get("encoder_type") == "pixel":
+        defaults["total_timesteps"] = 1_000_000
     return defaults
 
 
@@ -266,7 +268,7 @@ class BlockLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(BLOCKS, 1, outputs // BLOCKS))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x.view(len(x), BLOCKS, -1).transpose(0, 1), self.weight).transpose(0, 1)
+        return torch.baddbmm(self.bias, x.unflatten(1, (BLOCKS, -1)).transpose(0, 1), self.weight).transpose(0, 1)
 
 
 class Categorical(nn.Module):
@@ -691,7 +693,7 @@ class Agent(nn.Module):
         """
         seen = {key: part[None] for key, part in zip(self.encoder, (obs, vectors), strict=False)}
         with self.autocast():
-            is_first = action.new_zeros(1, len(obs))  # an episode's first state and action are zeros already
+            is_first = action.new_zeros(1, obs.shape[0])  # an episode's first state and action are zeros already
             states, posteriors = self.rssm.observe(state, self.embed(seen)[0], action[None], is_first, noise[None])
             return self.actor.act(states[0], explore), states[0], posteriors[0]
 

@@ -627,10 +627,10 @@ class Agent(nn.Module):
                 setattr(self, name, torch.compile(getattr(self, name), mode="reduce-overhead", fullgraph=True))
 
     def forward(self, frame: Tensor, state: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """From a frame, [1, 1, 3, H, W], and the last state and action, to the likeliest action and the new state."""
+        """From frames, [B, 1, 3, H, W], and the last states and actions, to the likeliest actions and new states."""
         model = self.world_model
         h, z = state.split(model.sizes, -1)
-        state = torch.cat([model.rssm.step(h, z, action), sample(model.encode(frame)[0], noise)], -1)
+        state = torch.cat([model.rssm.step(h, z, action), sample(model.encode(frame).flatten(0, 1), noise)], -1)
         return self.actor(state, explore=False, noise=torch.zeros_like(action)), state
 
     def latent_noise(self, generator: torch.Generator | None = None) -> Tensor:

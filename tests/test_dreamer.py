@@ -70,6 +70,34 @@ def test_a_preset_updates_as_often_on_any_task(flags, steps):
 
 
 @pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        ("", 500_000),
+        ("--encoder-type pixel", 1_000_000),
+        ("--env-id solorl_tasks.beacon:Beacon-v0 --obs-keys render", 1_000_000),  # from pixels, with no flag for it
+        ("--encoder-type pixel --total-timesteps 5e5", 500_000),
+    ],
+)
+def test_the_paper_preset_has_the_published_budgets(flags, steps):
+    assert settings(f"--preset paper {flags}").total_timesteps == steps
+
+
+@pytest.mark.parametrize(("flags", "discrete"), EVERY_KIND)
+def test_the_exported_network_takes_any_batch(flags, discrete):
+    agent, replay = agent_and_replay(flags, discrete)
+    for weight in agent.parameters():  # or the first actions would be alike
+        weight.data.normal_(0, 0.3)
+    (obs,) = replay.sample(5).obs.values()
+    rows = (obs[0], torch.randn(5, agent.state_dim), torch.rand(5, 2), agent.rssm.noise(5))
+    shapes = [{0: torch.export.Dim("batch")}] * len(rows)
+    network = torch.export.export(agent, tuple(part[:2].clone() for part in rows), dynamic_shapes=shapes).module()
+    singly = [agent(*(part[[row]] for part in rows)) for row in range(5)]
+    for count in (1, 5):
+        expected = tuple(map(torch.cat, zip(*singly[:count], strict=True)))
+        torch.testing.assert_close(network(*(part[:count] for part in rows)), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--deter-dim 12", "multiple of 8"),

@@ -465,3 +465,19 @@ def test_a_loaded_policy_scores_what_an_evaluation_does_and_exports(options):
     program = torch.export.export(policy.network, policy.inputs)
     assert "aten.rand" not in str(program.graph)
     torch.testing.assert_close(program.module()(*policy.inputs), policy.network(*policy.inputs))
+
+
+@pytest.mark.parametrize(("sizes", "discrete"), [({}, False), (dict(conv_depth=2, image_size=64), True)])
+def test_the_exported_network_takes_any_batch(sizes, discrete):
+    args = genrl.make_args(preset="debug", **sizes)
+    agent = genrl.Agent(genrl.Actions(3, discrete), genrl.Space(0, 8), args, torch.device("cpu"))
+    for weight in agent.parameters():  # or every first action would be zero
+        weight.data.normal_(0, 0.3)
+    frames = torch.randint(256, (5, 1, 3, args.image_size, args.image_size), dtype=torch.uint8)
+    rows = (frames, torch.randn(5, agent.state_dim), torch.rand(5, 3), torch.rand(5, 1, args.latents))
+    shapes = [{0: torch.export.Dim("batch")}] * len(rows)
+    network = torch.export.export(agent, tuple(part[:2].clone() for part in rows), dynamic_shapes=shapes).module()
+    singly = [agent(*(part[[row]] for part in rows)) for row in range(5)]
+    for count in (1, 5):
+        expected = tuple(map(torch.cat, zip(*singly[:count], strict=True)))
+        torch.testing.assert_close(network(*(part[:count] for part in rows)), expected, atol=1e-4, rtol=1e-4)
