@@ -22,6 +22,8 @@ runs() {
         echo "model-$seed --seed $seed --goal-source model"
         echo "state-$seed --seed $seed --encoder-type state"
     done
+    # This one needs `pip install panda-gym`.
+    echo "panda-1 --seed 1 --env-id PandaReach-v3 --total-timesteps 6e4 --eval-every 2e4"
 }
 
 runs | python -m solorl_tools.sweep skewfit.py --then "python benchmarks/collect.py skewfit {} --out {}" "$@"
