@@ -109,7 +109,7 @@ class Args:
     image_size: Annotated[int, "[1, 8192]"] = 32  # the side of the frames that the agent sees
     render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
     cheap_render: bool = True  # render MuJoCo with coarse shapes and no shadows or reflections
-    old_frames: bool = False  # render as the first releases did, for their runs and episodes: see CHANGELOG.md
+    old_env: bool = False  # see the environment as the first releases did, for their runs: see CHANGELOG.md
     frame_stack: Annotated[int, "[1, 1e4]"] = 1  # frames seen at once
     random_shift: Annotated[int, "[0, 1e6]"] = 0  # move each training sequence by up to this many pixels
 
@@ -973,7 +973,7 @@ def wrapped(env: gym.Env, args: Args) -> gym.Env:
     """A trained policy applies the observation and action wrappers that are listed here."""
     env = ActionRepeat(env, args.action_repeat)
     env = OneHotActions(env) if isinstance(env.action_space, Countable) else UnitActions(env)
-    env = Senses(env, observed_keys(env.observation_space, args), args.encoder_type == "pixel", args.old_frames)
+    env = Senses(env, observed_keys(env.observation_space, args), args.encoder_type == "pixel", args.old_env)
     if args.encoder_type == "pixel":
         env = Pixels(env, args.image_size)
     return FrameStack(env, frame_stack(args))

@@ -103,7 +103,7 @@ class Args:
     image_size: Annotated[int, "[1, 4096]"] = 32  # the side of the frames that the agent sees
     render_size: Annotated[int, "[1, 16384]"] = 64  # the side at which dm_control draws them
     cheap_render: bool = True  # render MuJoCo with coarse shapes and no shadows or reflections
-    old_frames: bool = False  # render as the first releases did, for their runs and episodes: see CHANGELOG.md
+    old_env: bool = False  # see the environment as the first releases did, for their runs: see CHANGELOG.md
     random_return: float | None = None  # the return whose normalised score is 0; the default is the task's, if known
     expert_return: float | None = None  # the return whose normalised score is 1
 
@@ -991,7 +991,7 @@ def wrapped(env: gym.Env, args: Args) -> gym.Env:
     """A trained policy applies the observation and action wrappers that are listed here."""
     env = ActionRepeat(env, args.action_repeat)
     env = OneHotActions(env) if isinstance(env.action_space, Countable) else UnitActions(env)
-    return Pixels(Cameras(env, args.obs_keys, args.old_frames), args.image_size)
+    return Pixels(Cameras(env, args.obs_keys, args.old_env), args.image_size)
 
 
 class ActionRepeat(gym.Wrapper):
@@ -1113,7 +1113,7 @@ def source_settings(flags: dict[str, Any]) -> dict[str, Any]:
     old_id = inherited.get("env_id", NO_ENV)
     new_id = flags.get("env_id", old_id)
     if flags.get("task_reward") and (inherited | flags).get("pretrain_updates") == 0 and old_id not in (NO_ENV, new_id):
-        print(f"note: the reward head learned the rewards of {old_id}, and not those of {new_id}")
+        raise UserError(f"the reward head learned the rewards of {old_id}: give --pretrain-updates on {new_id}'s data")
     if NO_ENV not in (old_id, new_id) and dynamics(old_id) != dynamics(new_id):
         return {name: value for name, value in inherited.items() if name not in ENV_OPTIONS}
     return inherited | ({} if "data_dir" in flags else data_of_a_run(source["path"], source["args"]))

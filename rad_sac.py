@@ -48,8 +48,8 @@ from common.ring import send
 from common.video import render_on, write_video
 from solorl_tasks.actions import UnitActions
 from solorl_tasks.naming import dm_domain, name_the_task
-from solorl_tasks.observations import Senses, sees_camera
-from solorl_tasks.opening import first_look, open_env, step_seconds
+from solorl_tasks.observations import Senses
+from solorl_tasks.opening import control_defaults, open_env, step_seconds
 from solorl_tasks.seeded import Seeded, describe, evaluation_seed, summarise
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
 from solorl_tasks.vetting import vet
@@ -96,13 +96,12 @@ class Args:
     """what to observe, joined by commas: keys of a Dict (a.b if nested), and `render` for the rendered frame. The
     default is all of the observation, or from pixels the rendering if the observation has no image"""
     encoder_type: Literal["pixel", "state"] = "pixel"  # outside dm_control, pixel if the observation has an image
-    action_repeat: Size = 8  # environment steps per agent step; the default follows the task: see ACTION_REPEATS
+    action_repeat: Size = 8  # environment steps per agent step; from ACTION_REPEATS, or for about 1/30 of a second
     frame_stack: Annotated[int, "[1, 1000]"] = 3  # observations seen at once (1 from state)
     pre_transform_image_size: Annotated[int, "[1, 2048]"] = 34  # the side of rendered frames, before crop or translate
     image_size: Annotated[int, "[1, 2048]"] = 30  # the side of the encoder's input
-    oversample: Annotated[int, "[1, 8]"] = 2  # draw frames this many times as large, so that thin things stay visible
     cheap_render: bool = True  # render MuJoCo with coarse shapes and no shadows or reflections
-    old_frames: bool = False  # see frames as the first releases did, for their runs: see CHANGELOG.md
+    old_env: bool = False  # see the environment as the first releases did, for their runs: see CHANGELOG.md
     data_augs: str = "crop"
     """joined by '-'. Pixels: crop, translate, shift, cutout, cutout_color, grayscale, flip, rotate, rand_conv,
     color_jitter. States: rand_amplitude, gaussian_noise. Both: no_aug"""
@@ -125,6 +124,7 @@ class Args:
     encoder_feature_dim: Size = 64  # the size to which the convolutions' features are projected
     hidden_dim: Size = 256  # the width of the MLPs
     critic_layer_norm: bool = True  # normalise the critic's hidden layers
+    actor_layer_norm: bool = True  # normalise the actor's first hidden layer
     actor_log_std_min: float = -10.0  # the lower bound of the policy's log standard deviation
     actor_log_std_max: float = 2.0  # its upper bound
 
@@ -166,7 +166,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         critic_layer_norm=False, quiet_start=False, batch_size=512, updates_per_step=1.0, gamma=0.99, n_step=1,
         average_rewards=False, q_reduction="min", alpha_lr=1e-4, init_temperature=0.1, actor_update_freq=2,
         critic_tau=0.01, encoder_tau=0.05, min_temperature=0.0, policy_average=0, target_convs=True,
-        oversample=1, num_colours=0, entropy_per_action=-1.0, model_weight=0.0,
+        actor_layer_norm=False, num_colours=0, entropy_per_action=-1.0, model_weight=0.0,
     ),
     "debug": dict(
         total_timesteps=1200, learning_starts=400, eval_every=600, log_every=200, num_eval_episodes=1,
@@ -200,15 +200,6 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     if shrink and "image_size" not in given:
         known["image_size"] = known["pre_transform_image_size"] - shrink
     return defaults | dict(image_size=known["image_size"], pre_transform_image_size=known["image_size"] + shrink)
-
-
-def environment_defaults(flags: dict[str, Any]) -> dict[str, Any]:
-    """Outside dm_control the agent sees the observation, and decides about 30 times in a simulated second at most."""
-    look = first_look(args := settled({}, flags))
-    is_visual = look.is_dm_control or sees_camera(look.space, args.obs_keys)
-    repeat = min(8, max(1, round(1 / 30 / look.step_seconds))) if look.step_seconds else 1
-    sizes = {} if "pre_transform_image_size" in flags else look.sizes(args, "image_size")
-    return dict(encoder_type="pixel" if is_visual else "state", action_repeat=repeat) | sizes
 
 
 def with_rendered_size(args: Args) -> Args:
@@ -263,17 +254,16 @@ class SmallEncoder(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        side, narrow = args.image_size // 2 - 1, math.ceil(args.num_filters / 2)  # the first layer costs the most
-        self.layers = nn.Sequential(orthogonal(nn.Conv2d(3 * args.frame_stack, narrow, 4, 2), 2**0.5), nn.ReLU(True))
-        for number in range(args.num_layers - 1):
-            layer = nn.Conv2d(args.num_filters if number else narrow, args.num_filters, 3, 2)
-            self.layers.extend([orthogonal(layer, 2**0.5), nn.ReLU(True)])
-            side = (side - 1) // 2
+        side = (args.image_size >> args.num_layers) - 1  # of the last layer's map
         if side < 1:
             raise UserError("the convolutions do not fit: raise --image-size or lower --num-layers")
-        self.layers.to(memory_format=torch.channels_last)
-        size, width = self.layers[-2].out_channels * side**2, args.encoder_feature_dim
-        self.projection = nn.Sequential(linear(size, width), nn.LayerNorm(width))
+        filters = math.ceil(args.num_filters / 2)  # in the first layer, which costs the most
+        self.layers = nn.Sequential(orthogonal(nn.Conv2d(3 * args.frame_stack, filters, 4, 2), 2**0.5), nn.ReLU(True))
+        for _ in range(args.num_layers - 1):
+            self.layers.extend([orthogonal(nn.Conv2d(filters, args.num_filters, 3, 2), 2**0.5), nn.ReLU(True)])
+            filters = args.num_filters
+        width = args.encoder_feature_dim
+        self.projection = nn.Sequential(linear(filters * side**2, width), nn.LayerNorm(width))
         self.scale = nn.Buffer(torch.tensor(1 / 255))
 
     def fit(self, frames: Tensor) -> None:
@@ -422,6 +412,8 @@ class Actor(nn.Module):
         width = args.hidden_dim
         head = linear(width, 2 * action_dim)
         self.mlp = nn.Sequential(linear(self.projection.size, width), nn.ReLU(), linear(width, width), nn.ReLU(), head)
+        if args.actor_layer_norm:
+            self.mlp.insert(1, nn.LayerNorm(width, elementwise_affine=False))
         if args.quiet_start:
             head.weight.data *= 0.01
             head.bias.data[action_dim:] = 0.7  # a standard deviation of 0.7 within the default bounds
@@ -691,7 +683,7 @@ class Agent(nn.Module):
         if self.background is None:
             return obs
         difference = obs["image"].short().sub_(self.background.short())
-        return obs | {"image": difference.abs_() if self.args.old_frames else difference}
+        return obs | {"image": difference.abs_() if self.args.old_env else difference}
 
     def fit(self, frames: Tensor) -> None:
         """Takes the background and the scale of the scene from frames of the random steps, [N, 3, H, W]."""
@@ -887,14 +879,13 @@ def make_env(args: Args) -> gym.Env:
 
 def user_env(args: Args) -> gym.Env:
     """As a trained policy expects it: with its own observations and actions, and rendering what the agent sees."""
-    size = args.pre_transform_image_size * args.oversample
-    return open_env(args, size if args.encoder_type == "pixel" else 0, args.cheap_render)
+    return open_env(args, args.pre_transform_image_size if args.encoder_type == "pixel" else 0, args.cheap_render)
 
 
 def wrapped(env: gym.Env, args: Args) -> gym.Env:
     """A trained policy applies the observation and action wrappers that are listed here."""
     env = UnitActions(ActionRepeat(env, args.action_repeat))
-    env = Senses(env, args.obs_keys, pixels=args.encoder_type == "pixel", in_a_row=args.old_frames)
+    env = Senses(env, args.obs_keys, pixels=args.encoder_type == "pixel", in_a_row=args.old_env)
     if args.encoder_type == "pixel":
         env = Pixels(env, args.pre_transform_image_size)
     return FrameStack(env, args.frame_stack)
@@ -1018,7 +1009,7 @@ def make_args(**flags: Any) -> Args:
     if flags.get("encoder_type") == "identity":
         flags["encoder_type"] = "state"
     if not earlier and not dm_domain(flags.get("env_id", Args.env_id)):
-        flags = environment_defaults(flags) | flags
+        flags = control_defaults(settled({}, flags), flags) | flags
     for name in (flags.keys() - own) & RAD_COUNTS.keys():
         if RAD_COUNTS[name] in flags:
             raise UserError(f"give either {flag(name)} or {flag(RAD_COUNTS[name])}")

@@ -106,7 +106,7 @@ class Args:
     encoder_type: Literal["auto", "pixel", "state"] = "auto"
     """auto sees an image in the observation as one; pixel sees the rendering if there is none; state sees numbers"""
     image_size: Annotated[int, "[1, 2048]"] = 48  # the side to which cameras and renderings are scaled; not on Atari
-    old_frames: bool = False  # open the environment as the first releases did, for their runs: see CHANGELOG.md
+    old_env: bool = False  # see the environment as the first releases did, for their runs: see CHANGELOG.md
     mnist_dir: str | None = None  # where MNIST's files are, or are downloaded to; without it, its ids are skipped
     frame_stack: Annotated[int, "[1, 1e6]"] = 2  # observations seen at once
     random_shift: Count = 0  # shift replayed images by up to this many pixels

@@ -19,7 +19,7 @@ from solorl_tasks.shapes import MORPH_GOALS
 from solorl_tasks.stand_in import StandIn
 
 ENV_OPTIONS = ("env_kwargs", "max_episode_steps", "obs_keys", "action_repeat")
-NOTED_SETTINGS = ("env_id", *ENV_OPTIONS, "image_size", "render_size", "cheap_render", "old_frames")  # in episodes
+NOTED_SETTINGS = ("env_id", *ENV_OPTIONS, "image_size", "render_size", "cheap_render", "old_env")  # in episodes
 
 
 def plain_id(env_id: str) -> str:

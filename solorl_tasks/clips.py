@@ -29,7 +29,7 @@ from solorl_tasks.episodes import Dataset, EpisodeFile, agreed
 from solorl_tasks.naming import dm_domain
 
 OWN_EPISODES = Path("episodes", "train")  # in a run directory
-RENDERING = ("render_size", "cheap_render", "old_frames")
+RENDERING = ("render_size", "cheap_render", "old_env")
 
 
 class Batch(NamedTuple):

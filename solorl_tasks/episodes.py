@@ -31,7 +31,7 @@ SLICE_ROWS = 256  # frames read at once, which bounds the extra memory that a lo
 NEXT_OBSERVATION = re.compile(r"(next|new)_?(obs|state|image).*|(obs|state|image).*_(next|prime|tp1)", re.IGNORECASE)
 # The settings that a file may note, and their types.
 ABOUT_TYPES = dict(env_id=str, env_kwargs=str, max_episode_steps=int, action_repeat=int, obs_keys=str, sensors=str)
-ABOUT_TYPES |= dict(image_size=int, render_size=int, cheap_render=bool, old_frames=bool)
+ABOUT_TYPES |= dict(image_size=int, render_size=int, cheap_render=bool, old_env=bool)
 
 
 class Rows(NamedTuple):
@@ -200,7 +200,7 @@ class EpisodeFile:
         except (UserError, ValueError, TypeError, KeyError):
             return {}  # there is none, or it is another tool's key of the same name
         if "render_size" in about:  # the first releases did not note this
-            about.setdefault("old_frames", "observation" in self.headers and self.headers["observation"].is_image)
+            about.setdefault("old_env", "observation" in self.headers and self.headers["observation"].is_image)
         return {name: about[name] for name, kind in ABOUT_TYPES.items() if is_ours and type(about.get(name)) is kind}
 
 
@@ -226,7 +226,7 @@ def noted_settings(files: list[EpisodeFile]) -> dict[str, Any]:
 
     def setting(name: str) -> Any:
         noting = [file for file in files if name in file.about]
-        if name == "old_frames" and not dm_domain(noting[0].about.get("env_id", "")):  # only there is a sky lost
+        if name == "old_env" and not dm_domain(noting[0].about.get("env_id", "")):  # only there is a sky lost
             return any(file.about[name] for file in noting)
         return agreed(noting, f"the setting {name}", lambda file: file.about[name])
 

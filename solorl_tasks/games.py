@@ -133,7 +133,7 @@ def observed(env: gym.Env, args: Any) -> Senses:
     if suite_of(args) == "atari":
         return Grid(env, "observation", literal)
     if asks_for_pixels(args) or (args.encoder_type == "auto" and sees_camera(space, args.obs_keys)):
-        return Senses(env, args.obs_keys, pixels=True, in_a_row=args.old_frames)
+        return Senses(env, args.obs_keys, pixels=True, in_a_row=args.old_env)
     if parts.keys() == {"image", "direction", "mission"} and args.obs_keys in ("", "image", LITERAL):
         return Grid(env, "image", literal, pixel_range=10)  # MiniGrid's view, of small codes
     if len(space.shape or ()) == 3:

@@ -1,7 +1,7 @@
 """Turns an id into a well-behaved Gymnasium environment.
 
 `args` is a script's settings. These are read: env_id, env_kwargs, max_episode_steps, obs_keys, capture_video, seed,
-and old_frames if it is there.
+and old_env if it is there.
 """
 
 import copy
@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import math
 import sys
+from collections.abc import Container
 from difflib import get_close_matches
 from numbers import Real
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ from solorl_tasks.observations import (
     parts_of,
     rgb_frame,
     seen_cameras,
+    sees_camera,
 )
 from solorl_tasks.small_cameras import with_camera
 from solorl_tasks.suites import suite
@@ -41,7 +43,7 @@ REGISTRARS = dict(dm_control="shimmy", ALE="ale_py", MiniGrid="minigrid", BabyAI
 
 def open_env(args: Any, camera_size: int, cheap: bool = True, old_limit: int = USUAL_TIME_LIMIT) -> gym.Env:
     """The environment as it was written, checked and with a time limit. A `camera_size` of 0 means from state."""
-    old_frames = getattr(args, "old_frames", False)
+    old_env = getattr(args, "old_env", False)
     try:
         env = registered_env(args)
         sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
@@ -53,9 +55,9 @@ def open_env(args: Any, camera_size: int, cheap: bool = True, old_limit: int = U
                 raise UserError(f"{args.env_id} draws no frames: use --encoder-type state, without --capture-video")
             env = registered_env(args, render_mode="rgb_array")
         is_endless = getattr(env.unwrapped, "_step_limit", 0) == math.inf  # dm_control's lqr
-        env = Checked(env, old_limit if old_frames else USUAL_TIME_LIMIT if is_endless else FALLBACK_TIME_LIMIT)
+        env = Checked(env, old_limit if old_env else USUAL_TIME_LIMIT if is_endless else FALLBACK_TIME_LIMIT)
         if renders:
-            env = with_camera(env, camera_size if sees_render else 0, cheap, old_frames)
+            env = with_camera(env, camera_size if sees_render else 0, cheap, old_env)
         env.reset(seed=0)  # most faults show in a first step, so take one before a run begins
         if renders:
             rgb_frame(env.render(), RENDER)
@@ -127,6 +129,8 @@ def is_well_known(env_id: str) -> bool:
     """Whether it is one of the suites that the tests cover, and so needs no trial. "none" and bsuite's ids are too."""
     name = env_id.rpartition(":")[2]
     maker = str(gym.spec(name).entry_point) if name in gym.registry else ""
+    if maker and gym.spec(name).additional_wrappers:
+        return False
     is_a_suites = any(word in name for word in (*REGISTRARS, "MinAtar/")) or maker.startswith("gymnasium.envs.")
     return is_a_suites or not (maker or suite(env_id) == "gymnasium" or name.startswith("Meta-World/"))
 
@@ -159,6 +163,15 @@ def first_look(args: Any) -> Look:
 def frame_defaults(args: Any) -> dict[str, int]:
     """An --image-size with room for each of the cameras."""
     return {} if is_well_known(args.env_id) else first_look(args).sizes(args, "image_size")
+
+
+def control_defaults(args: Any, typed: Container[str]) -> dict[str, Any]:
+    """rad_sac.py's: to see the observation, and to decide no more than about 30 times in a simulated second."""
+    look = first_look(args)
+    is_visual = look.is_dm_control or sees_camera(look.space, args.obs_keys)
+    repeat = min(8, max(1, round(1 / 30 / look.step_seconds))) if look.step_seconds else 1
+    sizes = {} if "pre_transform_image_size" in typed else look.sizes(args, "image_size")
+    return dict(encoder_type="pixel" if is_visual else "state", action_repeat=repeat) | sizes
 
 
 def step_seconds(env: gym.Env) -> float:

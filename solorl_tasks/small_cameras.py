@@ -4,35 +4,53 @@ import copy
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from PIL import Image
 
 from common.video import choose_renderer
 from solorl_tasks.checked import in_own_context, layers
 
 VIDEO_SIZE = 256
+FINE_ENOUGH = 48  # smaller frames are drawn at twice their size, so that thin things stay visible
 COARSE_SHAPES = dict(numslices=8, numstacks=4, numquads=1)
 UNCHANGED = (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render, gym.wrappers.PassiveEnvChecker.render)
 
 
-def with_camera(env: gym.Env, size: int, cheap: bool, old_frames: bool) -> gym.Env:
+def with_camera(env: gym.Env, size: int, cheap: bool, old_env: bool) -> gym.Env:
     """dm_control gets its usual camera, and the agent a quick one, unless a user has changed what is rendered.
 
-    With `old_frames`, cheap rendering drops dm_control's sky, and Gymnasium's bodies draw themselves.
+    With `old_env`, cheap rendering drops dm_control's sky, and Gymnasium's bodies draw themselves.
     """
     _, *wrappers, base = layers(env)  # inside `Checked`
     if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
         choose_renderer(required=True)
     is_plain = size > 0 and all(type(each).render in UNCHANGED for each in wrappers)
+    factor = 2 if size < FINE_ENOUGH and not old_env else 1
     drawn_by = type(base).render.__module__
-    if drawn_by == "gymnasium.envs.mujoco.mujoco_env" and is_plain and not old_frames:
-        return GymnasiumCamera(env, size, cheap)
+    if drawn_by == "gymnasium.envs.mujoco.mujoco_env" and is_plain and not old_env:
+        return Averaged(GymnasiumCamera(env, factor * size, cheap), factor)
     if drawn_by != "shimmy.dm_control_compatibility" or base.render_kwargs.keys() - {"camera_id"}:
         return env
-    if old_frames and not all(type(each).render in UNCHANGED[:2] for each in wrappers):
+    if old_env and not all(type(each).render in UNCHANGED[:2] for each in wrappers):
         return env
     model = base.physics.model
     usual = 2 if model.name == "quadruped" else min(0, model.ncam - 1)  # its first looks on from far away
     base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
-    return ControlCamera(env, size, base.render_kwargs["camera_id"], cheap, sky=not old_frames) if is_plain else env
+    if not is_plain:
+        return env
+    return Averaged(ControlCamera(env, factor * size, base.render_kwargs["camera_id"], cheap, not old_env), factor)
+
+
+class Averaged(gym.Wrapper):
+    """Makes one pixel of each square of `factor` pixels."""
+
+    def __init__(self, env: gym.Env, factor: int) -> None:
+        super().__init__(env)
+        self.factor = factor
+
+    def render(self) -> Any:
+        frame: Any = self.env.render()
+        return np.array(Image.fromarray(frame).reduce(self.factor))
 
 
 class ControlCamera(gym.Wrapper):

@@ -115,7 +115,7 @@ class TaskFiles:
             if not np.isfinite(column).all():
                 raise UserError(f"{path} has a value of {name} that is not finite: mend or remove it")
         if np.abs(columns["action"]).max() > 1.001:
-            raise UserError(f"{path} has an action outside -1 to 1: rescale them")
+            raise UserError(f"{path} has an action outside -1 to 1: clip them if its environment did, or else rescale")
         columns["terminated"] = (columns["terminated"] != 0).astype(np.float32)
         if self.needs_order and is_shuffled(columns):
             fix = "sort them, or give --no-consecutive-context"

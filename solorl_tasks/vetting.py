@@ -126,7 +126,7 @@ def vet(args: Any, side_by_side: bool = True) -> None:
             print("note: the environment does not repeat from its seed, so neither do runs, resumes or evaluations")
         if getattr(args, "encoder_type", "pixel") != "state":
             refuse_faint_cameras(env, args.obs_keys)
-        if not getattr(args, "old_frames", False):
+        if not getattr(args, "old_env", False):
             refuse_endless_episodes(env)
 
 

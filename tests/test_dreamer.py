@@ -382,6 +382,7 @@ def test_saved_episodes_train_offline_with_no_step_in_the_environment(monkeypatc
     assert [len(list(Path("online/episodes", kind).iterdir())) for kind in ("train", "eval")] == [26, 1]
     steps, step = [], probes.Cue.step
     monkeypatch.setattr(probes.Cue, "step", lambda env, action: steps.append(action) or step(env, action))
+    monkeypatch.setattr(dreamer, "vet", lambda *_, **__: None)  # whose trials are no part of the run
     assert debug(f"--data-dir online {SHORT}")
     assert len(steps) == 1 + 3  # the check of the environment, and the one evaluation episode
     assert checkpoint("run")["progress"]["updates"] == checkpoint("online")["progress"]["updates"] > 0

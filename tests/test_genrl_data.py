@@ -144,13 +144,17 @@ def test_bad_input_is_named_before_a_run_exists(flags, cause, source, monkeypatc
     ("flags", "note"),
     [
         ("--total-timesteps 10", "learns no behaviour"),
-        ("--task-reward --init-from {source} --env-id morph/blue-circle-v0", "rewards of morph/red-triangle-v0"),
         ("--data-dir {source} --action-repeat 3", "data has --action-repeat 1, but the evaluation has 3"),
     ],
 )
 def test_a_run_that_would_learn_the_wrong_thing_says_so(flags, note, source, capsys):
     run(f"{flags.format(source=source)} --stop-after data")
     assert note in capsys.readouterr().out
+
+
+def test_a_reward_head_of_another_task_is_refused(source):
+    with pytest.raises((UserError, SystemExit), match="rewards of morph/red-triangle-v0"):
+        run(f"--task-reward --init-from {source} --env-id morph/blue-circle-v0 --stop-after data")
 
 
 def test_actions_are_clipped_as_the_environment_clips_them():

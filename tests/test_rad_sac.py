@@ -22,7 +22,7 @@ PIXEL_AUGS = "crop translate shift cutout cutout_color grayscale flip rotate ran
 SMALL_PAPER = "--preset paper --hidden-dim 16 --num-filters 4 --image-size 24"
 EVERY_KIND = [
     f"--preset debug --num-layers 2 --target-convs --data-augs {'-'.join(PIXEL_AUGS)}",
-    "--preset debug --conv-net moments --old-frames",
+    "--preset debug --conv-net moments --old-env",
     SMALL_PAPER,
     "--preset debug --encoder-type state --data-augs rand_amplitude-gaussian_noise",
 ]
@@ -103,7 +103,7 @@ def test_the_paper_preset_follows_the_task_unless_a_flag_is_typed(flags, task, r
 def test_the_paper_preset_has_the_published_settings():
     published = dict(frame_stack=3, buffer_size=100_000, num_eval_episodes=10, hidden_dim=1024, updates_per_step=1)
     published |= dict(gamma=0.99, n_step=1, init_temperature=0.1, alpha_lr=1e-4, alpha_beta=0.5, actor_beta=0.9)
-    published |= dict(min_temperature=0, entropy_per_action=-1, num_colours=0, model_weight=0, oversample=1)
+    published |= dict(min_temperature=0, entropy_per_action=-1, num_colours=0, model_weight=0, actor_layer_norm=False)
     published |= dict(critic_beta=0.9, actor_log_std_min=-10, actor_log_std_max=2, q_reduction="min", policy_average=0)
     assert published.items() <= vars(make_args(preset="paper")).items()
 
@@ -510,7 +510,7 @@ def test_a_delayed_reward_is_learned_from_pixels_only_by_bootstrapping(flags, so
 
 @pytest.mark.parametrize(
     ("flags", "solves"),
-    [("", True), ('--env-kwargs {"noise":60}', True), ("--num-colours 0", True), ("--old-frames", False)],
+    [("", True), ('--env-kwargs {"noise":60}', True), ("--num-colours 0", True), ("--old-env", False)],
 )
 def test_light_is_told_from_dark_in_a_grey_scene(flags, solves):
     score = probe(f"--env-id Stone-v0 --frame-stack 1 --total-timesteps 350 --num-eval-episodes 40 {flags}")

@@ -25,6 +25,7 @@ from solorl_tasks.checked import layer_of
 from solorl_tasks.naming import keyword_arguments, name_the_task
 from solorl_tasks.observations import Senses
 from solorl_tasks.opening import open_env
+from solorl_tasks.vetting import vet
 
 SHORT = "--total-timesteps 120 --learning-starts 60 --log-every 30 --eval-every 120 --num-eval-episodes 4"
 WRAPPED = ("--env-id", "user_envs:WrappedPuck-v0")
@@ -270,6 +271,11 @@ def test_a_late_fault_stops_the_run_before_it_reaches_the_replay(script, quirk, 
     assert all(np.isfinite(array).all() for path in Path("run").rglob("*.npz") for array in np.load(path).values())
 
 
+def test_running_statistics_around_one_of_gymnasiums_own_are_refused():
+    with pytest.raises(UserError, match="NormalizeObservation"):
+        vet(rad_sac.Args(env_id="Normalised-v0"))
+
+
 @one_script
 def test_a_nan_in_an_evaluation_is_not_logged(script):
     with pytest.raises(SystemExit, match="reward is nan"):
@@ -320,7 +326,7 @@ def test_dm_control_is_treated_by_what_it_is_and_a_changed_render_is_seen():
 
 
 def test_the_sky_is_seen_but_by_old_runs():
-    sky, no_sky = (first_frame(old_frames=old)[:, 0].mean() for old in (False, True))
+    sky, no_sky = (first_frame(old_env=old)[:, 0].mean() for old in (False, True))
     assert sky == pytest.approx(first_frame(cheap_render=False)[:, 0].mean(), abs=2)
     assert sky > no_sky + 10
 
@@ -328,15 +334,15 @@ def test_the_sky_is_seen_but_by_old_runs():
 def test_a_gymnasium_body_is_drawn_small_with_its_own_view_whatever_other_copies_do():
     args = rad_sac.make_args(env_id="InvertedPendulum-v5", encoder_type="pixel")
     with rad_sac.user_env(args) as env:
-        small, own = env.render(), env.env.render()
+        small, own = env.render(), env.env.env.render()
         with rad_sac.user_env(args) as other:
-            assert np.array_equal(other.env.render(), own)
+            assert np.array_equal(other.env.env.render(), own)
         del other
         gc.collect()
         assert np.array_equal(env.render(), small)
-        assert np.array_equal(env.env.render(), own)
-    assert (small.shape, own.shape) == ((68, 68, 3), (480, 480, 3))
-    shrunk = np.array(Image.fromarray(own).resize((68, 68)))
+        assert np.array_equal(env.env.env.render(), own)
+    assert (small.shape, own.shape) == ((34, 34, 3), (480, 480, 3))
+    shrunk = np.array(Image.fromarray(own).resize((34, 34)))
     assert np.corrcoef(small.ravel(), shrunk.ravel())[0, 1] > 0.95
 
 

@@ -185,6 +185,8 @@ def own_cartpole(tinted=False, **options):
 gym.register("Puck-v0", Puck, max_episode_steps=12)
 gym.register("Sideways-v0", Puck, max_episode_steps=12, kwargs=dict(sees="camera", form="channels first"))
 gym.register("EndlessPuck-v0", Puck)
+NORMALISING = gym.wrappers.NormalizeObservation.wrapper_spec(epsilon=1e-8)
+gym.register("Normalised-v0", gym.spec("Pendulum-v1").entry_point, additional_wrappers=(NORMALISING,))
 gym.register("SharedPuck-v0", SharedPuck, max_episode_steps=12)
 gym.register("WrappedPuck-v0", wrapped_puck, max_episode_steps=12)
 gym.register("OwnCartpole-v0", own_cartpole, max_episode_steps=24)

@@ -60,17 +60,14 @@ def sb3_pixel_updates(args: rad_sac.Args) -> Loop:
 
     class Encoder(BaseFeaturesExtractor):
         def __init__(self, space: gym.spaces.Box) -> None:
-            super().__init__(space, size := args.encoder_feature_dim)
-            if args.conv_net == "moments":
-                self.layers = nn.Sequential(nn.Unflatten(1, (-1, 3)), rad_sac.MomentEncoder(args))
-            else:
-                self.layers = rad_sac.FlatEncoder(args).layers.append(nn.Flatten())
-            self.layers.extend(
-                [nn.Linear(self.layers(torch.zeros(1, *space.shape)).shape[1], size), nn.LayerNorm(size)]
-            )
+            ours = rad_sac.Encoder(dict(image=torch.zeros(1, *space.shape).unflatten(1, (-1, 3))), args)
+            projection = rad_sac.Projection(ours.size, ours.size - ours.wide_dim, args.encoder_feature_dim)
+            super().__init__(space, projection.size)
+            self.ours = ours
+            self.projection = projection
 
         def forward(self, images: Tensor) -> Tensor:
-            return self.layers(images)
+            return self.projection(self.ours.joined(dict(image=images.unflatten(1, (-1, 3)))))
 
     env = Noise(gym.spaces.Box(0, 255, (3 * args.frame_stack, args.image_size, args.image_size), np.uint8))
     policy = dict(features_extractor_class=Encoder, share_features_extractor=True)

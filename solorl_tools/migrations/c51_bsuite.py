@@ -96,7 +96,7 @@ class C51Bsuite(Migration):
         if lost := switched_on(self.old_settings):
             flags = ", ".join(map(self.module.flag, lost))
             print(f"note: {self.run_dir} is a debug run, and goes on as plain C51, without {flags}")
-        settings = super().new_settings() | task_settings(self.old_settings) | dict(old_frames=True)
+        settings = super().new_settings() | task_settings(self.old_settings) | dict(old_env=True)
         return {name: value for name, value in settings.items() if name not in (*OFF, *THEIR_OPTIONS)}
 
     @cached_property

@@ -51,7 +51,7 @@ class C51Sweep(Migration):
         return is_c51_file(weights) and not is_plain_file(weights)
 
     def new_settings(self) -> State:
-        before = dict(novelty_bonus=0.0, decay_updates=0, old_frames=True)
+        before = dict(novelty_bonus=0.0, decay_updates=0, old_env=True)
         settings = super().new_settings() | before | self.old_settings | task_settings(self.old_settings)
         if settings["exp_name"] == "c51_bsuite":  # or a report would take it for plain C51
             settings["exp_name"] = "c51_sweep"

@@ -24,7 +24,7 @@ NETWORKS = r"^(encoder|decoder)\."
 
 class Dreamer(Migration):
     script = "dreamer"
-    added_settings: ClassVar[State] = dict(standardise=False, obs_keys=RGB_OR_RENDER, old_frames=True)
+    added_settings: ClassVar[State] = dict(standardise=False, obs_keys=RGB_OR_RENDER, old_env=True)
 
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:

@@ -19,7 +19,7 @@ NEW_NAMES = dict(prompt="connector.prompt", action_space="actor.action_space")
 
 class GenRL(Migration):
     script = "genrl"
-    added_settings: ClassVar[State] = dict(old_frames=True)
+    added_settings: ClassVar[State] = dict(old_env=True)
 
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:

@@ -26,7 +26,7 @@ COUNTERS = ("step", "updates", "updates_owed", "losses", "score", "best_return")
 
 class RadSac(Migration):
     script = "rad_sac"
-    added_settings: ClassVar[State] = dict(old_frames=True, oversample=1, num_colours=0, entropy_per_action=-1.0)
+    added_settings: ClassVar[State] = dict(old_env=True, actor_layer_norm=False, num_colours=0, entropy_per_action=-1.0)
 
     @staticmethod
     def fits(settings: State, weights: dict[str, Tensor]) -> bool:
