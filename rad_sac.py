@@ -117,7 +117,7 @@ class Args:
     # Network
     subtract_background: bool = True  # see frames as their difference from the median frame of the random steps
     conv_net: Literal["small", "flat", "moments"] = "small"  # flat is the paper's, and moments the first release's
-    num_colours: Count = 12  # fixed colours whose places are seen too; 0 leaves the convolutions alone
+    num_colours: Count = 8  # fixed colours whose places are seen too; 0 leaves the convolutions alone
     standardise: bool = True  # bring the colours' features, and the state, to zero mean and unit variance
     num_layers: Annotated[int, "[1, 100]"] = 2  # convolutional layers
     num_filters: Size = 32  # filters per layer
@@ -132,7 +132,7 @@ class Args:
     buffer_size: Size = 100_000  # observations kept
     batch_size: Annotated[int, "[1, 1e6]"] = 64  # transitions per update
     updates_per_step: Positive = 1.0  # updates per agent step; may be a fraction
-    gamma: Share = 0.98  # the discount per agent step
+    gamma: Share = 0.975  # the discount per agent step
     n_step: Annotated[int, "[1, 1e4]"] = 1  # agent steps of reward in each target
     average_rewards: bool = True  # learn from the mean reward over the action repeat, so one temperature suits all
     q_reduction: Literal["mean", "min"] = "mean"  # how the two Q values are joined
@@ -275,13 +275,17 @@ class SmallEncoder(nn.Module):
 
 
 class ColourMoments(nn.Module):
-    """Where each of a few fixed colours is, how it is spread, and how both have changed since the frame before."""
+    """Where each of a few fixed colours is, how it is spread and skewed, and how that changed since the frame before.
+
+    A crop moves the centres, but not the spread, which gives a limb's angle, or the skew, which gives its direction.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.colours = nn.Buffer(F.normalize(torch.randn(args.num_colours, 3)))
         y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, args.image_size)] * 2).T  # [pixels] each
-        self.powers = nn.Buffer(torch.stack([x**0, y, x, y * y, x * x, x * y]) / len(x), persistent=False)
+        powers = [x**0, y, x, y * y, x * x, x * y, y**3, y * y * x, y * x * x, x**3]
+        self.powers = nn.Buffer(torch.stack(powers) / len(x), persistent=False)
 
     def fit(self, frames: Tensor) -> None:
         """Whitens, so that the random colours tell apart the scene's own, however alike those are."""
@@ -293,12 +297,13 @@ class ColourMoments(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         frames = images[:, -2:].permute(2, 0, 1, 3, 4).to(torch.float32, memory_format=torch.contiguous_format)
         response = (self.colours @ frames.flatten(1)).relu_().square_()  # [colours, B * 2 * pixels]
-        sums = self.powers @ response.view(-1, self.powers.shape[1]).T  # [6, colours * B * 2]
-        centre, second = (sums[1:] / (sums[0] + 0.01)).split([2, 3])
-        spread = second - torch.cat([centre * centre, centre[:1] * centre[1:]])
-        per_frame = (
-            torch.cat([10 * centre, 40 * spread]).view(-1, *frames.shape[1:3]).permute(1, 2, 0)
-        )  # [B, 2, 5 * colours]
+        sums = self.powers @ response.view(-1, self.powers.shape[1]).T  # [10, colours * B * 2]
+        y, x, yy, xx, xy, yyy, yyx, yxx, xxx = sums[1:] / (sums[0] + 0.01)  # the means of those powers
+        yy, xx, xy = yy - y * y, xx - x * x, xy - x * y  # about the centre, as are the next four
+        along = [yyy - y * (3 * yy + y * y), xxx - x * (3 * xx + x * x)]
+        across = [yyx - 2 * y * xy - x * (yy + y * y), yxx - 2 * x * xy - y * (xx + x * x)]
+        moments = torch.cat([10 * torch.cat([y, x]), 40 * torch.cat([yy, xx, xy]), 160 * torch.cat(along + across)])
+        per_frame = moments.view(-1, *frames.shape[1:3]).permute(1, 2, 0)  # [B, 2, 9 * colours]
         return torch.cat([per_frame[:, -1:], per_frame.diff(dim=1)], dim=1).flatten(1)
 
 

@@ -13,8 +13,11 @@ runs() {
         echo "cheetah-vel-$seed --seed $seed --env-id cheetah-vel"
         echo "ant-dir-$seed --seed $seed --env-id ant-dir"
     done
-    for family in ant-goal humanoid-dir {walker,hopper}-rand-params ml1-reach; do # the last needs Meta-World
+    for family in ant-goal humanoid-dir ml1-reach; do # the last needs Meta-World
         echo "$family --env-id $family"
+    done
+    for family in {walker,hopper}-rand-params; do # seed 1 had a part in choosing their rates
+        echo "$family --env-id $family --seed 2"
     done
     # The last two sources collect twice as much in an iteration, so all four get the same updates.
     for source in initial_pool posterior_only; do

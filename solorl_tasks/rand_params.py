@@ -18,7 +18,7 @@ class WalkerRandParams(Body):
     is_old = False
     defaults: ClassVar = Body.defaults | dict(
         num_train_tasks=40, num_test_tasks=10, num_eval_trials=2, next_obs_in_context=True, gamma=0.99,
-        total_timesteps=450_000,
+        total_timesteps=450_000, learning_rate=3e-4, tau=0.005,  # the paper's rates: quicker critics diverge
     )  # fmt: skip
     paper_defaults: ClassVar = dict(total_timesteps=2_580_000, meta_batch=10, context_size=100, num_eval_trials=2)
 

@@ -364,16 +364,21 @@ def test_moments_follow_a_moving_shape():
     assert velocity[2:].view(16, -1)[:, :5].abs().median() < 0.01  # offsets and spreads stay
 
 
-def test_colours_report_their_centre_and_spread_and_how_those_changed():
-    layer = rad_sac.ColourMoments(make_args(num_colours=2, image_size=5))  # pixels lie at -1, -0.5, 0, 0.5 and 1
+def test_colours_report_their_central_moments_and_how_those_changed():
+    layer = rad_sac.ColourMoments(make_args(num_colours=2, image_size=5))
     layer.colours.copy_(torch.tensor([[1, 0, 0], [0, 0, -1]]))
-    frames = torch.zeros(1, 3, 3, 5, 5)
-    frames[0, 1, 0, 2, 2] = frames[0, 2, 0, 1, 2] = frames[0, 2, 0, 3, 4] = 100  # red: a dot, then two
-    frames[0, 1:, 2, 4, 0] = -100  # less blue, in a corner
-    now, change = layer(frames).view(2, 5, 2).mT
-    red, blue = [0, 10 * 0.5, 40 * 0.25, 40 * 0.25, 40 * 0.25], [10, -10, 0, 0, 0]
-    torch.testing.assert_close(now, torch.tensor([red, blue]), atol=0.01, rtol=0)
-    torch.testing.assert_close(change, torch.tensor([red, [0] * 5]), atol=0.01, rtol=0)
+    frames = 100 * torch.randn(1, 3, 3, 5, 5)
+
+    def moments(response):
+        weights = np.maximum(response.numpy(), 0) ** 2
+        y, x = np.meshgrid(*[np.linspace(-1, 1, 5)] * 2, indexing="ij")
+        centre = [np.average(y, weights=weights), np.average(x, weights=weights)]
+        y, x = y - centre[0], x - centre[1]
+        powers = [40 * y * y, 40 * x * x, 40 * x * y, 160 * y**3, 160 * x**3, 160 * y * y * x, 160 * y * x * x]
+        return [10 * centre[0], 10 * centre[1], *(np.average(power, weights=weights) for power in powers)]
+
+    before, now = (np.array([moments(frame[0]), moments(-frame[2])]) for frame in frames[0, 1:])
+    np.testing.assert_allclose(layer(frames).view(2, 9, 2).mT, [now, now - before], atol=0.01)
 
 
 @pytest.mark.parametrize("colour", [[0, 0, 0], [1, 1, 1], [1, 0.5, 0]])
@@ -387,7 +392,7 @@ def test_fitted_colours_respond_alike_to_a_scene_of_strong_and_faint_hues():
     layer = rad_sac.ColourMoments(make_args())
     frames = torch.randn(100, 3, 30, 30) * torch.tensor([50, 10, 20])[:, None, None]
     layer.fit(frames)
-    assert (layer.colours @ frames.flatten(2)).std((0, 2)).tolist() == pytest.approx([1] * 12, abs=0.03)
+    assert (layer.colours @ frames.flatten(2)).std((0, 2)).tolist() == pytest.approx([1] * 8, abs=0.03)
 
 
 def test_the_encoder_sees_nothing_that_an_augmentation_has_removed():
