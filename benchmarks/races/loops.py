@@ -111,7 +111,7 @@ def rad_sac_update(args: rad_sac.Args) -> Learner:
     device = rad_sac.set_up_torch(args)
     obs = example(args.encoder_type == "pixel", args.pre_transform_image_size, args.frame_stack)
     agent = rad_sac.Agent(obs, ACTION_SIZE, args, device)
-    options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma, device=device)
+    options: dict[str, Any] = dict(stack=args.frame_stack, n_step=args.n_step, device=device)
     fill(replay := Replay(args.buffer_size, rad_sac.newest(obs), ACTION_SIZE, **options))
     numbers = itertools.count()
     return Learner(agent, lambda: agent.update(replay.sample(args.batch_size), next(numbers)))
