@@ -49,7 +49,7 @@ from common.video import render_on, write_video
 from solorl_tasks.actions import UnitActions
 from solorl_tasks.naming import dm_domain, name_the_task
 from solorl_tasks.observations import Senses
-from solorl_tasks.opening import control_defaults, open_env, step_seconds, usual_discount
+from solorl_tasks.opening import control_defaults, open_env, step_seconds
 from solorl_tasks.seeded import Seeded, describe, evaluation_seed, summarise
 from solorl_tasks.stand_in import Policy, StandIn, check_spaces, record_environment
 from solorl_tasks.vetting import vet
@@ -132,7 +132,7 @@ class Args:
     buffer_size: Size = 100_000  # observations kept
     batch_size: Annotated[int, "[1, 1e6]"] = 64  # transitions per update
     updates_per_step: Positive = 1.0  # updates per agent step; may be a fraction
-    gamma: Share | None = None  # the discount per agent step; the default looks about two simulated seconds ahead
+    gamma: Share = 0.975  # the discount per agent step
     n_step: Annotated[int, "[1, 1e4]"] = 1  # agent steps of reward in each target
     average_rewards: bool = True  # learn from the mean reward over the action repeat, so one temperature suits all
     q_reduction: Literal["mean", "min"] = "mean"  # how the two Q values are joined
@@ -798,11 +798,10 @@ def train(args: Args) -> dict[str, float]:
         if args.init_from and not has_results(args.run_dir):
             adopt_weights(agent, Path(args.init_from))
         where: Any = dict(device=device, replay_device=args.replay_device)
-        gamma = usual_discount(env, args.action_repeat) if args.gamma is None else args.gamma
-        sampling: Any = dict(stack=args.frame_stack, n_step=args.n_step, gamma=gamma)
+        sampling: Any = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma)
         replay = Replay(args.buffer_size, newest(obs), agent.action_dim, **where, **sampling)
         replay.start_episode(newest(obs))
-        print(f"replay: {replay.nbytes / 1e9:.2f} GB when full; discount: {gamma:.4g}")
+        print(f"replay: {replay.nbytes / 1e9:.2f} GB when full")
         now = Progress()
         if not run.start(agent, now, {"replay": replay, "episode": env}):  # which loads the checkpoint, if there is one
             return now.score

@@ -154,8 +154,10 @@ class Look(NamedTuple):
 def first_look(args: Any) -> Look:
     """What a script's defaults may follow."""
     with plain_env(args) as env:
-        space, base, seconds = env.observation_space, env.unwrapped, told_seconds(env)
-    return Look(space, seconds, type(base).step.__module__ == "shimmy.dm_control_compatibility")
+        space, base = env.observation_space, env.unwrapped
+        seconds = getattr(base, "dt", None)
+    is_known = isinstance(seconds, Real) and 0 < float(seconds) < math.inf
+    return Look(space, seconds if is_known else None, type(base).step.__module__ == "shimmy.dm_control_compatibility")
 
 
 def frame_defaults(args: Any) -> dict[str, int]:
@@ -172,21 +174,9 @@ def control_defaults(args: Any, typed: Container[str]) -> dict[str, Any]:
     return dict(encoder_type="pixel" if is_visual else "state", action_repeat=repeat) | sizes
 
 
-def told_seconds(env: gym.Env) -> float | None:
-    """How long a step lasts, if the environment tells."""
-    seconds = getattr(env.unwrapped, "dt", None)
-    return float(seconds) if isinstance(seconds, Real) and 0 < float(seconds) < math.inf else None
-
-
-def usual_discount(env: gym.Env, repeat: int) -> float:
-    """One that looks two seconds ahead, but between 25 and 100 decisions."""
-    seconds = told_seconds(env)
-    return min(0.99, max(0.96, 1 - seconds * repeat / 2)) if seconds else 0.97
-
-
 def step_seconds(env: gym.Env) -> float:
     """How long a step of the environment lasts, for a video's frame rate."""
-    return told_seconds(env) or 1 / env.metadata.get("render_fps", 30)
+    return getattr(env.unwrapped, "dt", None) or 1 / env.metadata.get("render_fps", 30)
 
 
 def announce(env: gym.Env) -> None:

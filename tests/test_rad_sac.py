@@ -9,7 +9,7 @@ import numpy as np
 import probes  # noqa: F401 (registers the environments)
 import pytest
 import torch
-from runs import ROOT, Killed, checkpoint, finish, metrics
+from runs import ROOT, checkpoint, finish, metrics
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import rad_sac
@@ -142,27 +142,6 @@ def test_outside_dm_control_the_defaults_follow_the_observation_and_the_step(fla
     args = settings(flags)
     assert (args.encoder_type, args.action_repeat) == (sees, repeat)
     assert (args.frame_stack, args.data_augs) == ((3, "crop") if sees == "pixel" else (1, "no_aug"))
-
-
-@pytest.mark.parametrize(
-    ("flags", "gamma"),
-    [
-        ("--domain-name cartpole", 0.96),  # 8 steps of 10 ms
-        ("--domain-name walker", 0.975),
-        ("--env-id Hopper-v5", 0.984),
-        ("--env-id Hopper-v5 --action-repeat 1", 0.99),
-        ("--env-id Terminal-v0", 0.97),
-        ("--env-id Hopper-v5 --gamma 0", 0),
-    ],
-)
-def test_the_discount_looks_two_seconds_ahead_unless_it_is_typed(flags, gamma, monkeypatch):
-    def replay(*_, **options):
-        raise Killed(options["gamma"])
-
-    monkeypatch.setattr(rad_sac, "Replay", replay)
-    with pytest.raises(Killed) as raised:
-        train(settings(f"--preset debug --encoder-type state {flags}"))
-    assert raised.value.args[0] == pytest.approx(gamma)
 
 
 @pytest.mark.parametrize(
