@@ -199,8 +199,10 @@ class EpisodeFile:
             is_ours = about["format"] == FORMAT
         except (UserError, ValueError, TypeError, KeyError):
             return {}  # there is none, or it is another tool's key of the same name
-        if "render_size" in about:  # the first releases did not note this
-            about.setdefault("old_env", "observation" in self.headers and self.headers["observation"].is_image)
+        if "observation" not in self.headers or not self.headers["observation"].is_image:
+            about.pop("old_env", None)  # it tells how frames were drawn
+        elif "render_size" in about:
+            about.setdefault("old_env", True)  # which the first releases did not note
         return {name: about[name] for name, kind in ABOUT_TYPES.items() if is_ours and type(about.get(name)) is kind}
 
 

@@ -1,6 +1,7 @@
 """Short episodes that are played before a run, to find the faults of a family that would only show in its scores."""
 
 import random
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ import torch
 
 from common import UserError
 from solorl_tasks.gym_family import GymFamily
-from solorl_tasks.vetting import global_seed, innermost_that_varies, running_statistics, trial
+from solorl_tasks.vetting import global_seed, refuse_learning_wrapper
 
 STEPS = 5
 TRIES = 20  # separate episodes pass for shared ones in at most one start of 2 ** TRIES
@@ -72,17 +73,10 @@ def overwritten_by_reset(family: GymFamily, tasks: np.ndarray) -> list[str]:
     return names if all(np.array_equal(after[0][name], after[1][name]) for name in names) else []
 
 
-def refuse_wrapper_with_memory(family: GymFamily, task: np.ndarray) -> None:
-    """For an environment that does not repeat. If fresh copies agree, the wrapper that varies adds no mere noise."""
-    culprit = innermost_that_varies(family.envs[0])
-    if isinstance(culprit, gym.ObservationWrapper | gym.RewardWrapper):
-        trials = []
-        for _ in range(2):
-            with family.make() as fresh:
-                family.set_task(fresh.unwrapped, task.copy())
-                trials.append(trial(fresh))
-        if np.array_equal(trials[0], trials[1]):
-            raise running_statistics(culprit)
+def copy_for(family: GymFamily, task: np.ndarray) -> gym.Env:
+    env = family.make()
+    family.set_task(env.unwrapped, task.copy())
+    return env
 
 
 def try_family(env: Any) -> None:
@@ -92,6 +86,7 @@ def try_family(env: Any) -> None:
     # A copy's seed does not depend on how many play. Another family's draws may, so it always plays two.
     usual_tasks = tasks[:1] if has_copies else tasks
     with global_seed(0):
+        env.reset(tasks, np.random.default_rng(0))  # builds the copies, whose constructors may draw
         usual = first_episode(env, usual_tasks)
         repeats = agree(usual, first_episode(env, usual_tasks))
         if repeats:
@@ -103,7 +98,7 @@ def try_family(env: Any) -> None:
             fix = "give each its own, as with a BulletClient each in place of PyBullet's default client"
             raise UserError(f"{env.name}'s episodes are played side by side, but share one simulator or task: {fix}")
         if has_copies and not repeats:
-            refuse_wrapper_with_memory(env.family, tasks[0])
+            refuse_learning_wrapper(env.family.envs[0], partial(copy_for, env.family, tasks[0]))
         tasks_look_alike = has_copies and agree(usual, first_episode(env, tasks[1:]))
         if tasks_look_alike and (names := overwritten_by_reset(env.family, tasks)):
             cause = f"reset overwrites {', '.join(names)}, which {env.name}.set_task has set"

@@ -22,7 +22,6 @@ from solorl_tasks.goal_camera import MazeFromAbove, is_picture, resized, sides
 from solorl_tasks.goal_episodes import acted
 from solorl_tasks.goal_vetting import (
     own_time_limit,
-    refuse_faint_frame,
     refuse_moving_goal,
     refuse_shown_goal,
     success_reports,
@@ -31,11 +30,13 @@ from solorl_tasks.goal_world import World
 from solorl_tasks.naming import keyword_arguments
 from solorl_tasks.observations import is_image
 from solorl_tasks.vetting import (
+    IGNORES_ITS_SEED,
     alike,
     global_seed,
-    innermost_that_varies,
+    refuse_faint_frames,
+    refuse_learning_wrapper,
     refuse_running_statistics,
-    running_statistics,
+    some_observations,
     trial,
 )
 
@@ -153,14 +154,13 @@ class GoalEnvs(World):
         env = self.envs[0]
         refuse_running_statistics(env)
         first = trial(env)
-        if alike(first, trial(env)):
-            return
-        if isinstance(culprit := innermost_that_varies(env), gym.ObservationWrapper):
-            self.envs.pop().close()
-            self.envs.append(self.new_copy())
-            if alike(first, trial(self.envs[0])):  # so it is no noise
-                raise running_statistics(culprit)
-        print("note: the environment does not repeat from its seed, so neither do runs, resumes or evaluations")
+        repeats = alike(first, trial(env))
+        if not repeats:
+            refuse_learning_wrapper(env, self.new_copy)
+        self.envs.pop().close()
+        self.envs.append(self.new_copy())
+        if not (repeats and alike(first, trial(self.envs[0]))):  # a constructor may draw too
+            print(IGNORES_ITS_SEED)
 
     def set_clock(self, env: gym.Env) -> None:
         args = self.args
@@ -172,7 +172,7 @@ class GoalEnvs(World):
     def check_frames(self, env: gym.Env) -> None:
         frame = self.frame_of(env, env.reset(seed=0)[0])
         self.camera_sides = sides(frame)
-        refuse_faint_frame(frame)
+        refuse_faint_frames("a frame", [self.frame_of(env, obs) for obs in some_observations(env)])
         if not layer_of(env, MazeFromAbove):
             refuse_shown_goal(env, self.frame_of, self.frame_size)
 

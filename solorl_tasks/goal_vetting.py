@@ -8,7 +8,7 @@ import numpy as np
 
 from common import UserError
 from solorl_tasks.goal_camera import resized
-from solorl_tasks.vetting import FEWEST_LEVELS, random_actions
+from solorl_tasks.vetting import random_actions
 
 LONGEST_EPISODE = 10_000  # steps, when an id has no limit
 # After this many frames, the share of a goal's variance that they may seem to explain. By chance it is below zero.
@@ -49,27 +49,18 @@ def steps_until_truncated(env: gym.Env, draw: Callable[[], Any]) -> int:
 def refuse_moving_goal(env: gym.Env, time_limit: int) -> None:
     """The agent is shown an episode's goal once. A new one after a success does no harm."""
     draw = random_actions(env)
-    goal = np.array(env.reset(seed=0)[0]["desired_goal"])
+    *others, goal = (np.array(env.reset(seed=seed)[0]["desired_goal"]) for seed in range(4, -1, -1))
+    noise = 0.05 * np.ptp([*others, goal], axis=0).max()  # as of a sensor, and small beside the goals' spread
     for age in range(1, time_limit + 1):
         obs, _, terminated, truncated, info = env.step(draw())
         if terminated or truncated or any(success_reports(info)):
             return
-        if not np.array_equal(obs["desired_goal"], goal, equal_nan=True):
+        if not np.allclose(obs["desired_goal"], goal, rtol=0, atol=np.nan_to_num(noise), equal_nan=True):
             raise UserError(f"desired_goal changes at step {age} of an episode, with no success: keep it still")
 
 
 def success_reports(info: dict[str, Any]) -> list[bool]:
     return [bool(np.any(info[key])) for key in ("success", "is_success") if key in info]
-
-
-def refuse_faint_frame(frame: Any) -> None:
-    """Such as a depth buffer, whose whole scene lies near 1."""
-    values = np.asarray(frame)
-    levels = 255 * values.astype(float)
-    is_lossy = values.dtype.kind == "f" and np.abs(levels - levels.round()).max() > 0.01
-    if is_lossy and 0 < np.ptp(levels) < FEWEST_LEVELS:
-        cause = f"a frame runs only from {values.min():.4g} to {values.max():.4g}, which rounding to bytes leaves"
-        raise UserError(f"{cause} {len(np.unique(levels.round()))} values: rescale it to fill 0 to 1")
 
 
 def refuse_shown_goal(env: gym.Env, frame_of: Callable[[gym.Env, Any], Any], size: int) -> None:

@@ -131,8 +131,10 @@ def is_well_known(env_id: str) -> bool:
     maker = str(gym.spec(name).entry_point) if name in gym.registry else ""
     if maker and gym.spec(name).additional_wrappers:
         return False
-    is_a_suites = any(word in name for word in (*REGISTRARS, "MinAtar/")) or maker.startswith("gymnasium.envs.")
-    return is_a_suites or not (maker or suite(env_id) == "gymnasium" or name.startswith("Meta-World/"))
+    is_a_suites = dm_domain(env_id) or suite(env_id) in ("minatar", "minigrid", "atari")
+    if is_a_suites or maker.startswith("gymnasium.envs."):
+        return True
+    return not (maker or suite(env_id) == "gymnasium" or name.startswith("Meta-World/"))
 
 
 def plain_env(args: Any) -> gym.Env:

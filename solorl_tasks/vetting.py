@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,12 @@ import torch
 
 from common import UserError
 from solorl_tasks.checked import Checked, layer_of, layers
-from solorl_tasks.observations import Senses, seen_cameras
+from solorl_tasks.observations import Senses, seen_cameras, sees_camera
 from solorl_tasks.opening import is_well_known, plain_env
 
 STEPS = 8  # in a trial
 FEWEST_LEVELS = 16  # of the 256 in a byte, for a camera of floats
+IGNORES_ITS_SEED = "note: the environment does not repeat from its seed, so neither do runs, resumes or evaluations"
 
 
 def refuse_running_statistics(env: gym.Env) -> None:
@@ -57,9 +58,9 @@ def numbers(value: Any) -> np.ndarray:
     return array.astype(float).ravel() if array.dtype.kind in "biuf" else np.zeros(0)
 
 
-def random_actions(env: gym.Env) -> Callable[[], Any]:
+def random_actions(env: gym.Env, seed: int = 0) -> Callable[[], Any]:
     space = copy.deepcopy(env.action_space)
-    space.seed(0)
+    space.seed(seed)
     if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":  # unbounded ones may wreck a simulator
         centre = np.zeros_like(space.low).clip(space.low, space.high)
         return lambda: space.sample().clip(centre - 1, centre + 1)
@@ -107,45 +108,77 @@ def vet(args: Any, side_by_side: bool = True) -> None:
         return
     open_copy = partial(plain_env, args)
     with global_seed(2), ExitStack() as stack:
-        env = stack.enter_context(open_copy())
+        env = stack.enter_context(briefly(open_copy()))
         refuse_running_statistics(env)
         first = trial(env)
         repeats = alike(first, trial(env))
-        culprit = None if repeats else innermost_that_varies(env)
-        # One that a fresh copy repeats is no noise. An environment that moves on to another level is left alone.
-        if isinstance(culprit, gym.ObservationWrapper | gym.RewardWrapper):
-            with open_copy() as fresh:
-                if alike(first, trial(fresh)):
-                    raise running_statistics(culprit)
+        if not repeats:
+            refuse_learning_wrapper(env, open_copy)
         if side_by_side:
-            other = stack.enter_context(open_copy())
+            other = stack.enter_context(briefly(open_copy()))
             if not alike(first, trial(env, lambda: other.reset(seed=1))) if repeats else follows(env, other):
                 cause = "copies of this environment share one simulator, so an evaluation would move the training body"
                 raise UserError(f"{cause}: give each copy its own, as with PyBullet's BulletClient")
+            repeats = repeats and alike(first, trial(other))  # a constructor may draw too
         if not repeats:
-            print("note: the environment does not repeat from its seed, so neither do runs, resumes or evaluations")
-        if getattr(args, "encoder_type", "pixel") != "state":
+            print(IGNORES_ITS_SEED)
+        kind = getattr(args, "encoder_type", "pixel")
+        if kind == "pixel" or (kind == "auto" and sees_camera(env.observation_space, args.obs_keys)):
             refuse_faint_cameras(env, args.obs_keys)
         if not getattr(args, "old_env", False):
             refuse_endless_episodes(env)
 
 
-def innermost_that_varies(env: gym.Env) -> gym.Env | None:
-    return next((layer for layer in reversed(layers(env)) if not alike(trial(layer), trial(layer))), None)
+@contextmanager
+def briefly(env: gym.Env) -> Iterator[gym.Env]:
+    """Copies that share a simulator cannot all close it, and their error would hide the refusal."""
+    try:
+        yield env
+    finally:
+        with suppress(Exception):
+            env.close()
+
+
+def some_observations(env: gym.Env, seed: int = 0) -> list[Any]:
+    """The first two of each of a few episodes, so that any seed takes the same number of steps."""
+    draw, seen = random_actions(env, seed), []
+    for number in range(STEPS):
+        seen.append(copy.deepcopy(env.reset(seed=STEPS * seed + number)[0]))
+        seen.append(copy.deepcopy(env.step(draw())[0]))
+    return seen
+
+
+def refuse_learning_wrapper(env: gym.Env, open_copy: Callable[[], gym.Env]) -> None:
+    """For an environment that does not repeat. Unlike noise or a count of levels, statistics follow what they saw."""
+    culprit = next((layer for layer in reversed(layers(env)) if not alike(trial(layer), trial(layer))), None)
+    if not isinstance(culprit, gym.Wrapper):
+        return
+    trials = []
+    for history in (1, 1, 2):
+        with global_seed(3), briefly(open_copy()) as fresh:
+            some_observations(fresh, history)
+            trials.append(trial(fresh))
+    if alike(trials[0], trials[1]) and not alike(trials[0], trials[2]):
+        raise running_statistics(culprit)
 
 
 def refuse_faint_cameras(env: gym.Env, keys: str) -> None:
     senses = Senses(env, "", pixels=False)
     cameras = [name for name in seen_cameras(env.observation_space, keys) if name in senses.parts]
-    observations = [env.reset(seed=seed)[0] for seed in range(STEPS if cameras else 0)]
+    observations = some_observations(env) if cameras else []
     for name in cameras:
-        frames = np.stack([senses.read(name, obs) for obs in observations])
-        levels = 255 * frames.astype(float)
-        is_lossy = frames.dtype.kind == "f" and np.abs(levels - levels.round()).max() > 0.01
-        if is_lossy and 0 < np.ptp(levels) < FEWEST_LEVELS:
-            cause = f"runs only from {frames.min():.4g} to {frames.max():.4g}, which rounding to bytes leaves"
-            fix = "rescale it to fill 0 to 1, or leave it out with --obs-keys"
-            raise UserError(f"{name} {cause} {len(np.unique(levels.round()))} values: {fix}")
+        refuse_faint_frames(name, [senses.read(name, obs) for obs in observations])
+
+
+def refuse_faint_frames(name: str, frames: list[Any]) -> None:
+    """Such as a depth buffer, whose whole scene lies near 1, but perhaps for a few invalid pixels."""
+    values = np.stack(frames)
+    levels = 255 * values.astype(float)
+    low, high = np.quantile(levels, [0.005, 0.995])
+    is_lossy = values.dtype.kind == "f" and np.abs(levels - levels.round()).max() > 0.01
+    if is_lossy and 0 < high - low < FEWEST_LEVELS and np.ptp(levels, axis=0).max() < FEWEST_LEVELS:
+        left = f"which rounding to bytes leaves {round(high) - round(low) + 1} values"
+        raise UserError(f"{name} runs only from {low / 255:.4g} to {high / 255:.4g}, {left}: rescale it to fill 0 to 1")
 
 
 def refuse_endless_episodes(env: gym.Env) -> None:
@@ -154,8 +187,8 @@ def refuse_endless_episodes(env: gym.Env) -> None:
     if not checked.added_limit:
         return
     env.reset(seed=0)
-    for _ in range(checked.added_limit - 1):
-        if any(env.step(draw())[2:4]):
+    for _ in range(checked.added_limit):
+        if any(checked.env.env.step(draw())[2:4]):  # inside the limit that was added
             return
     cause = f"the environment has no time limit, and an episode of random actions lasts {checked.added_limit:,} steps"
     raise UserError(f"{cause} or more: say how long one is with --max-episode-steps")

@@ -14,6 +14,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from common import UserError
+from solorl_tasks.naming import keyword_arguments
 from solorl_tools.run_files import code_version, text_hash
 from solorl_tools.scripts import MAY_CHANGE, RELEASED
 
@@ -39,6 +41,14 @@ def read_object(text: str | Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def typed_object(text: str) -> dict[str, Any]:
+    """As --env-kwargs takes one. It is empty for any other value."""
+    try:
+        return keyword_arguments(text)
+    except UserError:
+        return {}
+
+
 def key_paths(value: Any, prefix: str) -> list[str]:
     items = value.items() if isinstance(value, dict) else ()
     return [path for key, item in items for path in (f"{prefix}.{key}", *key_paths(item, f"{prefix}.{key}"))]
@@ -56,7 +66,7 @@ def flags_of(command: str) -> Flags:
         else:
             values.append(word)
     flags = {name: " ".join(values) for name, values in words.items() if name not in BOOKKEEPING}
-    return flags | {path: "" for name, value in flags.items() for path in key_paths(read_object(value), name)}
+    return flags | {path: "" for name, value in flags.items() for path in key_paths(typed_object(value), name)}
 
 
 def as_typed(name: str) -> str:

@@ -124,6 +124,7 @@ def as_if_trained(name, began, **settings):
         ("--seed 2 --preset debug", "--seed 2", "--preset"),
         ("--no-double_q --seed=2", "--seed 2", "--double-q"),
         ("""--env-kwargs '{"a": {"b": 1, "c": 2}}'""", """--env-kwargs '{"a": {"b": 1}}'""", "the key a.c of --env"),
+        ("""--env-kwargs '{"a": (1, 2), "c": 2}'""", """--env-kwargs '{"a": (1, 2)}'""", "the key c of --env"),
     ],
 )
 def test_a_run_with_a_flag_that_its_line_has_dropped_is_refused(first, second, cause, has_finished):

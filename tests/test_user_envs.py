@@ -20,11 +20,10 @@ from user_envs import FORMS, SIDE
 
 import rad_sac
 from common import UserError
-from common.video import render_on
 from solorl_tasks.checked import layer_of
 from solorl_tasks.naming import keyword_arguments, name_the_task
 from solorl_tasks.observations import Senses
-from solorl_tasks.opening import open_env
+from solorl_tasks.opening import open_env, registered_env
 from solorl_tasks.vetting import vet
 
 SHORT = "--total-timesteps 120 --learning-starts 60 --log-every 30 --eval-every 120 --num-eval-episodes 4"
@@ -237,6 +236,11 @@ def test_meta_world_repeats_from_its_seed():
         ("--encoder-type pixel", dict(sees="camera", form="five channels"), "may or may not be an image"),
         ("--encoder-type pixel", dict(form="unscaled"), "render runs from 40.0 to 250.0"),
         ("--encoder-type pixel", dict(sees="camera", form="narrow depth"), "0.9816 to 0.9898.* 3 values"),
+        (
+            f"--encoder-type pixel {' '.join(WRAPPED)}",
+            dict(wrapper="holed", sees="camera", form="narrow depth"),
+            "3 values",
+        ),
         ("--env-id user_envs:EndlessPuck-v0", dict(quirk="endless"), "--max-episode-steps"),
         ("--env-id user_envs:SharedPuck-v0", {}, "share one simulator"),
         ("--env-id user_envs:SharedPuck-v0", dict(quirk="unseeded"), "share one simulator"),
@@ -253,7 +257,14 @@ def test_a_fault_is_named_before_a_run_begins(script, flags, options, cause):
 
 @one_script
 @pytest.mark.parametrize(
-    ("wrapper", "quirk", "repeats"), [("frozen", "", True), ("noisy", "", False), ("frozen", "unseeded", False)]
+    ("wrapper", "quirk", "repeats"),
+    [
+        ("frozen", "", True),
+        ("noisy", "", False),
+        ("seeded_noise", "", False),
+        ("drawn", "", False),
+        ("frozen", "unseeded", False),
+    ],
 )
 def test_what_is_harmless_trains_and_an_ignored_seed_is_said_at_the_start(script, wrapper, quirk, repeats, capsys):
     script.train("run", *WRAPPED, "--total-timesteps", 1, wrapper=wrapper, quirk=quirk)
@@ -351,7 +362,7 @@ def test_a_gymnasium_body_is_drawn_small_with_its_own_view_whatever_other_copies
 )
 def test_the_gpu_that_is_named_also_renders(device, visible, drawn_on, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(CUDA_VISIBLE_DEVICES=visible))
-    render_on(device)
+    registered_env(rad_sac.Args(env_id="Pendulum-v1", device=device)).close()
     assert os.environ.get("MUJOCO_EGL_DEVICE_ID") == drawn_on
 
 

@@ -105,19 +105,37 @@ class SharedPuck(Puck):
     flag = property(lambda self: self.world["flag"], lambda self, place: self.world.update(flag=place))
 
 
-class Centred(gym.ObservationWrapper):
+class Centred(gym.Wrapper):
     """Running statistics, written by hand."""
 
     mean = 0
 
-    def observation(self, observation):
-        self.mean = 0.99 * self.mean + 0.01 * observation
-        return observation - self.mean
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        self.mean = 0.99 * self.mean + 0.01 * obs
+        return obs - self.mean, *rest
 
 
 class Noisy(gym.ObservationWrapper):
+    def __init__(self, env, seed=None):
+        super().__init__(env)
+        self.rng = np.random.default_rng(seed)
+
     def observation(self, observation):
-        return observation + np.float32(np.random.default_rng().normal(0, 0.01, 4))
+        return observation + np.float32(self.rng.normal(0, 0.01, 4))
+
+
+def with_a_drawn_bias(env):
+    bias = np.random.default_rng().random()
+    return gym.wrappers.TransformReward(env, lambda reward: reward + bias)
+
+
+class Holed(gym.ObservationWrapper):
+    """A depth camera's invalid pixel."""
+
+    def observation(self, observation):
+        observation[0, 0] = 0
+        return observation
 
 
 class Vectorised(gym.Wrapper):
@@ -163,6 +181,7 @@ def frozen_normalisation(env):
 
 WRAPPERS = dict(normalised=gym.wrappers.NormalizeObservation, rewards=gym.wrappers.NormalizeReward, centred=Centred)
 WRAPPERS |= dict(frozen=frozen_normalisation, noisy=Noisy, vectorised=Vectorised, scribbler=Scribbler, four=Cameras)
+WRAPPERS |= dict(seeded_noise=lambda env: Noisy(env, 0), drawn=with_a_drawn_bias, holed=Holed)
 
 
 def wrapped_puck(wrapper, **options):
