@@ -132,7 +132,7 @@ class Args:
     buffer_size: Size = 100_000  # observations kept
     batch_size: Annotated[int, "[1, 1e6]"] = 64  # transitions per update
     updates_per_step: Positive = 1.0  # updates per agent step; may be a fraction
-    gamma: Share = 0.975  # the discount per agent step
+    gamma: Share = 0.975  # the discount per agent step; 0.99 for simulators other than dm_control
     n_step: Annotated[int, "[1, 1e4]"] = 1  # agent steps of reward in each target
     average_rewards: bool = True  # learn from the mean reward over the action repeat, so one temperature suits all
     q_reduction: Literal["mean", "min"] = "mean"  # how the two Q values are joined

@@ -171,9 +171,12 @@ def control_defaults(args: Any, typed: Container[str]) -> dict[str, Any]:
     """rad_sac.py's: to see the observation, and to decide no more than about 30 times in a simulated second."""
     look = first_look(args)
     is_visual = look.is_dm_control or sees_camera(look.space, args.obs_keys)
-    repeat = min(8, max(1, round(1 / 30 / look.step_seconds))) if look.step_seconds else 1
-    sizes = {} if "pre_transform_image_size" in typed else look.sizes(args, "image_size")
-    return dict(encoder_type="pixel" if is_visual else "state", action_repeat=repeat) | sizes
+    defaults: dict[str, Any] = dict(encoder_type="pixel" if is_visual else "state", action_repeat=1)
+    if look.step_seconds:
+        defaults["action_repeat"] = min(8, max(1, round(1 / 30 / look.step_seconds)))
+    if look.step_seconds and not look.is_dm_control:
+        defaults["gamma"] = 0.99  # three seconds or more: with half of that, Hopper learns to dive forward
+    return defaults | ({} if "pre_transform_image_size" in typed else look.sizes(args, "image_size"))
 
 
 def step_seconds(env: gym.Env) -> float:

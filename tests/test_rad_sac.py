@@ -141,6 +141,7 @@ def test_the_fast_preset_differs_between_tasks_only_in_action_repeat():
 def test_outside_dm_control_the_defaults_follow_the_observation_and_the_step(flags, sees, repeat):
     args = settings(flags)
     assert (args.encoder_type, args.action_repeat) == (sees, repeat)
+    assert args.gamma == (0.975 if "Dot" in flags else 0.99)  # the dot has no `dt`
     assert (args.frame_stack, args.data_augs) == ((3, "crop") if sees == "pixel" else (1, "no_aug"))
 
 

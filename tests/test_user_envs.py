@@ -358,10 +358,12 @@ def test_a_gymnasium_body_is_drawn_small_with_its_own_view_whatever_other_copies
 
 
 @pytest.mark.parametrize(
-    ("device", "visible", "drawn_on"), [("cuda:1", "", "1"), ("cuda:1", "2,5", "5"), ("cpu", "", None)]
+    ("device", "visible", "drawn_on"),
+    [("cuda:1", "", "1"), ("cuda:1", "2,5", "5"), ("cuda:7", "", None), ("cpu", "", None)],
 )
 def test_the_gpu_that_is_named_also_renders(device, visible, drawn_on, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(CUDA_VISIBLE_DEVICES=visible))
+    monkeypatch.setattr("common.video.probe", lambda _, number: int(number) < 7)  # EGL finds seven
     registered_env(rad_sac.Args(env_id="Pendulum-v1", device=device)).close()
     assert os.environ.get("MUJOCO_EGL_DEVICE_ID") == drawn_on
 

@@ -18,7 +18,7 @@ def machine(monkeypatch):
     def configure(working, wanted=None):
         monkeypatch.setattr(os, "environ", {"MUJOCO_GL": wanted} if wanted else {})
         monkeypatch.setattr(video, "BACKENDS", ("egl", "glfw", "osmesa"))
-        monkeypatch.setattr(video, "probe", lambda backend: "card" if backend in working else None)
+        monkeypatch.setattr(video, "probe", lambda backend, _: "card" if backend in working else None)
 
     return configure
 
