@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Makes the runs behind results/bc_transformer.csv. docs/sweeps.md has the options.
-# The Gymnasium bodies need demonstrations, which take about 40 core-minutes:
-#   benchmarks/rad_sac.sh --only 'demo-*'
+# The Gymnasium bodies need demonstrations, which take about an hour of one core:
+#   for body in HalfCheetah Hopper Walker2d; do
+#       python rad_sac.py --env-id $body-v5 --total-timesteps 4e5 --run-dir runs/rad_sac/demo-$body
+#   done
 #   python -m solorl_tools.record runs/rad_sac/demo-{HalfCheetah,Hopper,Walker2d} --out runs/demos --every-step --noise 0.1 --seed 0
 set -euo pipefail
 cd "$(dirname "$0")/.."
