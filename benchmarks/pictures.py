@@ -1,6 +1,6 @@
 """Draw the pictures in docs/images from a finished rad_sac.py run.
 
-python benchmarks/pictures.py runs/rad_sac/cartpole-3
+python benchmarks/pictures.py runs/rad_sac/cartpole-1
 """
 
 from dataclasses import replace
@@ -45,6 +45,20 @@ def draw_augmentations(path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
+def draw_looks(path: Path) -> None:
+    looks = [{}, *({key: level} for key in ("colours", "background", "camera") for level in ("easy", "hard"))]
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    for column, look in zip(figure.subplots(2, len(looks)).T, looks, strict=True):
+        for seed, (axes, domain) in enumerate(zip(column, ("cartpole", "ball_in_cup"), strict=True)):
+            args = rad_sac.make_args(domain_name=domain, env_kwargs=look, pre_transform_image_size=128)
+            with rad_sac.user_env(args) as env:
+                env.reset(seed=seed)
+                axes.imshow(env.render())
+            axes.set_axis_off()
+        column[0].set_title(", ".join(*look.items()) if look else "unchanged", fontsize=10)
+    figure.savefig(path, dpi=90)
+
+
 def film_agent(run_dir: Path, path: Path) -> None:
     policy, frames = rad_sac.load_policy(run_dir), []
     args, seed = policy.args, rad_sac.evaluation_seed(policy.args, 0)
@@ -65,6 +79,7 @@ def main(run_dir: Path, /, out: Path = Path(__file__).parent.parent / "docs" / "
     torch.manual_seed(0)
     out.mkdir(parents=True, exist_ok=True)
     draw_augmentations(out / "augmentations.png")
+    draw_looks(out / "looks.png")
     film_agent(run_dir, out / "cartpole.gif")
 
 

@@ -14,6 +14,7 @@ USUAL_TASKS = dict(
     point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
 )
 # fmt: on
+TRAINED_CAMERA = "trained_camera_id"  # a key of --env-kwargs that any id takes, unlike dm_control's own camera_id
 
 
 def dm_domain(env_id: str) -> str:
@@ -49,6 +50,19 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | changes | {key: merged(base[key], changes[key]) for key in nested}
 
 
+def with_trained_view(run: dict[str, Any], flags: dict[str, Any]) -> str:
+    """The --env-kwargs for evaluating a run under another id: those that are typed, and its dm_control camera."""
+    typed = flags.get("env_kwargs", "{}")
+    if not dm_domain(run["env_id"]) or run.get("encoder_type") == "state":
+        return typed
+    if run.get("old_env") and not dm_domain(flags["env_id"]):
+        fix = 'change its looks by --env-kwargs, as with {"background": "easy"}, or train again'
+        raise UserError(f"with --old-env, an id of your own is seen with no sky, or through another camera: {fix}")
+    own = keyword_arguments(run["env_kwargs"])
+    camera = own.get("camera_id", own.get("render_kwargs", {}).get("camera_id"))
+    return typed if camera is None else as_env_kwargs({TRAINED_CAMERA: camera} | keyword_arguments(typed))
+
+
 def name_the_task(flags: dict[str, Any], earlier: dict[str, Any], default_id: str) -> dict[str, Any]:
     """The flags, with --domain-name and --task-name turned into an --env-id.
 
@@ -68,8 +82,10 @@ def name_the_task(flags: dict[str, Any], earlier: dict[str, Any], default_id: st
         flags["env_id"] = f"dm_control/{domain}-{task or usual_task}-v0"
     if "env_kwargs" not in earlier:
         return flags
-    if earlier_id not in ("none", flags.get("env_id", earlier_id)):  # an offline run may have had no environment
-        return dict(env_kwargs="{}") | ({} if flags.get("eval_only") else dict(max_episode_steps=0)) | flags
     own = keyword_arguments(earlier["env_kwargs"])
+    if earlier_id not in ("none", flags.get("env_id", earlier_id)):  # an offline run may have had no environment
+        if flags.get("eval_only"):
+            return flags | dict(env_kwargs=with_trained_view(earlier, flags))
+        return dict(env_kwargs="{}", max_episode_steps=0) | flags
     options = merged(own, keyword_arguments(flags.pop("env_kwargs", "{}")))
     return flags if options == own else flags | dict(env_kwargs=as_env_kwargs(options))

@@ -20,8 +20,9 @@ import numpy as np
 
 from common import UserError
 from common.video import choose_renderer, render_on
+from solorl_tasks import looks
 from solorl_tasks.checked import Checked, layer_of, raised_by_libraries
-from solorl_tasks.naming import dm_domain, keyword_arguments
+from solorl_tasks.naming import TRAINED_CAMERA, dm_domain, keyword_arguments
 from solorl_tasks.observations import (
     RENDER,
     Senses,
@@ -48,6 +49,8 @@ def open_env(args: Any, camera_size: int, cheap: bool = True, old_limit: int = U
         env = registered_env(args)
         sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
         sees_render = bool(sources - parts_of(env.observation_space).keys())
+        if camera_size and not sees_render and isinstance(env, looks.Looks):
+            raise UserError("changed looks do not reach a camera in the observation: add --obs-keys render")
         renders = sees_render or args.capture_video
         if renders and env.render_mode != "rgb_array":
             env.close()
@@ -90,6 +93,8 @@ def uses_mujoco(env_id: str) -> bool:
 def registered_env(args: Any, **options: Any) -> gym.Env:
     """`gym.make`, once the id's package is imported. MuJoCo takes its renderer on import, so that is chosen first."""
     options = keyword_arguments(args.env_kwargs) | options
+    trained_camera = options.pop(TRAINED_CAMERA, None)
+    changed_looks = {key: options.pop(key) for key in looks.KEYS if key in options and dm_domain(args.env_id)}
     module, _, name = args.env_id.rpartition(":")
     is_gymnasiums = name in gym.registry and str(gym.spec(name).entry_point).startswith("gymnasium.envs.")
     render_on(getattr(args, "device", "cpu"))
@@ -113,6 +118,11 @@ def registered_env(args: Any, **options: Any) -> gym.Env:
     if name.startswith("Meta-World/"):  # whose 50 goals are drawn when it is built
         options = dict(seed=args.seed % 2**32) | options
     env = gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
+    base: Any = env.unwrapped
+    if trained_camera is not None and hasattr(base, "render_kwargs"):
+        base.render_kwargs = dict(camera_id=trained_camera) | base.render_kwargs
+    if changed_looks:
+        return looks.Looks(env, **changed_looks)
     return SeededMetaWorld(env) if type(env.unwrapped).__module__.startswith("metaworld.") else env
 
 

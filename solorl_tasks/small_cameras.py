@@ -8,12 +8,14 @@ import numpy as np
 from PIL import Image
 
 from common.video import choose_renderer
-from solorl_tasks.checked import in_own_context, layers
+from solorl_tasks.checked import in_own_context, layer_of, layers
+from solorl_tasks.looks import Looks
 
 VIDEO_SIZE = 256
 FINE_ENOUGH = 48  # smaller frames are drawn at twice their size, so that thin things stay visible
 COARSE_SHAPES = dict(numslices=8, numstacks=4, numquads=1)
-UNCHANGED = (gym.Wrapper.render, gym.wrappers.OrderEnforcing.render, gym.wrappers.PassiveEnvChecker.render)
+UNCHANGED = (Looks.render, gym.Wrapper.render, gym.wrappers.OrderEnforcing.render)
+UNCHANGED_TODAY = (*UNCHANGED, gym.wrappers.PassiveEnvChecker.render)  # which --old-env takes for a change
 
 
 def with_camera(env: gym.Env, size: int, cheap: bool, old_env: bool) -> gym.Env:
@@ -24,21 +26,28 @@ def with_camera(env: gym.Env, size: int, cheap: bool, old_env: bool) -> gym.Env:
     _, *wrappers, base = layers(env)  # inside `Checked`
     if hasattr(base, "physics") or hasattr(base, "mujoco_renderer"):
         choose_renderer(required=True)
-    is_plain = size > 0 and all(type(each).render in UNCHANGED for each in wrappers)
+    is_plain = size > 0 and all(type(each).render in UNCHANGED_TODAY for each in wrappers)
     factor = 2 if size < FINE_ENOUGH and not old_env else 1
     drawn_by = type(base).render.__module__
     if drawn_by == "gymnasium.envs.mujoco.mujoco_env" and is_plain and not old_env:
         return Averaged(GymnasiumCamera(env, factor * size, cheap), factor)
     if drawn_by != "shimmy.dm_control_compatibility" or base.render_kwargs.keys() - {"camera_id"}:
         return env
-    if old_env and not all(type(each).render in UNCHANGED[:2] for each in wrappers):
+    if old_env and not all(type(each).render in UNCHANGED for each in wrappers):
         return env
     model = base.physics.model
     usual = 2 if model.name == "quadruped" else min(0, model.ncam - 1)  # its first looks on from far away
     base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
-    if not is_plain:
-        return env
-    return Averaged(ControlCamera(env, factor * size, base.render_kwargs["camera_id"], cheap, not old_env), factor)
+    render_flags = dict(shadow=False, reflection=False, skybox=not old_env) if cheap else {}
+    if size > 0:
+        model.vis.global_.offwidth = model.vis.global_.offheight = max(factor * size, VIDEO_SIZE)
+        for name, value in COARSE_SHAPES.items() if cheap else ():
+            setattr(model.vis.quality, name, value)
+    if is_plain:
+        return Averaged(ControlCamera(env, factor * size, base.render_kwargs["camera_id"], render_flags), factor)
+    if size > 0:  # or a policy would meet shadows, besides what the user's own `render` has changed
+        base.render_kwargs["render_flag_overrides"] = render_flags
+    return env
 
 
 class Averaged(gym.Wrapper):
@@ -56,15 +65,12 @@ class Averaged(gym.Wrapper):
 class ControlCamera(gym.Wrapper):
     """Renders dm_control with one camera, since `physics.render` takes longer to build its own than to draw."""
 
-    def __init__(self, env: gym.Env, size: int, camera_id: int | str, cheap: bool, sky: bool) -> None:
+    def __init__(self, env: gym.Env, size: int, camera_id: int | str, render_flags: dict[str, bool]) -> None:
         super().__init__(env)
         self.size = size
         self.camera_id = camera_id
-        self.render_flags = dict(shadow=False, reflection=False, skybox=sky) if cheap else {}
-        visual = env.get_wrapper_attr("physics").model.vis
-        visual.global_.offwidth = visual.global_.offheight = max(size, VIDEO_SIZE)
-        for name, value in COARSE_SHAPES.items() if cheap else ():
-            setattr(visual.quality, name, value)
+        self.render_flags = render_flags
+        self.looks = layer_of(env, Looks)
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         from dm_control.mujoco import Camera
@@ -74,6 +80,8 @@ class ControlCamera(gym.Wrapper):
         return result
 
     def render(self) -> Any:
+        if self.looks:
+            return self.looks.drawn(self.camera.render, self.render_flags).copy()
         return self.camera.render(render_flag_overrides=self.render_flags).copy()
 
 

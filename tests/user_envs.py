@@ -193,6 +193,14 @@ class Tinted(gym.Wrapper):
         return self.env.render() * np.uint8([1, 0, 0])
 
 
+class PaintedSky(gym.Wrapper):
+    def __init__(self, colour=(0, 200, 0), render_mode=None):
+        super().__init__(gym.make("shimmy:dm_control/cartpole-swingup-v0", render_mode=render_mode))
+        model = self.unwrapped.physics.model
+        if colour:
+            model.tex_data[: model.tex_adr[1]].reshape(-1, 3)[:] = colour
+
+
 def own_cartpole(tinted=False, **options):
     from dm_control import suite
     from shimmy import DmControlCompatibilityV0
@@ -208,4 +216,5 @@ NORMALISING = gym.wrappers.NormalizeObservation.wrapper_spec(epsilon=1e-8)
 gym.register("Normalised-v0", gym.spec("Pendulum-v1").entry_point, additional_wrappers=(NORMALISING,))
 gym.register("SharedPuck-v0", SharedPuck, max_episode_steps=12)
 gym.register("WrappedPuck-v0", wrapped_puck, max_episode_steps=12)
+gym.register("PaintedSky-v0", lambda **options: PaintedSky(**options))
 gym.register("OwnCartpole-v0", own_cartpole, max_episode_steps=24)
