@@ -22,15 +22,16 @@ import re
 import secrets
 import signal
 import sys
+import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_type_hints
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -45,6 +46,7 @@ from tqdm import tqdm
 from common import UserError
 from common.ring import require_memory
 from common.video import render_on, write_video
+from solorl_tasks.calls import Callback, Stopped, check_intervals, chosen_flags, flag, one_run_at_a_time, taking
 from solorl_tasks.checked_family import CheckedFamily
 from solorl_tasks.families import BUILT_IN, find_family
 from solorl_tasks.family import Family
@@ -534,10 +536,11 @@ class Progress:
         return on_target or self.step >= args.total_timesteps
 
 
-def train(args: Args) -> dict[str, float]:
+@one_run_at_a_time
+def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
     """Train, or resume, and return the last evaluation. The paper's loops over tasks are the tensors' first axis."""
     device = set_up_torch(args)
-    with closing(make_env(args)) as env, Run(args) as run:
+    with closing(make_env(args)) as env, Run(args, callback) as run:
         agent = Agent(env.obs_size, env.action_size, args, device)
         replay, contexts = make_buffers(agent, env)
         stores: dict[str, Any] = {"data": env.files}
@@ -726,6 +729,7 @@ EVALUATION_MAY_CHANGE = {"seed", "env_id", "horizon", "num_eval_trials", "trial_
 Flags = Args
 
 
+@taking(Flags)
 def make_args(**flags: Any) -> Args:
     """Turns flags into settings, as in `make_args(env_id="cheetah-dir", seed=2)`."""
     args = settled(stored := stored_settings(flags), flags)
@@ -751,10 +755,6 @@ SOURCE = Path(__file__).read_bytes()  # read now, since it may be edited while a
 MAY_CHANGE = {"run_dir", "work_dir", "eval_only", "snapshot", "device", "threads", "compile", "capture_video"}
 MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_seconds", "keep_every", "replay_device"}
 FOR_PLAYING: dict[str, Any] = dict(device="auto", compile=False, track=False, capture_video=False)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def parse_count(words: list[str]) -> int:
@@ -785,13 +785,7 @@ def settled(earlier: dict[str, Any], flags: dict[str, Any]) -> Args:
         given["seed"] = earlier.get("seed", secrets.randbelow(1_000_000))
     others = vars(Flags()).keys() - vars(Args()).keys()  # which make_args has dealt with
     args = Args(**preset_defaults(given) | {name: given[name] for name in given.keys() - others})
-    for name, hint in get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
-        notes = [note for part in (hint, *get_args(hint)) for note in getattr(part, "__metadata__", ())]
-        for interval in (note for note in notes if str(note).startswith(("[", "(")) and value is not None):
-            low, high = map(float, interval[1:-1].split(","))
-            if not (low < value < high or (value, interval[0]) == (low, "[") or (value, interval[-1]) == (high, "]")):
-                raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    check_intervals(args)
     return args
 
 
@@ -971,7 +965,7 @@ def read_checkpoint(source: Path) -> dict[str, Any]:
     return next(whole_checkpoints(source))
 
 
-def evaluate_saved(args: Args) -> None:
+def evaluate_saved(args: Args) -> dict[str, float]:
     """Reports an --eval-only, with the settings in which it differs from the run."""
     run_dir = Path(args.run_dir or "")
     state = read_checkpoint(run_dir / (args.snapshot or ""))
@@ -987,18 +981,21 @@ def evaluate_saved(args: Args) -> None:
             print(json.dumps(line | score), file=file)
     except OSError as error:  # another person's run can still be evaluated
         print(f"note: the result is not recorded: {error}")
+    return score
 
 
 class Run(ExitStack):
     """The run directory: its lock, logs and checkpoints."""
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, callback: Callback | None = None) -> None:
         super().__init__()
         if args.track and not importlib.util.find_spec("wandb"):
             raise UserError("--track needs Weights & Biases: pip install wandb")
         name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns()}")
         self.dir = Path(args.run_dir or Path(args.work_dir, name))
         self.args = args
+        self.on_evaluation = callback
+        self.is_told_to_stop = False
         self.stop_signal = 0
         self.log_lines = 0
         self.timings: dict[str, float] = {}
@@ -1023,13 +1020,16 @@ class Run(ExitStack):
                 return False
         else:
             write_atomically(self.dir / "script.py", SOURCE)
-        for number in (each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+            write_atomically(self.dir / "chosen.json", json.dumps(chosen_flags(self.args)).encode())
+        heeded = ("SIGINT", "SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
+        for number in (each for each in signal.Signals if each.name in heeded):
             previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
             self.callback(signal.signal, number, previous)
         self.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
         self.last_step = now.step
         self.checkpoint()
         self.open_logs()
+        self.enter_context(suppress(Stopped))
         return True
 
     def resume(self) -> None:
@@ -1127,6 +1127,11 @@ class Run(ExitStack):
         if score["eval/episodic_return"] > self.now.best_return:
             self.now.best_return = score["eval/episodic_return"]
             self.save("best.pt")
+        self.tell_callback(score)
+
+    def tell_callback(self, score: dict[str, float]) -> None:
+        with own_random_numbers(self.args):
+            self.is_told_to_stop |= bool(self.on_evaluation and self.on_evaluation(self.now.step, dict(score)))
 
     def save(self, name: str, backup: Path | None = None, **more: Any) -> None:
         """Writes the weights and the settings."""
@@ -1165,13 +1170,15 @@ class Run(ExitStack):
         self.bar.update(self.now.step - self.last_step)
         self.last_step = self.now.step
         stop_signal, is_due = self.stop_signal, time.monotonic() - self.saved_at >= self.args.checkpoint_seconds
-        if stop_signal or is_due or self.now.finished(self.args):
+        if stop_signal or is_due or self.is_told_to_stop or self.now.finished(self.args):
             os.fsync(self.log_file.fileno())
             self.writer.flush()
             self.checkpoint()
         if stop_signal:
             tqdm.write(f"saved at step {self.now.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
+        if self.is_told_to_stop:
+            raise Stopped
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -153,9 +153,9 @@ def resume(check: Check, device: str) -> str:
         return ""
     script = importlib.import_module(check.script)
     with tempfile.TemporaryDirectory() as folder:
-        args = loops.settings(check.script, f"--preset debug --device {device} {check.run_flags}")
-        script.train(dataclasses.replace(args, run_dir=folder))
-        script.train(dataclasses.replace(args, run_dir=folder, total_timesteps=args.total_timesteps * 6 // 5))
+        flags = script.parse_flags(f"--preset debug --device {device} {check.run_flags}".split())
+        script.train(args := script.make_args(**flags, run_dir=folder))
+        script.train(script.make_args(run_dir=folder, total_timesteps=args.total_timesteps * 6 // 5))
         script.main(["--run-dir", folder, "--eval-only", "--device", "cpu"])
     return "yes"
 

@@ -25,14 +25,15 @@ import secrets
 import shutil
 import signal
 import sys
+import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -53,6 +54,7 @@ from solorl_tasks import games
 from solorl_tasks.actions import Choices
 from solorl_tasks.bsuite import GIVE_MNIST, BsuiteEnv, check_task_settings
 from solorl_tasks.bsuite_scores import describe, score_folder
+from solorl_tasks.calls import Callback, Stopped, check_intervals, chosen_flags, flag, one_run_at_a_time, taking
 from solorl_tasks.env_stack import BsuiteEnvs, Envs, Frames, GymEnvs, named_ids, plan_stacks
 from solorl_tasks.naming import name_the_task
 from solorl_tasks.opening import frame_defaults
@@ -934,7 +936,8 @@ def make_stack(ids: list[str], args: Args, device: torch.device) -> tuple[Envs, 
     return envs, agent, StackReplay(envs.newest, args, device)
 
 
-def train(args: Args) -> dict[str, float]:
+@one_run_at_a_time
+def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
     """Train, or resume, one experiment after another. Returns the last evaluation, with the bsuite scores."""
     device, plan, repeat = set_up_torch(args), plan_stacks(args), games.steps_per_action(args)
     vet(args)
@@ -947,7 +950,7 @@ def train(args: Args) -> dict[str, float]:
     for ids in list(plan.values())[first + 1 :]:  # a stack that does not fit should not show hours into a sweep
         make_stack(ids, args, device)
     now = Progress(best_return=-math.inf if len(plan) == 1 else math.inf)  # a sweep keeps no best.pt
-    with Run(args) as run:
+    with Run(args, callback) as run:
         for number, (name, ids) in list(enumerate(plan.items()))[first:]:
             envs, agent, replay = make_stack(ids, args, device)
             run.enter_context(envs)
@@ -1143,6 +1146,7 @@ EVALUATION_MAY_CHANGE = {"seed", "num_eval_episodes", "env_id", "env_kwargs", "m
 Flags = Args
 
 
+@taking(Flags)
 def make_args(**flags: Any) -> Args:
     """Turns flags into settings, as in `make_args(env_id="deep_sea", ensemble_size=10)`."""
     earlier = stored_settings(flags)
@@ -1185,10 +1189,6 @@ MAY_CHANGE |= {"track", "wandb_project_name", "wandb_entity", "checkpoint_second
 FOR_PLAYING: dict[str, Any] = dict(device="auto", compile=False, track=False, capture_video=False)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def parse_count(words: list[str]) -> int:
     """An int that may be typed as 1e6."""
     if not float(words[0]).is_integer():
@@ -1217,13 +1217,7 @@ def settled(earlier: dict[str, Any], flags: dict[str, Any]) -> Args:
         given["seed"] = earlier.get("seed", secrets.randbelow(1_000_000))
     others = vars(Flags()).keys() - vars(Args()).keys()  # which make_args has dealt with
     args = Args(**preset_defaults(given) | {name: given[name] for name in given.keys() - others})
-    for name, hint in get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
-        notes = [note for part in (hint, *get_args(hint)) for note in getattr(part, "__metadata__", ())]
-        for interval in (note for note in notes if str(note).startswith(("[", "(")) and value is not None):
-            low, high = map(float, interval[1:-1].split(","))
-            if not (low < value < high or (value, interval[0]) == (low, "[") or (value, interval[-1]) == (high, "]")):
-                raise UserError(f"{flag(name)} must lie in {interval}, not {value}")
+    check_intervals(args)
     return args
 
 
@@ -1403,7 +1397,7 @@ def read_checkpoint(source: Path) -> dict[str, Any]:
     return next(whole_checkpoints(source))
 
 
-def evaluate_saved(args: Args) -> None:
+def evaluate_saved(args: Args) -> dict[str, float]:
     """Reports an --eval-only, with the settings in which it differs from the run."""
     run_dir = Path(args.run_dir or "")
     state = read_checkpoint(run_dir / (args.snapshot or ""))
@@ -1419,18 +1413,21 @@ def evaluate_saved(args: Args) -> None:
             print(json.dumps(line | score), file=file)
     except OSError as error:  # another person's run can still be evaluated
         print(f"note: the result is not recorded: {error}")
+    return score
 
 
 class Run(ExitStack):
     """The run directory: its lock, logs and checkpoints."""
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, callback: Callback | None = None) -> None:
         super().__init__()
         if args.track and not importlib.util.find_spec("wandb"):
             raise UserError("--track needs Weights & Biases: pip install wandb")
         name = re.sub("[/:]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns()}")
         self.dir = Path(args.run_dir or Path(args.work_dir, name))
         self.args = args
+        self.on_evaluation = callback
+        self.is_told_to_stop = False
         self.stop_signal = 0
         self.log_lines = 0
         self.timings: dict[str, float] = {}
@@ -1455,13 +1452,16 @@ class Run(ExitStack):
                 return False
         else:
             write_atomically(self.dir / "script.py", SOURCE)
-        for number in (each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1")):
+            write_atomically(self.dir / "chosen.json", json.dumps(chosen_flags(self.args)).encode())
+        heeded = ("SIGINT", "SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
+        for number in (each for each in signal.Signals if each.name in heeded):
             previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
             self.callback(signal.signal, number, previous)
         self.enter_context(register_optimizer_step_pre_hook(self.refuse_stray))
         self.last_step = now.step
         self.checkpoint()
         self.open_logs()
+        self.enter_context(suppress(Stopped))
         return True
 
     def resume(self) -> None:
@@ -1559,6 +1559,11 @@ class Run(ExitStack):
         if score["eval/episodic_return"] > self.now.best_return:
             self.now.best_return = score["eval/episodic_return"]
             self.save("best.pt")
+        self.tell_callback(score)
+
+    def tell_callback(self, score: dict[str, float]) -> None:
+        with own_random_numbers(self.args):
+            self.is_told_to_stop |= bool(self.on_evaluation and self.on_evaluation(self.now.step, dict(score)))
 
     def save(self, name: str, backup: Path | None = None, **more: Any) -> None:
         """Writes the weights and the settings."""
@@ -1597,13 +1602,15 @@ class Run(ExitStack):
         self.bar.update(self.now.step - self.last_step)
         self.last_step = self.now.step
         stop_signal, is_due = self.stop_signal, time.monotonic() - self.saved_at >= self.args.checkpoint_seconds
-        if stop_signal or is_due or self.now.finished(self.args):
+        if stop_signal or is_due or self.is_told_to_stop or self.now.finished(self.args):
             os.fsync(self.log_file.fileno())
             self.writer.flush()
             self.checkpoint()
         if stop_signal:
             tqdm.write(f"saved at step {self.now.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
+        if self.is_told_to_stop:
+            raise Stopped
 
 
 def main(argv: list[str] | None = None) -> None:

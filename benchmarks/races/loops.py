@@ -6,6 +6,7 @@ it needs no simulator.
 
 import dataclasses
 import importlib
+import inspect
 import itertools
 import queue
 import tempfile
@@ -92,10 +93,10 @@ def training(script: ModuleType, args: Any) -> Loop:
             if not goes_on.get():
                 raise SystemExit
 
-    no_handlers = patch("signal.signal")  # only the main thread may set them
-    with tempfile.TemporaryDirectory() as folder, patch.object(script.Run, "safe_point", pausing), no_handlers:
+    train = inspect.unwrap(script.train)  # the racers take turns, where runs would wait for each other to end
+    with tempfile.TemporaryDirectory() as folder, patch.object(script.Run, "safe_point", pausing):
         with ThreadPoolExecutor(1) as thread:
-            job = thread.submit(script.train, dataclasses.replace(args, run_dir=folder))
+            job = thread.submit(train, dataclasses.replace(args, run_dir=folder))
             job.add_done_callback(lambda _: turns.put(0))
             try:
                 while steps := turns.get():
