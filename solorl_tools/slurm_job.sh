@@ -24,6 +24,7 @@ wait $run
 status=$?
 
 if ((status == 0)); then
+    mkdir -p "$run_dir" # an evaluation makes none
     echo "$command" >"$run_dir/finished" || exit
 elif $out_of_time && [[ $(checkpoint_time) == "$saved_before" ]]; then
     echo "error: the time limit came before the run had saved anything: raise --time"

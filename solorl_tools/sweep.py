@@ -15,13 +15,14 @@ import sys
 import time
 from collections import defaultdict
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import tyro
 
 from solorl_tools.scripts import SCRIPTS
-from solorl_tools.sweep_records import Record, has_results, receipt_of
+from solorl_tools.sweep_records import Record, environment_files, flags_of, has_results, receipt_of
 
 SLURM_JOB = Path(__file__).with_name("slurm_job.sh")
 LONGEST_ARRAY = 1001  # Slurm's default. Where it allows more, the commands could still overfill sbatch's arguments
@@ -30,17 +31,24 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 OTHER_RUN = re.compile(r"(--[\w-]+=)?@([^/]*)(.*)", re.DOTALL)  # @NAME/path, also after --flag=
 
 
+def ended_well(run_dir: Path, command: str) -> bool:
+    """The interpreter is left out, since solorl-sweep may know it as python3 where a shell says python."""
+    return receipt_of(run_dir).partition(" -u ")[2] == command.partition(" -u ")[2]
+
+
 class Job(NamedTuple):
     run_dir: Path
     command: str
     sources: dict[Path, str]  # the commands of the runs that it waits for, by their directories
+    evaluates: Path | None = None  # with --eval-only, a run's directory. Its own then holds only the receipt
 
     @property
     def needs(self) -> frozenset[str]:
         return frozenset(run_dir.name for run_dir in self.sources)
 
-    def record(self) -> Record:
-        return Record(self.run_dir, self.command, self.sources)
+    def save_record(self) -> None:
+        if not self.evaluates:
+            Record(self.run_dir, self.command, self.sources).save()
 
     @property
     def log(self) -> Path:
@@ -53,8 +61,14 @@ class Job(NamedTuple):
 
     @property
     def finished(self) -> bool:
-        """The interpreter is left out, since solorl-sweep may know it as python3 where a shell says python."""
-        return receipt_of(self.run_dir).partition(" -u ")[2] == self.command.partition(" -u ")[2]
+        if not ended_well(self.run_dir, self.command):
+            return False
+        if not self.evaluates:
+            return True
+        # An evaluation is quick and changes nothing, so it is made again whenever what it reads has changed.
+        inputs = [self.evaluates / "checkpoint.pt", *environment_files(flags_of(self.command))]
+        is_current = all(path.is_file() and path.stat().st_mtime <= self.receipt.stat().st_mtime for path in inputs)
+        return is_current and all(ended_well(*source) for source in self.sources.items())
 
     @property
     def state(self) -> str:
@@ -93,21 +107,35 @@ def parse_job(words: list[str], script: str, folder: Path, earlier: dict[str, Jo
         raise ValueError(f"{name!r} cannot name a folder: start the line with a name, as in 'small-1 --seed 1'")
     if name in earlier:
         raise ValueError(f"{name} is listed twice: give each run its own name")
-    if flags and flags[0].endswith(".py"):
-        script = flags.pop(0)
-    script = find_script(script)
+    own_script = flags.pop(0) if flags and flags[0].endswith(".py") else None
     sources = {}
     for place, word in enumerate(flags):
-        if re.match("--run[-_]dir", word):
-            raise ValueError("the run's name sets its directory: drop --run-dir, and use --folder to move them all")
         if match := OTHER_RUN.fullmatch(word):
             prefix, other, path = match.groups("")
-            if other not in earlier:
+            if other not in earlier or earlier[other].evaluates:
                 raise ValueError(f"@{other} names no earlier run: list that one first")
             sources[earlier[other].run_dir] = earlier[other].command
             flags[place] = f"{prefix}{earlier[other].run_dir}{path}"
-    command = shlex.join([sys.executable, "-u", script, "--run-dir", str(folder / name), *flags])
-    return Job(folder / name, command, sources)
+    evaluates = evaluated_run(flags)
+    if evaluates and (folder / name / "args.json").exists():
+        raise ValueError(f"{folder / name} holds a run: give the evaluation another name")
+    if evaluates in sources:
+        script = shlex.split(sources[evaluates])[2]
+    own_dir = [] if evaluates else ["--run-dir", str(folder / name)]
+    command = shlex.join([sys.executable, "-u", find_script(own_script or script), *own_dir, *flags])
+    return Job(folder / name, command, sources, evaluates)
+
+
+def evaluated_run(flags: list[str]) -> Path | None:
+    """The --run-dir of a line that has --eval-only."""
+    words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    folders = [value for word, value in pairwise([*words, ""]) if re.fullmatch("--run[-_]dir", word)]
+    is_evaluation = bool({"--eval-only", "--eval_only"} & set(words))
+    if folders and not is_evaluation:
+        raise ValueError("the run's name sets its directory: drop --run-dir, and use --folder to move them all")
+    if is_evaluation and not folders:
+        raise ValueError("--eval-only needs the run to evaluate: add --run-dir @NAME")
+    return Path(folders[-1]) if folders else None
 
 
 def read_jobs(script: str, folder: Path, flags: tuple[str, ...]) -> dict[str, Job]:
@@ -136,13 +164,17 @@ def select(jobs: dict[str, Job], patterns: tuple[str, ...]) -> dict[str, Job]:
     return {name: job for name, job in jobs.items() if name in wanted}
 
 
+def records_of(jobs: dict[str, Job]) -> dict[str, Record]:
+    return {name: Record(job.run_dir, job.command, job.sources) for name, job in jobs.items() if not job.evaluates}
+
+
 def objections_to(jobs: dict[str, Job], records: dict[str, Record]) -> dict[str, str]:
     """For each directory that holds another run than its line asks for, the reason."""
     found: dict[str, str] = {}
-    for name, job in jobs.items():
-        if objection := records[name].objection():
+    for name, record in records.items():
+        if objection := record.objection():
             found[name] = objection
-        elif (sources := job.needs & found.keys()) and has_results(job.run_dir):
+        elif (sources := jobs[name].needs & found.keys()) and has_results(record.run_dir):
             found[name] = f"started from {min(sources)}, which is listed above"
     return {name: f"{name}: {jobs[name].run_dir} {objection}" for name, objection in found.items()}
 
@@ -169,7 +201,7 @@ def run_here(waiting: dict[str, Job], workers: int) -> int:
             ready = [name for name, job in waiting.items() if not job.needs & unfinished]
             for name in ready[: workers - len(running)]:
                 job = waiting.pop(name)
-                job.record().save()  # again, since the code may have been edited while it waited
+                job.save_record()  # again, since the code may have been edited while it waited
                 with job.log.open("ab") as log:
                     process = subprocess.Popen(shlex.split(job.command), stdout=log, stderr=log)
                 running[name] = job, process
@@ -183,7 +215,7 @@ def run_here(waiting: dict[str, Job], workers: int) -> int:
                     if status == 0:
                         job.run_dir.mkdir(exist_ok=True)
                         job.receipt.write_text(job.command + "\n")
-                        job.record().save()
+                        job.save_record()
                         unfinished.remove(name)
                     print(f"{name}: {f'ended with status {status}' if status else 'finished'}", flush=True)
     finally:  # every run saves before the sweep ends
@@ -288,6 +320,8 @@ def sweep(
 ) -> None:
     """Make the runs on standard input. A line is NAME [SCRIPT.py] FLAGS, where @NAME is an earlier run's directory.
 
+    A line with --eval-only --run-dir @NAME evaluates that run.
+
     Args:
         script: the script for lines that name none, such as pearl.py: a file, or else an installed one
         flags: after --, flags for every run, which beat a line's own
@@ -306,7 +340,7 @@ def sweep(
         sys.exit("error: --sbatch has no effect here: add --slurm, or drop it")
     folder = folder or Path("runs", Path(script).stem)
     jobs = select(read_jobs(script, folder, flags), only)
-    records = {name: job.record() for name, job in jobs.items()}
+    records = records_of(jobs)
     for record in records.values() if accept_edits else ():
         record.accept_edits()
     if status:
@@ -322,7 +356,7 @@ def sweep(
             return submit(waiting, folder, workers, shell_words(sbatch))
         stop_signal = run_here(waiting, workers or 2)
         if not stop_signal:  # a script may have been edited meanwhile
-            require_own_runs(jobs, {name: job.record() for name, job in jobs.items()})
+            require_own_runs(jobs, records_of(jobs))
     unfinished = [name for name, job in jobs.items() if not job.finished]
     for name in unfinished:
         print(state_line(name, jobs[name], unfinished if name in waiting else []))

@@ -69,6 +69,12 @@ def flags_of(command: str) -> Flags:
     return flags | {path: "" for name, value in flags.items() for path in key_paths(typed_object(value), name)}
 
 
+def environment_files(flags: Flags) -> list[Path]:
+    """The module in this folder that --env-id names, if it does."""
+    path = Path(flags.get("env_id", "").rpartition(":")[0].replace(".", "/") + ".py")
+    return [path] if path.is_file() else []
+
+
 def as_typed(name: str) -> str:
     setting, _, key = name.partition(".")
     return f"{f'the key {key} of ' if key else ''}--{setting.replace('_', '-')}"
@@ -79,7 +85,7 @@ def as_source(flags: Flags) -> Flags:
 
 
 def has_results(run_dir: Path) -> bool:
-    return run_dir.is_dir() and any(path.name not in ("lock", "script.py") for path in run_dir.iterdir())
+    return run_dir.is_dir() and any(path.name not in ("lock", "script.py", "chosen.json") for path in run_dir.iterdir())
 
 
 def receipt_of(run_dir: Path) -> str:
@@ -113,8 +119,7 @@ class Record:
 
     def code(self) -> dict[str, str]:
         """Hashes of the script, and of the module in this folder that --env-id names."""
-        module = self.flags.get("env_id", "").rpartition(":")[0].replace(".", "/")
-        files = {"script": Path(self.script)} | ({f"{module}.py": Path(f"{module}.py")} if module else {})
+        files = {"script": Path(self.script)} | {path.as_posix(): path for path in environment_files(self.flags)}
         return {name: text_hash(path) for name, path in files.items() if path.is_file()}
 
     def of_new_run(self) -> dict[str, Any]:

@@ -87,6 +87,17 @@ def test_a_failure_is_listed_and_holds_up_only_its_dependants_until_the_next_try
     assert Path("result").read_text() == "x yz"
 
 
+def test_an_evaluation_waits_for_its_run_and_is_made_again_when_that_is_extended():
+    def evaluated_steps(budget):
+        run = f"a --preset debug --encoder-type state --total-timesteps {budget}"
+        look = """short --eval-only --run-dir @a --env-kwargs '{"time_limit": 1}'"""
+        assert sweep(f"{run}\n{look}", script="rad_sac.py")[0] == 0
+        return [json.loads(line)["step"] for line in Path("runs/rad_sac/a/evaluations.jsonl").read_text().splitlines()]
+
+    assert evaluated_steps(80) == evaluated_steps(80) == [80]
+    assert evaluated_steps(160) == [80, 160]
+
+
 def test_a_finished_run_goes_back_to_the_script_if_its_flags_change():
     for flags in ([], [], ["--", "--say", "new"]):
         assert sweep("a --say old", *flags)[0] == 0
@@ -297,6 +308,8 @@ def test_a_signal_lets_every_worker_save_and_starts_no_other_run(stop):
         ("a --say 'x", [], "quotation"),
         ("a absent.py", [], "no script absent.py"),
         ("a --run-dir b", [], "drop --run-dir"),
+        ("a --eval-only", [], "add --run-dir @NAME"),
+        ("a\nb --eval-only --run-dir @a\nc --data @b", [], "@b names no earlier run"),
         ("a", ["--only", "b"], "matches no run"),
         ("a", ["--workers", "0"], "at least 1"),
         ("a", ["--sbatch=--time=5"], "add --slurm"),
@@ -371,7 +384,7 @@ def test_a_slurm_job_waits_for_the_save_and_requeues_itself_at_the_time_limit(
     assert calls() == [["scontrol", "requeue", "7_0"]] * requeues
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if "." not in name])
+@pytest.mark.parametrize("name", [*(name for name in SCRIPTS if "." not in name), "augmentations"])
 def test_every_script_has_a_sweep_whose_flags_it_accepts(name, monkeypatch, tmp_path):
     calls = fake_commands(monkeypatch, squeue="", scontrol="", sbatch="echo 1")
     subprocess.run([BENCHMARKS / f"{name}.sh", "--slurm", "--folder", tmp_path / "runs"], check=True)
@@ -380,5 +393,5 @@ def test_every_script_has_a_sweep_whose_flags_it_accepts(name, monkeypatch, tmp_
     for path, *flags in commands:
         script = importlib.import_module(path.removesuffix(".py").replace("/", "."))
         typed = script.parse_flags(flags)
-        if not any(str(tmp_path) in flag for flag in flags[2:]):  # the settings of a later stage need an earlier one's
+        if not any(str(tmp_path) in flag for flag in flags[2:]) and "eval_only" not in typed:  # which need a run
             script.make_args(**typed)
