@@ -12,6 +12,7 @@ import re
 import shlex
 import sys
 from collections import defaultdict
+from collections.abc import Container
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
@@ -20,8 +21,9 @@ from typing import Any, NamedTuple
 import tyro
 
 from common import UserError
+from seed_plot import Line, draw
 from solorl_tasks.bsuite import requested_ids
-from solorl_tools.curve_plot import Line, draw
+from solorl_tools.conditions import read_conditions
 from solorl_tools.run_files import code_version, find_runs, has_finished, read_records
 from solorl_tools.scripts import CURVES, EXTRAS, MAY_CHANGE, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
 
@@ -54,17 +56,25 @@ class Row(NamedTuple):
 
 def variant(script: ModuleType, settings: dict[str, Any], ignored: set[str] = NOT_A_VARIANT) -> str:
     """The fewest flags that give these settings: those that follow from other flags are left out."""
-    flags = {name: value for name, value in settings.items() if name not in ignored | MAY_CHANGE}
-    wanted = flags.items()
-    for name, _ in wanted:
-        others = {other: value for other, value in flags.items() if other != name}
+    wanted = {name: value for name, value in settings.items() if name not in ignored | MAY_CHANGE}
+
+    def missed_by(names: Container[str]) -> set[str]:
+        flags = {name: value for name, value in wanted.items() if name in names}
         try:
             with redirect_stdout(io.StringIO()):
-                if wanted <= vars(script.make_args(env_id=settings["env_id"], **others)).items():
-                    flags = others
+                made = vars(script.make_args(env_id=settings["env_id"], **flags))
         except UserError:
-            continue  # the other flags are not valid without this one
-    return typed(flags)
+            return set(wanted)  # those flags are not valid without others
+        return {name for name in wanted if made[name] != wanted[name]}
+
+    # A trial may open the environment, so the many settings that have their defaults are left out in one.
+    names = {"env_kwargs"}
+    while missed := missed_by(names) - names:
+        names |= missed
+    for name in wanted:
+        if name in names and not missed_by(names - {name}):
+            names.remove(name)
+    return typed({name: value for name, value in wanted.items() if name in names})
 
 
 def typed(flags: dict[str, Any]) -> str:
@@ -126,11 +136,13 @@ def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     ]
     if late and script.__name__ in PUBLISHED_WHILE_EXPLORING:
         values.append((EXPLORING, records[-1] | {EXPLORING: sum(late) / len(late)}))
+    for condition, score in read_conditions(run_dir, settings, SCORE, records[-1]["step"], notes=[]).items():
+        values.append((tag := f"{SCORE} {condition}", records[-1] | {tag: score}))
     return [Row(*run, record["step"], record["seconds"], tag, rounded(tag, record[tag])) for tag, record in values]
 
 
 def rounded(tag: str, value: float) -> float:
-    return round(value, 1 if tag in (SCORE, EXPLORING) and abs(value) > 1 else 3)
+    return round(value, 1 if tag.partition(" ")[0] in (SCORE, EXPLORING) and abs(value) > 1 else 3)
 
 
 def read_extra(script: ModuleType, run_dir: Path) -> list[Row]:

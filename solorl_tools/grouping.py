@@ -1,11 +1,21 @@
 """Sorts runs into groups by the settings that differ between them."""
 
 import json
+import re
 from collections import defaultdict
+from collections.abc import Container
+from contextlib import suppress
 from typing import Any
+
+from common import UserError
+from solorl_tasks.naming import keyword_arguments
 
 Settings = dict[str, Any]
 EMPTY: tuple[object, ...] = (None, "", [], {}, "{}")  # the last is an empty flag that takes JSON
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def experiment(settings: Settings, ignored: set[str]) -> dict[str, str]:
@@ -14,11 +24,7 @@ def experiment(settings: Settings, ignored: set[str]) -> dict[str, str]:
     An empty setting counts as absent, so that a run that does not use a new option joins those from before it.
     """
     ordered = dict(exp_name=settings.get("exp_name")) | settings
-    return {
-        name: json.dumps(value, ensure_ascii=False).strip('"')
-        for name, value in ordered.items()
-        if name not in ignored and value not in EMPTY
-    }
+    return {name: as_text(value) for name, value in ordered.items() if name not in ignored and value not in EMPTY}
 
 
 def added_later(runs: list[Settings]) -> set[str]:
@@ -34,25 +40,38 @@ def differing(runs: list[dict[str, str]]) -> list[str]:
     return [name for name in names if len({run.get(name) for run in runs}) > 1]
 
 
-def distinguishing(tasks: list[str], runs: list[dict[str, str]]) -> list[str]:
-    """Few settings that tell apart all the experiments on each task.
+def distinguishing(tasks: list[str], runs: list[dict[str, str]], chosen: Container[str] = ()) -> list[str]:
+    """The settings that tell apart the experiments on each task: those that a user has `chosen`, and few others.
 
     One that differs only between tasks is that task's default, and one that splits no group follows from the others.
+    Where no choice is on record, words come before numbers, since a size follows from a name and not the reverse.
     """
 
     def groups(names: list[str]) -> int:
         return len({(task, *map(run.get, names)) for task, run in zip(tasks, runs, strict=True)})
 
-    chosen: list[str] = [name for name in ("exp_name", "preset") if name in differing(runs)]
-    for name in differing(runs):
-        if groups([*chosen, name]) > groups(chosen):
-            chosen.append(name)
-    return chosen
+    def is_number(name: str) -> bool:
+        return all(re.fullmatch(r"[-+.\de]*", run.get(name, "")) for run in runs)
+
+    names: list[str] = [name for name in ("exp_name", "preset") if name in differing(runs)]
+    names += [name for name in differing(runs) if name in chosen and name not in names and groups([name]) > groups([])]
+    for name in sorted(differing(runs), key=is_number):
+        if groups([*names, name]) > groups(names):
+            names.append(name)
+    return names
 
 
 def label(run: dict[str, str], names: list[str]) -> str:
-    words = [run[name] if name == "exp_name" else f"{name}={run[name]}" for name in names if name in run]
+    words = [run[name] if name == "exp_name" else spelt(name, run[name]) for name in names if name in run]
     return ", ".join(words) or run.get("exp_name", "unnamed")
+
+
+def spelt(name: str, value: str) -> str:
+    """A setting that holds others, as --env-kwargs does, is named by them."""
+    with suppress(UserError):
+        if value.startswith("{"):
+            return ", ".join(f"{key}={as_text(item)}" for key, item in keyword_arguments(value).items())
+    return f"{name}={value}"
 
 
 def differences_within(labels: list[str], runs: list[dict[str, str]]) -> list[str]:

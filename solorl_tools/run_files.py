@@ -28,6 +28,14 @@ def code_version(run_dir: Path) -> str | None:
     return text_hash(path) if path.is_file() else None
 
 
+def chosen_flags(run_dir: Path) -> list[str]:
+    """The settings that were given when the run started, if it has that record."""
+    try:
+        return [*map(str, json.loads((run_dir / "chosen.json").read_bytes()))]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
 def read_records(run_dir: Path) -> list[dict[str, Any]]:
     """The whole lines of metrics.jsonl. Raises ValueError if one of them is damaged."""
     log, records = run_dir / "metrics.jsonl", []

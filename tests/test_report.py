@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from solorl_tools import report
-from solorl_tools.intervals import estimate
+from solorl_tools.intervals import estimate, improvement
 from solorl_tools.reference_csv import read_reference
 from solorl_tools.scripts import MAY_CHANGE, SCORE, SCRIPTS
 
@@ -25,7 +26,7 @@ def fake_run(folder, scores, tail="", metric=SCORE, **settings):
 def drawn(monkeypatch):
     """Each plot's lines, in place of the picture."""
     plots = {}
-    monkeypatch.setattr(report, "draw", lambda lines, _, path: plots.update({path.stem: lines}))
+    monkeypatch.setattr(report, "draw_curves", lambda lines, _, path, __: plots.update({path.stem: lines}))
     return plots
 
 
@@ -64,6 +65,89 @@ def test_seeds_are_grouped_by_the_setting_that_differs():
     assert "| maze | lr=1 | 4 | 20 | 2.00 | 3 | -90 to 500 |\n| maze | lr=2 | 1 | 20 | 2.00 | 7 |  |" in text
     assert "also differ between groups: width" in text
     assert all(Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("steps", "time"))
+
+
+@pytest.mark.parametrize("chosen", [None, ["augs", "seed"]])
+def test_a_label_is_the_setting_that_was_chosen_and_not_one_that_follows_from_it(drawn, chosen):
+    for augs, width in (("crop", 26), ("cutout_color", 24)):
+        fake_run(augs, {10: 1}, width=width, augs=augs)
+        if chosen:
+            Path("runs", augs, "chosen.json").write_text(json.dumps(chosen))
+    run_report()
+    assert table("group") == [("augs=crop",), ("augs=cutout_color",)]
+
+
+def test_a_chosen_number_labels_a_group_though_an_earlier_setting_follows_from_it(drawn):
+    for width in (8, 16):
+        fake_run(str(width), {10: 1}, lr=1 / width, width=width)
+        Path(f"runs/{width}/chosen.json").write_text('["width"]')
+    run_report()
+    assert sorted(table("group")) == [("width=16",), ("width=8",)]
+
+
+def test_renaming_reaches_the_figures_and_tables_and_sets_the_order(drawn):
+    for lr in (1, 2):
+        fake_run(str(lr), {10: lr}, lr=lr, env_id="dm_control/maze-easy-v0")
+    text = run_report("--rename lr=2 Ours lr=1 Base maze-easy Maze return reward")
+    assert "| method | Maze |\n| --- | --- |\n| Ours | 2 |\n| Base | 1 |" in text
+    assert [line[:3] for line in drawn["steps"]] == [("Maze", "reward", "Ours"), ("Maze", "reward", "Base")]
+    assert table("env_id", "group")[0] == ("dm_control/maze-easy-v0", "Ours")
+
+
+def test_the_chance_of_improvement_is_the_mean_over_tasks_of_mann_and_whitneys_share():
+    rng = np.random.default_rng(0)
+    first, second = ([rng.integers(6, size=size) + lead for size in (5, 8)] for lead in (1, 0))
+    shares = [stats.mannwhitneyu(*pair).statistic / len(pair[0]) ** 2 for pair in zip(first, second, strict=True)]
+    chance, low, high = improvement(first, second)
+    assert low < chance == pytest.approx(np.mean(shares))
+    assert chance < high
+
+
+@pytest.mark.parametrize(
+    ("metric", "pair"), [("success", ("lr=2", "lr=1")), ("eval/normalized_distance", ("lr=1", "lr=2"))]
+)
+def test_the_better_group_is_named_first_and_a_smaller_distance_is_better(drawn, metric, pair):
+    for lr, scores in ((1, (1, 3)), (2, (3, 4))):
+        for seed, score in enumerate(scores):
+            fake_run(f"{lr}-{seed}", {10: score}, metric=metric, lr=lr, seed=seed)
+    run_report(f"--metric {metric}")
+    assert table("group", "improves_on", "probability", name="improvement") == [(*pair, "0.875")]
+
+
+def evaluated(folder, score, step=10, **changes):
+    line = dict(step=step, weights="checkpoint.pt", env_id="maze", seed=1) | changes | {SCORE: score}
+    with Path("runs", folder, "evaluations.jsonl").open("a") as file:
+        print(json.dumps(line), file=file)
+
+
+def test_evaluations_become_a_table_of_method_against_condition():
+    for seed, score in ((1, 100), (2, 300)):
+        fake_run(str(seed), {10: score}, seed=seed, env_kwargs='{"size": 2}')
+        evaluated(str(seed), 999, env_kwargs='{"size": 2, "fog": "hard"}')  # which the next one replaces
+        evaluated(str(seed), 50, env_kwargs='{"fog": "hard", "size": 2}', num_eval_episodes=20)
+    evaluated("1", 90, env_id="painted", env_kwargs='{"trained_camera_id": 1}')
+    evaluated("2", 7, step=5, env_id="painted", env_kwargs="{}")
+    text = run_report()
+    assert table("condition", "runs", "iqm", "kept", name="conditions") == [
+        ("as trained", "2", "200", "1"),
+        ("env_id=painted", "1", "90", "0.9"),
+        ("fog=hard", "2", "50", "0.25"),
+    ]
+    for part in ("| maze | agent | 90 | 25 |", "runs/2 that are not of step 10", "Only 1 of the runs"):
+        assert part in text
+    assert b"/MediaBox [ 0 0 234 " in Path("out/conditions.pdf").read_bytes()  # 3.25 inches
+    for path in Path("runs").glob("*/evaluations.jsonl"):
+        path.unlink()
+    run_report()
+    assert not list(Path("out").glob("conditions.*"))
+
+
+def test_a_name_is_no_command_in_latex(drawn):
+    fake_run("a", {10: -2}, exp_name=r"[a]--b \input{x} 5% & $_^")
+    fake_run("b", {10: -4}, exp_name=r"[a]--b \input{x} 5% & $_^", seed=2)
+    run_report()
+    name = r"{[}a{]}-{}-b \textbackslash{}input\{x\} 5\% \& \$\_\textasciicircum{}"
+    assert name + r" & $-$3 {\scriptsize [$-$4, $-$2]} \\" in Path("out/scores.tex").read_text()
 
 
 def test_group_by_pools_the_other_settings_and_says_so(drawn):
@@ -255,6 +339,9 @@ def test_a_reference_may_come_from_a_spreadsheet(content, decimal):
         ("--metric eval/return", "", f"try {SCORE}"),
         ("--group-by widht", "", "try width"),
         ("--step 5", "", "raise --step"),
+        ("--rename agnet ours", "", "nothing called 'agnet': choose from 'agent'"),
+        ("--rename maze walk", "", "two things would be called 'walk'"),
+        ("--width 240", "", "in inches"),
         ("--bounds maze 0 1", "", "add walk"),
         ("--reference absent.csv", "", "absent.csv"),
         ("--reference ref.csv", "x,y\n1,2", "no line names the columns"),

@@ -1,4 +1,4 @@
-"""Draws learning curves, for the report and benchmarks/collect.py."""
+"""Draws every seed of the committed results, for collect.py. Variants differ by task, so each panel has a legend."""
 
 import math
 import textwrap
@@ -15,10 +15,8 @@ class Line(NamedTuple):
     task: str
     metric: str
     label: str
-    x: ArrayLike | None  # None is a level across the panel
-    y: Any
-    band: tuple[ArrayLike, ArrayLike] | None = None
-    dashed: bool = False
+    x: ArrayLike
+    y: list[float]
 
 
 def plain(text: str) -> str:
@@ -52,13 +50,8 @@ def draw(lines: list[Line], x_label: str, path: Path) -> None:
     for number, ((task, metric), panel) in enumerate(panels.items(), start=1):
         axes, handles = figure.add_subplot(rows, columns, number), {}
         for line in panel:
-            style: dict[str, Any] = dict(color=colours[line.label], linestyle="--" if line.dashed else "-")
-            if line.x is None:
-                handles[legends[line.label]] = axes.axhline(line.y[-1], **style)
-                continue
-            (handles[legends[line.label]],) = axes.plot(line.x, line.y, marker="." if len(line.y) < 30 else "", **style)
-            if line.band:
-                axes.fill_between(line.x, *line.band, color=style["color"], alpha=0.2)
+            style: dict[str, Any] = dict(color=colours[line.label], marker="." if len(line.y) < 30 else "")
+            (handles[legends[line.label]],) = axes.plot(line.x, line.y, **style)
         axes.set(title=plain(task), xlabel=x_label, ylabel=plain(metric))
         if axes.get_xlim()[1] >= 1000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
