@@ -49,11 +49,11 @@ from common import UserError
 from common.replay import Obs, SequenceReplay, Sequences
 from common.ring import send
 from common.video import render_on
-from solorl_tasks import offline
+from solorl_tasks import calls, offline
 from solorl_tasks.actions import Countable, OneHotActions, UnitActions
-from solorl_tasks.calls import Callback, Stopped, check_intervals, chosen_flags, flag, one_run_at_a_time, taking
+from solorl_tasks.calls import Callback, flag
 from solorl_tasks.data_settings import GUESSED_REPEAT, NO_ENV
-from solorl_tasks.naming import dm_domain, name_the_task
+from solorl_tasks.naming import dm_domain, name_the_task, video_name
 from solorl_tasks.observations import Senses
 from solorl_tasks.opening import open_env
 from solorl_tasks.recorded import Recorded, film_best_and_worst, write_open_loop
@@ -834,7 +834,7 @@ class Progress:
         return self.step >= args.total_timesteps
 
 
-@one_run_at_a_time
+@calls.one_run_at_a_time
 def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
     """Train, or resume, and return the last evaluation. Offline there is no `env`, and there may be no `eval_env`."""
     device = set_up_torch(args)
@@ -1080,7 +1080,7 @@ class Flags(Args):
     relabel_rewards: bool = False  # moved to solorl-import
 
 
-@taking(Flags)
+@calls.taking(Flags)
 def make_args(**flags: Any) -> Args:
     """Turns flags into settings, as in `make_args(domain_name="walker", seed=2)`."""
     offline.refuse_moved_flags(flags)
@@ -1167,7 +1167,7 @@ def settled(earlier: dict[str, Any], flags: dict[str, Any]) -> Args:
         given["seed"] = earlier.get("seed", secrets.randbelow(1_000_000))
     others = vars(Flags()).keys() - vars(Args()).keys()  # which make_args has dealt with
     args = Args(**preset_defaults(given) | {name: given[name] for name in given.keys() - others})
-    check_intervals(args)
+    calls.check_intervals(args)
     return args
 
 
@@ -1347,20 +1347,21 @@ def read_checkpoint(source: Path) -> dict[str, Any]:
     return next(whole_checkpoints(source))
 
 
+@calls.between_runs
 def evaluate_saved(args: Args) -> dict[str, float]:
     """Reports an --eval-only, with the settings in which it differs from the run."""
     run_dir = Path(args.run_dir or "")
     state = read_checkpoint(run_dir / (args.snapshot or ""))
     check_settings(args, state, free=EVALUATION_MAY_CHANGE | {"total_timesteps"})
     set_up_torch(args)
-    score = evaluate_weights(args, state, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    stored = settings_of(state)
+    changes = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
+    score = evaluate_weights(args, state, run_dir / "videos" / video_name(state["step"], changes))
     print(f"step {state['step']}: {describe(score)}, from {state['path']}")
     line = dict(step=state["step"], weights=os.path.relpath(state["path"], run_dir), env_id=args.env_id, seed=args.seed)
-    stored = settings_of(state)
-    line |= {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
     try:
         with (run_dir / "evaluations.jsonl").open("a") as file:
-            print(json.dumps(line | score), file=file)
+            print(json.dumps(line | changes | score), file=file)
     except OSError as error:  # another person's run can still be evaluated
         print(f"note: the result is not recorded: {error}")
     return score
@@ -1402,7 +1403,7 @@ class Run(ExitStack):
                 return False
         else:
             write_atomically(self.dir / "script.py", SOURCE)
-            write_atomically(self.dir / "chosen.json", json.dumps(chosen_flags(self.args)).encode())
+            write_atomically(self.dir / "chosen.json", json.dumps(calls.chosen_flags(self.args)).encode())
         heeded = ("SIGINT", "SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
         for number in (each for each in signal.Signals if each.name in heeded):
             previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
@@ -1411,7 +1412,7 @@ class Run(ExitStack):
         self.last_step = now.step
         self.checkpoint()
         self.open_logs()
-        self.enter_context(suppress(Stopped))
+        self.enter_context(suppress(calls.Stopped))
         return True
 
     def resume(self) -> None:
@@ -1559,8 +1560,8 @@ class Run(ExitStack):
         if stop_signal:
             tqdm.write(f"saved at step {self.now.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
-        if self.is_told_to_stop:
-            raise Stopped
+        if self.is_told_to_stop and not self.now.finished(self.args):
+            raise calls.Stopped
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -45,7 +45,8 @@ from tqdm import tqdm
 from common import UserError
 from common.ring import Layout, Ring, require_memory
 from common.video import render_on
-from solorl_tasks.calls import Callback, Stopped, check_intervals, chosen_flags, flag, one_run_at_a_time, taking
+from solorl_tasks import calls
+from solorl_tasks.calls import Callback, flag
 from solorl_tasks.goal_episodes import Episodes, examined, observe, played, random_episodes
 from solorl_tasks.goal_gym import world_of
 from solorl_tasks.goal_mazes import Maze, OccludedMaze
@@ -54,7 +55,7 @@ from solorl_tasks.goal_policy import Policy, policy_for, record_world
 from solorl_tasks.goal_reacher import Reacher
 from solorl_tasks.goal_scores import count_visits, coverage, describe, judge, no_visits
 from solorl_tasks.goal_world import World
-from solorl_tasks.naming import name_the_task
+from solorl_tasks.naming import name_the_task, video_name
 
 # ---- Settings ----
 
@@ -847,7 +848,7 @@ class Progress:
         return np.random.default_rng([args.seed, stream, self.iterations])
 
 
-@one_run_at_a_time
+@calls.one_run_at_a_time
 def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
     """Train, or resume, and return the last evaluation."""
     device = set_up_torch(args)
@@ -1051,7 +1052,7 @@ EVALUATION_MAY_CHANGE = {"seed", "num_eval_episodes", "env_id", "env_kwargs", "m
 Flags = Args
 
 
-@taking(Flags)
+@calls.taking(Flags)
 def make_args(**flags: Any) -> Args:
     """Turns flags into settings, as in `make_args(env_id="occluded-maze", lstm=True)`."""
     earlier = stored_settings(flags)
@@ -1111,7 +1112,7 @@ def settled(earlier: dict[str, Any], flags: dict[str, Any]) -> Args:
         given["seed"] = earlier.get("seed", secrets.randbelow(1_000_000))
     others = vars(Flags()).keys() - vars(Args()).keys()  # which make_args has dealt with
     args = Args(**preset_defaults(given) | {name: given[name] for name in given.keys() - others})
-    check_intervals(args)
+    calls.check_intervals(args)
     return args
 
 
@@ -1291,20 +1292,21 @@ def read_checkpoint(source: Path) -> dict[str, Any]:
     return next(whole_checkpoints(source))
 
 
+@calls.between_runs
 def evaluate_saved(args: Args) -> dict[str, float]:
     """Reports an --eval-only, with the settings in which it differs from the run."""
     run_dir = Path(args.run_dir or "")
     state = read_checkpoint(run_dir / (args.snapshot or ""))
     check_settings(args, state, free=EVALUATION_MAY_CHANGE | {"total_timesteps"})
     set_up_torch(args)
-    score = evaluate_weights(args, state, run_dir / "videos" / f"eval-{state['step']}.mp4")
+    stored = settings_of(state)
+    changes = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
+    score = evaluate_weights(args, state, run_dir / "videos" / video_name(state["step"], changes))
     print(f"step {state['step']}: {describe(score)}, from {state['path']}")
     line = dict(step=state["step"], weights=os.path.relpath(state["path"], run_dir), env_id=args.env_id, seed=args.seed)
-    stored = settings_of(state)
-    line |= {name: value for name, value in vars(args).items() if name not in MAY_CHANGE and value != stored[name]}
     try:
         with (run_dir / "evaluations.jsonl").open("a") as file:
-            print(json.dumps(line | score), file=file)
+            print(json.dumps(line | changes | score), file=file)
     except OSError as error:  # another person's run can still be evaluated
         print(f"note: the result is not recorded: {error}")
     return score
@@ -1346,7 +1348,7 @@ class Run(ExitStack):
                 return False
         else:
             write_atomically(self.dir / "script.py", SOURCE)
-            write_atomically(self.dir / "chosen.json", json.dumps(chosen_flags(self.args)).encode())
+            write_atomically(self.dir / "chosen.json", json.dumps(calls.chosen_flags(self.args)).encode())
         heeded = ("SIGINT", "SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
         for number in (each for each in signal.Signals if each.name in heeded):
             previous = signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
@@ -1355,7 +1357,7 @@ class Run(ExitStack):
         self.last_step = now.step
         self.checkpoint()
         self.open_logs()
-        self.enter_context(suppress(Stopped))
+        self.enter_context(suppress(calls.Stopped))
         return True
 
     def resume(self) -> None:
@@ -1503,8 +1505,8 @@ class Run(ExitStack):
         if stop_signal:
             tqdm.write(f"saved at step {self.now.step}: resume with --run-dir {self.dir}")
             sys.exit(128 + stop_signal)
-        if self.is_told_to_stop:
-            raise Stopped
+        if self.is_told_to_stop and not self.now.finished(self.args):
+            raise calls.Stopped
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,16 +1,21 @@
 """What moves behind a dm_control scene: generated shapes, or a user's pictures and videos."""
 
 import math
+import os
+import re
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from common import UserError
+from common.video import signals_held
 
 Background = Callable[[float], Image.Image]  # a square RGB picture for each second of an episode
 
@@ -23,7 +28,7 @@ SHAPES = 16
 SHADES = (20, 200)  # of each channel: the whole range would be gaudier than any video
 
 
-def there_and_back(position: np.ndarray | float) -> np.ndarray:
+def there_and_back(position: np.ndarray | float) -> Any:
     """Runs from 0 to 1 and back again as the position grows by 2."""
     return np.abs((np.asarray(position) + 1) % 2 - 1)
 
@@ -76,46 +81,73 @@ def panned(path: Path, rng: np.random.Generator) -> Background:
     return picture_at
 
 
-def played(path: Path, rng: np.random.Generator) -> Background:
-    """The central square of a few seconds of the video, forwards and backwards."""
-    from moviepy import VideoFileClip  # slow to import
+def decoded(path: Path, start: float, count: int) -> tuple[np.ndarray, float]:
+    """The central squares of up to `count` frames, [N, SIDE, SIDE, 3], and the file's seconds, or 0 if it does not say.
 
-    with reading(path), VideoFileClip(path, audio=False, target_resolution=(None, SIDE)) as clip:
-        count = min(clip.n_frames, math.ceil(CLIP_SECONDS * clip.fps))
-        first = rng.integers(clip.n_frames - count + 1)
-        stride = max(1, round(clip.fps / CLIP_RATE))
-        moments = (first + np.arange(0, count, stride)) / clip.fps
-        frames = [ImageOps.fit(Image.fromarray(clip.get_frame(moment)), (SIDE, SIDE)) for moment in moments]
-        rate, last = clip.fps / stride, len(frames) - 1
-    return lambda seconds: frames[round(last * float(there_and_back(seconds * rate / max(1, last))))]
+    moviepy's reader stretches a phone's upright videos, and repeats the last frame of one whose sound is longer.
+    """
+    from moviepy.config import FFMPEG_BINARY  # slow to import
+
+    square = f"fps={CLIP_RATE}:round=up,scale={SIDE}:{SIDE}:force_original_aspect_ratio=increase,crop={SIDE}:{SIDE}"
+    source = ["-nostdin", "-ss", str(start), "-i", str(path.absolute())]
+    output = ["-vf", square, "-frames:v", str(count), "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]
+    with signals_held():
+        ffmpeg = subprocess.run([FFMPEG_BINARY, *source, *output], capture_output=True)
+    length = re.search(rb"Duration: (\d+):(\d+):([\d.]+)", ffmpeg.stderr)
+    seconds = 3600 * int(length[1]) + 60 * int(length[2]) + float(length[3]) if length else 0
+    return np.frombuffer(ffmpeg.stdout, np.uint8).reshape(-1, SIDE, SIDE, 3), seconds
+
+
+def played(path: Path, rng: np.random.Generator) -> Background:
+    """A few seconds of the video, forwards and backwards."""
+    start = rng.uniform(0, max(0, checked_seconds(path) - CLIP_SECONDS))
+    frames, _ = decoded(path, start, CLIP_SECONDS * CLIP_RATE)
+    if len(frames) < CLIP_RATE and start:  # its pictures end before the length that it states
+        frames, _ = decoded(path, 0, CLIP_SECONDS * CLIP_RATE)
+    last = len(frames) - 1
+    return lambda seconds: Image.fromarray(frames[round(last * there_and_back(seconds * CLIP_RATE / max(1, last)))])
+
+
+def checked_seconds(path: Path) -> float:
+    """Reads a picture, or a video's first frame, so that a wrong file shows before a run and not hours into it."""
+    with reading(path):
+        return stated_seconds(path.absolute(), path.stat().st_mtime)
 
 
 @cache
-def require_readable(path: Path, changed_at: float) -> None:
-    """Reads the file's header, so that a wrong file shows before a run and not hours into it."""
-    from moviepy.video.io.ffmpeg_reader import ffmpeg_parse_infos
-
-    with reading(path):
-        if path.suffix.lower() in PICTURES:
-            with Image.open(path) as file:
-                if file.mode.startswith(("I", "F")):  # Pillow's conversion would clip them
-                    raise ValueError("it has more than 8 bits a pixel")
-        elif not ffmpeg_parse_infos(str(path)).get("video_n_frames"):
+def stated_seconds(path: Path, changed_at: float) -> float:
+    if path.suffix.lower() in VIDEOS:
+        frames, seconds = decoded(path, 0, 1)
+        if not len(frames):
             raise ValueError("it has no frames")
+        return seconds
+    with Image.open(path) as file:
+        if file.mode.startswith(("I", "F")):  # Pillow's conversion would clip them
+            raise ValueError("it has more than 8 bits a pixel")
+        file.draft(None, (1, 1))  # a JPEG is then read at an eighth of its size
+        file.load()
+    return 0
+
+
+def visible_files(root: Path) -> Iterator[Path]:
+    """In an order that is the same on any machine. Links are followed, but no folder is read twice."""
+    seen = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        is_new = os.path.realpath(folder) not in seen
+        seen.add(os.path.realpath(folder))
+        subfolders[:] = sorted(name for name in subfolders if is_new and not name.startswith("."))
+        yield from (Path(folder, name) for name in sorted(names) if is_new and not name.startswith("."))
 
 
 def background_files(folder: str) -> list[Path]:
-    """The pictures and videos in and below it, but for hidden ones, in an order that is the same on any machine."""
-    root = Path(folder).expanduser()
-    found = (path.relative_to(root) for path in root.rglob("*") if path.suffix.lower() in PICTURES | VIDEOS)
-    visible = (name for name in found if not any(part.startswith(".") for part in name.parts))
-    files = [root / name for name in sorted(islice(visible, MOST_FILES + 1), key=Path.as_posix)]
+    """The pictures and videos in and below it."""
+    found = (path for path in visible_files(Path(folder).expanduser()) if path.suffix.lower() in PICTURES | VIDEOS)
+    files = list(islice(found, MOST_FILES + 1))
     if not 0 < len(files) <= MOST_FILES:
         kinds = ", ".join(sorted(PICTURES | VIDEOS))
         raise UserError(f"background_dir must be a folder with 1 to {MOST_FILES:,} of {kinds}, and {folder} is not")
     for path in files:
-        with reading(path):
-            require_readable(path, path.stat().st_mtime)
+        checked_seconds(path)
     return files
 
 

@@ -1,25 +1,28 @@
 """Checks a script's settings, and makes calling it from Python as safe as typing its flags."""
 
 import os
+import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import wraps
+from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
+import torch
 
 from common import UserError
 from solorl_tasks.naming import as_env_kwargs
 
 Callback = Callable[[int, dict[str, float]], bool | None]  # takes the step and the scores; true stops the run
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 REPLACEABLE = {"seed", "run_dir", "work_dir", "exp_name"}  # no other setting follows from these
-CHOSEN: dict[str, list[str]] = {}  # for all settings that a make_args has returned, the flags that it was given
-TRAINING = threading.Lock()
+CHOSEN: dict[str, dict[str, Any]] = {}  # for all settings that a make_args has returned, the flags that it was given
+TURN = threading.RLock()  # a callback may evaluate
 THIS_THREAD = threading.local()
 
 
@@ -45,7 +48,6 @@ def check_intervals(args: Any) -> None:
 def converted(value: Any, hint: Any) -> Any:
     """The value as the command line would give it. Raises ValueError, with what was wanted, if it would refuse it."""
     kind, parts = get_origin(hint), get_args(hint)
-    value = value.item() if isinstance(value, np.generic) else value
     if kind is Annotated:
         return converted(value, parts[0])
     if kind in (Union, UnionType) and len(parts) == 2 and NoneType in parts:
@@ -54,8 +56,6 @@ def converted(value: Any, hint: Any) -> Any:
         raise ValueError(f"one of {', '.join(map(repr, parts))}")
     if kind is tuple and isinstance(value, list):
         return tuple(value)
-    if hint is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
     if (hint is float and type(value) is int) or (hint is int and type(value) is float and value.is_integer()):
         return hint(value)
     if hint in (bool, int, float, str) and type(value) is not hint:
@@ -63,13 +63,24 @@ def converted(value: Any, hint: Any) -> Any:
     return value
 
 
+def plain(value: Any) -> Any:
+    """With text for paths, and Python's numbers for NumPy's."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def fingerprint(args: Any) -> str:
     return repr({name: value for name, value in vars(args).items() if name not in REPLACEABLE})
 
 
-def chosen_flags(args: Any) -> list[str]:
-    """The names of those that were given, as opposed to the settings that follow from them."""
-    return CHOSEN.get(fingerprint(args), [])
+def chosen_flags(args: Any) -> dict[str, Any]:
+    """Those that were given, as opposed to the settings that follow from them."""
+    return CHOSEN.get(fingerprint(args), {})
 
 
 def taking(flags_class: type) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
@@ -79,6 +90,7 @@ def taking(flags_class: type) -> Callable[[Callable[..., Result]], Callable[...,
         @wraps(make_args)
         def checked(**flags: Any) -> Result:
             hints = get_type_hints(flags_class)
+            flags = plain(flags)
             if isinstance(flags.get("env_kwargs"), dict):
                 flags["env_kwargs"] = as_env_kwargs(flags["env_kwargs"])
             for name, value in flags.items():
@@ -89,8 +101,10 @@ def taking(flags_class: type) -> Callable[[Callable[..., Result]], Callable[...,
                     flags[name] = converted(value, hints[name])
                 except ValueError as wanted:
                     raise UserError(f"{name} takes {wanted}, and not {value!r}") from None
+                if str(value).startswith("~/") and name.endswith(("_dir", "init_from")):
+                    flags[name] = str(Path(value).expanduser())  # as a shell would have done
             args = make_args(**flags)
-            CHOSEN[fingerprint(args)] = sorted(flags)
+            CHOSEN[fingerprint(args)] = {name: flags[name] for name in sorted(flags.keys() - REPLACEABLE)}
             return args
 
         return checked
@@ -98,27 +112,78 @@ def taking(flags_class: type) -> Callable[[Callable[..., Result]], Callable[...,
     return decorate
 
 
-def one_run_at_a_time(train: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a script's `train`. Runs would share torch's random numbers, so those of other threads wait their turn.
+class CallersGenerators:
+    """Keeps the caller's random numbers apart from a run's, or every draw after a run would follow from its seed."""
+
+    def keep(self) -> None:
+        self.states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def restore(self) -> None:
+        random.setstate(self.states[0])
+        np.random.set_state(self.states[1])
+        torch.set_rng_state(self.states[2])
+
+
+@contextmanager
+def turn(args: Any, eval_only: bool) -> Iterator[CallersGenerators]:
+    """Calls would share the global generators, so those of other threads wait.
 
     It also refuses settings that `make_args` did not make, since `Args` itself applies no preset or task's defaults.
     """
+    if fingerprint(args) not in CHOSEN:
+        cause = "Args and dataclasses.replace apply no preset, and none of the task's defaults"
+        raise UserError(f"{cause}: make the settings with make_args(...), in the process that uses them")
+    if args.eval_only != eval_only:
+        raise UserError("settings with eval_only=True go to evaluate_saved, and all others to train")
+    with TURN:
+        generators = CallersGenerators()
+        generators.keep()
+        try:
+            yield generators
+        finally:
+            generators.restore()
+
+
+def between_runs(evaluate: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """For a script's `evaluate_saved`."""
+
+    @wraps(evaluate)
+    def guarded(args: Any) -> Result:
+        with turn(args, eval_only=True):
+            return evaluate(args)
+
+    return guarded
+
+
+def one_run_at_a_time(train: Callable[[Any, Callback | None], Result]) -> Callable[..., Result]:
+    """For a script's `train`. A callback's exception stops the run, and is raised once that has saved."""
 
     @wraps(train)
-    def guarded(*values: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        args: Any = values[0] if values else keywords["args"]
-        if fingerprint(args) not in CHOSEN:
-            cause = "Args and dataclasses.replace apply no preset, and none of the task's defaults"
-            raise UserError(f"{cause}: make the settings with make_args(...), in the process that trains")
-        if args.eval_only:
-            raise UserError("these settings are for an evaluation: give them to evaluate_saved")
+    def guarded(args: Any, callback: Callback | None = None) -> Result:
+        errors: list[Exception] = []
+
+        def should_stop(step: int, scores: dict[str, float]) -> bool:
+            generators.restore()  # the script puts its own back afterwards
+            try:
+                answer = callback(step, scores) if callback else None
+                if not isinstance(answer, bool | np.bool_ | None):
+                    raise UserError(f"a callback returns True to stop, or False or None to go on, and not {answer!r}")
+            except Exception as error:
+                errors.append(error)
+                answer = True
+            generators.keep()
+            return bool(answer)
+
         if getattr(THIS_THREAD, "is_training", False):
             raise UserError("a callback cannot start another run: start it once this one has returned")
-        with TRAINING:
+        with turn(args, eval_only=False) as generators:
             THIS_THREAD.is_training = True
             try:
-                return train(*values, **keywords)
+                result = train(args, should_stop)
             finally:
                 THIS_THREAD.is_training = False
+        if errors:
+            raise errors[0]
+        return result
 
     return guarded

@@ -71,6 +71,10 @@ class Looks(gym.Wrapper):
         self.rng = np.random.default_rng()
 
     @property
+    def changes_anything(self) -> bool:
+        return bool(self.colour_scale or self.camera_scale or self.replaces_sky)
+
+    @property
     def simulation(self) -> Any:
         return self.env.get_wrapper_attr("physics")
 

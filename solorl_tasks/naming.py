@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -61,6 +62,12 @@ def with_trained_view(run: dict[str, Any], flags: dict[str, Any]) -> str:
     own = keyword_arguments(run["env_kwargs"])
     camera = own.get("camera_id", own.get("render_kwargs", {}).get("camera_id"))
     return typed if camera is None else as_env_kwargs({TRAINED_CAMERA: camera} | keyword_arguments(typed))
+
+
+def video_name(step: int, changes: dict[str, Any]) -> str:
+    """Evaluations in other environments than the run's each keep a video of their own."""
+    words = " ".join(str(changes.get(name, "")) for name in ("env_id", "env_kwargs"))
+    return "-".join(["eval", str(step), *re.findall(r"[\w.]+", words, re.ASCII)])[:200] + ".mp4"
 
 
 def name_the_task(flags: dict[str, Any], earlier: dict[str, Any], default_id: str) -> dict[str, Any]:

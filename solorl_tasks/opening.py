@@ -22,7 +22,7 @@ from common import UserError
 from common.video import choose_renderer, render_on
 from solorl_tasks import looks
 from solorl_tasks.checked import Checked, layer_of, raised_by_libraries
-from solorl_tasks.naming import TRAINED_CAMERA, dm_domain, keyword_arguments
+from solorl_tasks.naming import TRAINED_CAMERA, as_env_kwargs, dm_domain, keyword_arguments
 from solorl_tasks.observations import (
     RENDER,
     Senses,
@@ -49,8 +49,9 @@ def open_env(args: Any, camera_size: int, cheap: bool = True, old_limit: int = U
         env = registered_env(args)
         sources = chosen_sources(env.observation_space, args.obs_keys, pixels=camera_size > 0)
         sees_render = bool(sources - parts_of(env.observation_space).keys())
-        if camera_size and not sees_render and isinstance(env, looks.Looks):
-            raise UserError("changed looks do not reach a camera in the observation: add --obs-keys render")
+        if isinstance(env, looks.Looks) and env.changes_anything and not sees_render:
+            fix = "--obs-keys render" if camera_size else "--encoder-type pixel"
+            raise UserError(f"changed looks reach only an agent that sees the rendered frame: train one with {fix}")
         renders = sees_render or args.capture_video
         if renders and env.render_mode != "rgb_array":
             env.close()
@@ -149,7 +150,10 @@ def is_well_known(env_id: str) -> bool:
 
 def plain_env(args: Any) -> gym.Env:
     """Without a camera of ours."""
-    return open_env(SimpleNamespace(**vars(args) | dict(obs_keys="", capture_video=False)), camera_size=0)
+    options = keyword_arguments(args.env_kwargs)
+    unchanged = {key: value for key, value in options.items() if key not in looks.KEYS or not dm_domain(args.env_id)}
+    settings = dict(obs_keys="", capture_video=False, env_kwargs=as_env_kwargs(unchanged))
+    return open_env(SimpleNamespace(**vars(args) | settings), camera_size=0)
 
 
 class Look(NamedTuple):

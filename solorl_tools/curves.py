@@ -117,9 +117,10 @@ def group_runs(runs: list[Run], metric: str, group_by: list[str], notes: list[st
     known = sorted({name for run in runs for name in run.settings} - ignored)
     for name in (name for name in group_by if name not in known):
         sys.exit(f"error: no run has the setting {name}: try {', '.join(get_close_matches(name, known, cutoff=0))}")
-    chosen = {name for run, _ in curves for name in chosen_flags(run.folder)}
-    names = group_by or grouping.distinguishing(tasks, experiments, chosen)
-    labels = [grouping.label(settings, names) for settings in experiments]
+    records = [chosen_flags(Path(curve.source)) for _, _, curve in kept.values()]
+    typed = [{name: flags[name] for name in flags.keys() - ignored} for flags in records]
+    names = group_by or grouping.distinguishing(tasks, experiments, {name for flags in typed for name in flags})
+    labels = grouping.labels_as_typed(experiments, names, [{} if group_by else flags for flags in typed])
     pooled = grouping.differences_within(labels, experiments)
     if pooled:
         where = "within a group" if group_by else "between the tasks of a group"

@@ -50,11 +50,17 @@ def distinguishing(tasks: list[str], runs: list[dict[str, str]], chosen: Contain
     def groups(names: list[str]) -> int:
         return len({(task, *map(run.get, names)) for task, run in zip(tasks, runs, strict=True)})
 
+    def labels(names: list[str]) -> int:
+        return len({tuple(map(run.get, names)) for run in runs})
+
     def is_number(name: str) -> bool:
         return all(re.fullmatch(r"[-+.\de]*", run.get(name, "")) for run in runs)
 
     names: list[str] = [name for name in ("exp_name", "preset") if name in differing(runs)]
-    names += [name for name in differing(runs) if name in chosen and name not in names and groups([name]) > groups([])]
+    for name in (name for name in differing(runs) if name in chosen and name not in names):
+        splits_no_label = labels([*names, name]) == labels(names)  # as a preset's default for one task would
+        if groups([*names, name]) > groups(names) or (splits_no_label and groups([name]) > groups([])):
+            names.append(name)
     for name in sorted(differing(runs), key=is_number):
         if groups([*names, name]) > groups(names):
             names.append(name)
@@ -64,6 +70,19 @@ def distinguishing(tasks: list[str], runs: list[dict[str, str]], chosen: Contain
 def label(run: dict[str, str], names: list[str]) -> str:
     words = [run[name] if name == "exp_name" else spelt(name, run[name]) for name in names if name in run]
     return ", ".join(words) or run.get("exp_name", "unnamed")
+
+
+def labels_as_typed(runs: list[dict[str, str]], names: list[str], typed: list[Settings]) -> list[str]:
+    """A flag that is no setting, such as --size, stands for those that it sets, if it makes the same groups."""
+    labels = [label(run, names) for run in runs]
+    chosen = [name for name in names if name in ("exp_name", "preset") or any(name in flags for flags in typed)]
+    others = {name for flags in typed for name in flags} - {name for run in runs for name in run}
+    for other in sorted(others) if chosen != names else ():
+        both = [experiment(flags, set()) | run for flags, run in zip(typed, runs, strict=True)]
+        simpler = [label(run, [*chosen, other]) for run in both]
+        if len(set(simpler)) == len(set(labels)) == len(set(zip(simpler, labels, strict=True))):
+            return simpler
+    return labels
 
 
 def spelt(name: str, value: str) -> str:

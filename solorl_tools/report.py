@@ -15,7 +15,7 @@ import numpy as np
 import tyro
 
 from solorl_tools import tables
-from solorl_tools.conditions import AS_TRAINED, read_conditions
+from solorl_tools.conditions import AS_TRAINED, is_trained_in, read_conditions
 from solorl_tools.curves import (
     Curve,
     Group,
@@ -42,11 +42,11 @@ Conditions = dict[tuple[Group, str], np.ndarray]  # a row for each run: its scor
 class Names:
     """What the figures and the tables call the groups, the tasks, the conditions and the metric."""
 
-    def __init__(self, renamed: dict[str, str], kinds: list[set[str]]) -> None:
+    def __init__(self, renamed: dict[str, str], kinds: list[set[str]], notes: list[str]) -> None:
         self.renamed = renamed
         known = sorted({spelling for kind in kinds for name in kind for spelling in (name, self.short(name))})
         for old in (old for old in renamed if old not in known):
-            sys.exit(f"error: --rename finds nothing called {old!r}: choose from {', '.join(map(repr, known))}")
+            notes.append(f"--rename finds nothing called {old!r}: choose from {', '.join(map(repr, known))}.")
         for kind in kinds:
             new = [self(name) for name in kind]
             for name in (name for name in new if new.count(name) > 1):
@@ -73,17 +73,20 @@ def gather_conditions(
 ) -> Conditions:
     """Of the weights at the step at which each group is scored. Empty if all were evaluated as they were trained."""
     settings = {str(run.folder): run.settings for run in runs}
-    found = defaultdict(list)
+    evaluated = []
     for group, summary in summaries.items():
         if group.is_reference or group.task == ALL_TASKS:
             continue
         for curve, trained in zip(groups[group], summary.scores[0][-1], strict=True):
             step = curve.steps[np.abs(curve.steps - summary.steps[-1]).argmin()]
             scores = read_conditions(Path(curve.source), settings[curve.source], metric, step, notes)
-            trained = scores.get(AS_TRAINED, trained)
-            for name, score in ({AS_TRAINED: trained} | dict(sorted(scores.items()))).items():
-                found[group, name].append((score, trained))
-    for (group, name), rows in found.items():
+            evaluated.append((group, settings[curve.source], {AS_TRAINED: trained} | scores))
+    found = defaultdict(list)
+    for name in {name for _, _, scores in evaluated for name in scores}:
+        for group, own, scores in evaluated:
+            if name in scores or is_trained_in(name, own):
+                found[group, name].append((scores.get(name, scores[AS_TRAINED]), scores[AS_TRAINED]))
+    for (group, name), rows in sorted(found.items()):
         if len(rows) < len(groups[group]):
             notes.append(f"Only {len(rows)} of the runs of {group.label} on {group.task} were evaluated with {name}.")
     return {key: np.array(rows) for key, rows in found.items()} if {name for _, name in found} - {AS_TRAINED} else {}
@@ -143,15 +146,19 @@ def write_comparisons(comparisons: list[Comparison], names: Names, out: Path) ->
 def write_conditions(found: Conditions, metric: str, names: Names, out: Path, width: float) -> dict[str, Table]:
     """The share that is kept means something only where scores start from zero, and more is better."""
     has_shares = all((rows >= 0).all() for rows in found.values()) and not LOWER_IS_BETTER.search(metric)
-    order = sorted(found, key=lambda key: (key[1] != AS_TRAINED, names.place(key[1]), key[1], names.order(key[0])))
+
+    def place(key: tuple[Group, str]) -> tuple[Any, ...]:
+        *task, method = names.order(key[0])
+        return *task, key[1] != AS_TRAINED, names.place(key[1]), key[1], method, key[0].label
+
     scores, shares, bars, rows = {}, {}, [], []
-    for group, condition in order:
+    for group, condition in sorted(found, key=place):
         changed, trained = found[group, condition].T
         task, label, column = names(group.task), names(group.label), names(condition)
-        score = scores[(task, label), column] = Score(*map(float, estimate(changed)))
+        score = scores[(task, column), label] = Score(*map(float, estimate(changed)))
         share = changed.sum() / trained.sum() if has_shares and trained.any() else math.nan
         if condition != AS_TRAINED and not math.isnan(share):
-            shares[(task, label), column] = Score(round(100 * share))
+            shares[(task, column), label] = Score(round(100 * share))
         bars.append(Bar(task, names(metric), label, column, score))
         row = numbers(
             runs=len(changed), iqm=score.value, low=score.low, high=score.high, mean=changed.mean(), kept=share
@@ -159,9 +166,9 @@ def write_conditions(found: Conditions, metric: str, names: Names, out: Path, wi
         rows.append(dict(env_id=group.task, group=label, condition=column, metric=metric) | row)
     tables.write_csv(rows, out / "conditions.csv")
     draw_bars(bars, out / "conditions", width)
-    written = dict(conditions=tables.crossed(f"{names(metric)} by condition", ["task", "method"], scores))
+    written = dict(conditions=tables.crossed(f"{names(metric)} by condition", ["task", "condition"], scores))
     if shares:
-        written["kept"] = tables.crossed("The percentage of the mean score that is kept", ["task", "method"], shares)
+        written["kept"] = tables.crossed("The percentage of the mean score that is kept", ["task", "condition"], shares)
     return written
 
 
@@ -232,7 +239,7 @@ def report(
     summaries |= summarise_over_tasks({group: groups[group] for group in summaries}, ranges, step, notes)
     conditions = gather_conditions(runs, groups, summaries, metric, notes)
     kinds = [{group.label for group in groups}, tasks | {ALL_TASKS}, {name for _, name in conditions}, {metric}]
-    names = Names(dict(rename), kinds)
+    names = Names(dict(rename), kinds, notes)
     summaries = {group: summaries[group] for group in sorted(summaries, key=names.order)}
     comparisons = compare(summaries, bool(LOWER_IS_BETTER.search(metric)), notes)
     if any(len(curves) < 5 for group, curves in groups.items() if not group.is_reference):

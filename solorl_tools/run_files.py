@@ -28,12 +28,12 @@ def code_version(run_dir: Path) -> str | None:
     return text_hash(path) if path.is_file() else None
 
 
-def chosen_flags(run_dir: Path) -> list[str]:
-    """The settings that were given when the run started, if it has that record."""
+def chosen_flags(run_dir: Path) -> dict[str, Any]:
+    """Those that were given when the run started, if it has that record."""
     try:
-        return [*map(str, json.loads((run_dir / "chosen.json").read_bytes()))]
+        return {**json.loads((run_dir / "chosen.json").read_bytes())}
     except (OSError, ValueError, TypeError):
-        return []
+        return {}
 
 
 def read_records(run_dir: Path) -> list[dict[str, Any]]:

@@ -101,13 +101,15 @@ def find_script(script: str) -> str:
     raise ValueError(f"there is no script {script} in {Path.cwd()}: give its path, or one of {installed}")
 
 
-def parse_job(words: list[str], script: str, folder: Path, earlier: dict[str, Job]) -> Job:
+def parse_job(words: list[str], shared: tuple[str, ...], script: str, folder: Path, earlier: dict[str, Job]) -> Job:
     name, *flags = words
     if not re.fullmatch(r"\w[\w.+=-]*", name) or name.endswith(".log"):
         raise ValueError(f"{name!r} cannot name a folder: start the line with a name, as in 'small-1 --seed 1'")
     if name in earlier:
         raise ValueError(f"{name} is listed twice: give each run its own name")
     own_script = flags.pop(0) if flags and flags[0].endswith(".py") else None
+    # An evaluation is what its own flags say, and takes the rest from its run.
+    flags = [*shared, *flags] if evaluated_run([*flags, *shared]) else [*flags, *shared]
     sources = {}
     for place, word in enumerate(flags):
         if match := OTHER_RUN.fullmatch(word):
@@ -143,7 +145,7 @@ def read_jobs(script: str, folder: Path, flags: tuple[str, ...]) -> dict[str, Jo
     for number, line in enumerate([] if sys.stdin.isatty() else sys.stdin.buffer.read().splitlines(), start=1):
         try:
             if words := shell_words(line.decode("utf-8-sig")):
-                jobs[words[0]] = parse_job([*words, *flags], script, folder, jobs)
+                jobs[words[0]] = parse_job(words, flags, script, folder, jobs)
         except UnicodeError:
             sys.exit(f"error: line {number} of the runs is not UTF-8: save the list in that encoding")
         except ValueError as error:

@@ -1,8 +1,9 @@
 """Training from Python: what docs/python.md promises."""
 
 import json
+import random
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,24 +48,57 @@ def test_threads_take_turns_and_give_the_runs_of_a_shell():
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(rad_sac.train, [replace(args, run_dir="a"), replace(args, run_dir="b", seed=2)]))
     assert_same_run("a", "alone")
-    assert json.loads(Path("a/chosen.json").read_text()) == sorted([*SMALL, "run_dir"])
+    assert json.loads(Path("a/chosen.json").read_text()) == SMALL
     with pytest.raises(UserError, match="cannot start another run"):
         rad_sac.train(replace(args, run_dir="outer"), lambda *_: rad_sac.train(args))
 
 
-def test_an_evaluation_returns_its_scores_and_is_not_mistaken_for_training():
-    scores = rad_sac.train(rad_sac.make_args(**SMALL, run_dir="run"))
-    args = rad_sac.make_args(run_dir="run", eval_only=True)
-    assert rad_sac.evaluate_saved(args) == scores
-    with pytest.raises(UserError, match="evaluate_saved"):
-        rad_sac.train(args)
+def test_an_evaluation_returns_its_scores_waits_its_turn_and_is_not_mistaken_for_training():
+    scores = rad_sac.train(training := rad_sac.make_args(**SMALL, run_dir="run"))
+    args, waiting = rad_sac.make_args(run_dir="run", eval_only=True), []
+
+    def start_an_evaluation(*_):
+        waiting.append(thread.submit(rad_sac.evaluate_saved, args))
+        assert not wait(waiting, timeout=0.5).done
+
+    with ThreadPoolExecutor(1) as thread:
+        rad_sac.train(replace(training, run_dir="disturbed"), start_an_evaluation)
+    assert [each.result() for each in waiting] == [scores, scores]
+    assert_same_run("disturbed", "run")
+    for call, wrong in ((rad_sac.train, args), (rad_sac.evaluate_saved, training)):
+        with pytest.raises(UserError, match="go to evaluate_saved"):
+            call(wrong)
+    with pytest.raises(UserError, match="make_args"):
+        rad_sac.evaluate_saved(replace(args, env_kwargs='{"time_limit": 1}'))
+
+
+def test_the_callers_random_numbers_go_on_as_if_there_were_no_run():
+    def draw(*_):
+        draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
+
+    draws = []
+    rad_sac.seed_generators(5, torch.device("cpu"))
+    for _ in range(3):
+        draw()
+    rad_sac.seed_generators(5, torch.device("cpu"))
+    rad_sac.train(rad_sac.make_args(**SMALL), draw)
+    draw()
+    assert draws[3:] == draws[:3]
+
+
+@pytest.mark.parametrize(("callback", "error"), [(lambda *_: 1 / 0, ZeroDivisionError), (lambda *_: 7, UserError)])
+def test_a_run_is_saved_before_its_callbacks_mistake_is_raised(callback, error):
+    for step in (240, 480):
+        with pytest.raises(error):
+            rad_sac.train(rad_sac.make_args(**SMALL, run_dir="run"), callback)
+        assert checkpoint("run")["step"] == step
 
 
 def test_python_values_give_the_settings_of_the_command_line():
     typed = rad_sac.parse_flags(
-        ["--total-timesteps=1e4", "--gamma=1", "--seed=3", "--run-dir=a", '--env-kwargs={"a": 1}']
+        ["--total-timesteps=1e4", "--gamma=1", "--seed=3", f"--run-dir={Path.home()}/a", '--env-kwargs={"a": "b"}']
     )
-    given = dict(total_timesteps=1e4, gamma=1, seed=np.int64(3), run_dir=Path("a"), env_kwargs=dict(a=1))
+    given = dict(total_timesteps=1e4, gamma=1, seed=np.int64(3), run_dir="~/a", env_kwargs=dict(a=Path("b")))
     assert repr(rad_sac.make_args(**given)) == repr(rad_sac.make_args(**typed))
 
 

@@ -1,17 +1,20 @@
 """Changed looks for dm_control, and the view through which a trained policy is evaluated."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from moviepy.config import FFMPEG_BINARY
 from PIL import Image
 from runs import assert_same_run, stopped_at
 
 import rad_sac
 from common import UserError
 from common.video import write_video
+from solorl_tasks.backgrounds import background_files, draw_background
 from solorl_tasks.checked import Checked, layer_of
 from solorl_tasks.looks import Looks, turn
 
@@ -135,6 +138,35 @@ def test_a_wrong_look_is_refused_at_the_start(looks, cause):
         opened(**looks)
 
 
+def test_an_agent_that_sees_states_is_not_tested_under_looks_that_cannot_reach_it():
+    with pytest.raises(UserError, match="--encoder-type pixel"):
+        rad_sac.user_env(rad_sac.make_args(encoder_type="state", env_kwargs=dict(colours="hard")))
+
+
+def test_a_phones_upright_video_with_longer_sound_is_found_through_a_link_and_keeps_its_shape():
+    frames = np.zeros((30, 40, 120, 3), np.uint8)
+    frames[:, 10:30, 50:70] = np.linspace(150, 250, 30)[:, None, None, None]  # a square that grows brighter
+    write_video(Path("phone/.wide.mp4"), list(frames), fps=25)
+    inputs = "-display_rotation 90 -i phone/.wide.mp4 -f lavfi -i sine=d=30"
+    subprocess.run([FFMPEG_BINARY, *inputs.split(), "-c:v", "copy", "phone/a.MOV"], check=True)
+    Path("scenes/frames.mp4").mkdir(parents=True)
+    Path("scenes/link").symlink_to("../phone")
+    Path("phone/back").symlink_to("../scenes")
+    files = background_files("scenes")
+    assert files == [Path("scenes/link/a.MOV")]
+    first, later = (np.asarray(draw_background(files, np.random.default_rng(0))(second))[..., 0] for second in (0, 1))
+    assert [(first[128] > 75).mean(), (first[:, 128] > 75).mean()] == pytest.approx([0.5, 0.5], abs=0.03)
+    assert later[128, 128] > first[128, 128] + 50
+
+
+def test_a_picture_that_is_cut_short_is_refused_at_the_start():
+    Path("scenes").mkdir()
+    Image.effect_noise((200, 200), 50).save(path := Path("scenes/a.jpg"))
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(UserError, match="truncated"):
+        background_files("scenes")
+
+
 def test_a_run_under_changed_looks_resumes_exactly():
     flags = ["--preset", "debug", "--total-timesteps", "480", "--env-kwargs", json.dumps(ALL_HARD | dict(time_limit=1))]
     rad_sac.main([*flags, "--run-dir", "unbroken"])
@@ -142,6 +174,9 @@ def test_a_run_under_changed_looks_resumes_exactly():
         rad_sac.main([*flags, "--run-dir", "run"])
     rad_sac.main(["--run-dir", "run"])
     assert_same_run("run", "unbroken")
+    for looks in ("{}", '{"camera": "none"}'):
+        rad_sac.main(["--run-dir", "run", "--eval-only", "--capture-video", "--env-kwargs", looks])
+    assert len(list(Path("run/videos").glob("eval-480*.mp4"))) == 2
 
 
 def evaluation_frame(trained, **flags):

@@ -67,12 +67,12 @@ def test_seeds_are_grouped_by_the_setting_that_differs():
     assert all(Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("steps", "time"))
 
 
-@pytest.mark.parametrize("chosen", [None, ["augs", "seed"]])
+@pytest.mark.parametrize("chosen", [False, True])
 def test_a_label_is_the_setting_that_was_chosen_and_not_one_that_follows_from_it(drawn, chosen):
     for augs, width in (("crop", 26), ("cutout_color", 24)):
         fake_run(augs, {10: 1}, width=width, augs=augs)
         if chosen:
-            Path("runs", augs, "chosen.json").write_text(json.dumps(chosen))
+            Path("runs", augs, "chosen.json").write_text(json.dumps(dict(augs=augs)))
     run_report()
     assert table("group") == [("augs=crop",), ("augs=cutout_color",)]
 
@@ -80,15 +80,33 @@ def test_a_label_is_the_setting_that_was_chosen_and_not_one_that_follows_from_it
 def test_a_chosen_number_labels_a_group_though_an_earlier_setting_follows_from_it(drawn):
     for width in (8, 16):
         fake_run(str(width), {10: 1}, lr=1 / width, width=width)
-        Path(f"runs/{width}/chosen.json").write_text('["width"]')
+        Path(f"runs/{width}/chosen.json").write_text(json.dumps(dict(width=width)))
     run_report()
     assert sorted(table("group")) == [("width=16",), ("width=8",)]
+
+
+def test_a_flag_that_is_no_setting_labels_the_groups_that_it_makes(drawn):
+    for size, width in (("1M", 8), ("12M", 16)):
+        fake_run(size, {10: 1}, width=width)
+        Path(f"runs/{size}/chosen.json").write_text(json.dumps(dict(size=size, domain_name="maze")))
+    run_report()
+    assert sorted(table("group")) == [("size=12M",), ("size=1M",)]
+
+
+def test_a_presets_default_for_one_task_does_not_split_it_though_another_run_chose_that_setting(drawn):
+    for task, augs in (("maze", "translate"), ("walk", "crop")):
+        fake_run(f"paper-{task}", {10: 1}, env_id=task, preset="paper", augs=augs)
+        fake_run(f"fast-{task}", {10: 1}, env_id=task, preset="fast", augs="crop")
+        Path(f"runs/fast-{task}/chosen.json").write_text('{"augs": "crop"}')
+    run_report()
+    assert table("group") == [("preset=fast",), ("preset=paper",)] * 3
 
 
 def test_renaming_reaches_the_figures_and_tables_and_sets_the_order(drawn):
     for lr in (1, 2):
         fake_run(str(lr), {10: lr}, lr=lr, env_id="dm_control/maze-easy-v0")
-    text = run_report("--rename lr=2 Ours lr=1 Base maze-easy Maze return reward")
+    text = run_report("--rename lr=2 Ours lr=1 Base maze-easy Maze return reward lr=3 Late")
+    assert "nothing called 'lr=3'" in text
     assert "| method | Maze |\n| --- | --- |\n| Ours | 2 |\n| Base | 1 |" in text
     assert [line[:3] for line in drawn["steps"]] == [("Maze", "reward", "Ours"), ("Maze", "reward", "Base")]
     assert table("env_id", "group")[0] == ("dm_control/maze-easy-v0", "Ours")
@@ -122,9 +140,11 @@ def evaluated(folder, score, step=10, **changes):
 
 def test_evaluations_become_a_table_of_method_against_condition():
     for seed, score in ((1, 100), (2, 300)):
-        fake_run(str(seed), {10: score}, seed=seed, env_kwargs='{"size": 2}')
+        fake_run(str(seed), {10: score}, seed=seed, env_kwargs='{"size": 2}', num_eval_episodes=10)
         evaluated(str(seed), 999, env_kwargs='{"size": 2, "fog": "hard"}')  # which the next one replaces
         evaluated(str(seed), 50, env_kwargs='{"fog": "hard", "size": 2}', num_eval_episodes=20)
+        evaluated(str(seed), 0, env_kwargs='{"fog": "hard", "size": 2}', num_eval_episodes=1)  # as for a video
+        evaluated(str(seed), 0, num_eval_episodes=1)
     evaluated("1", 90, env_id="painted", env_kwargs='{"trained_camera_id": 1}')
     evaluated("2", 7, step=5, env_id="painted", env_kwargs="{}")
     text = run_report()
@@ -133,13 +153,21 @@ def test_evaluations_become_a_table_of_method_against_condition():
         ("env_id=painted", "1", "90", "0.9"),
         ("fog=hard", "2", "50", "0.25"),
     ]
-    for part in ("| maze | agent | 90 | 25 |", "runs/2 that are not of step 10", "Only 1 of the runs"):
+    for part in ("| maze | fog=hard | 25 |", "runs/2 that are not of step 10", "Only 1 of the runs"):
         assert part in text
     assert b"/MediaBox [ 0 0 234 " in Path("out/conditions.pdf").read_bytes()  # 3.25 inches
     for path in Path("runs").glob("*/evaluations.jsonl"):
         path.unlink()
     run_report()
     assert not list(Path("out").glob("conditions.*"))
+
+
+def test_a_condition_in_which_a_group_was_trained_has_its_training_score(drawn):
+    fake_run("plain", {10: 8}, env_kwargs="{}")
+    fake_run("coloured", {10: 6}, env_kwargs='{"colours": "hard"}')
+    evaluated("plain", 1, env_kwargs='{"colours": "hard"}')
+    evaluated("coloured", 7, env_kwargs='{"colours": "none"}')
+    assert "| maze | colours=hard | 1 | 6 |\n| maze | colours=none | 8 | 7 |" in run_report()
 
 
 def test_a_name_is_no_command_in_latex(drawn):
@@ -339,7 +367,6 @@ def test_a_reference_may_come_from_a_spreadsheet(content, decimal):
         ("--metric eval/return", "", f"try {SCORE}"),
         ("--group-by widht", "", "try width"),
         ("--step 5", "", "raise --step"),
-        ("--rename agnet ours", "", "nothing called 'agnet': choose from 'agent'"),
         ("--rename maze walk", "", "two things would be called 'walk'"),
         ("--width 240", "", "in inches"),
         ("--bounds maze 0 1", "", "add walk"),

@@ -91,8 +91,10 @@ def test_an_evaluation_waits_for_its_run_and_is_made_again_when_that_is_extended
     def evaluated_steps(budget):
         run = f"a --preset debug --encoder-type state --total-timesteps {budget}"
         look = """short --eval-only --run-dir @a --env-kwargs '{"time_limit": 1}'"""
-        assert sweep(f"{run}\n{look}", script="rad_sac.py")[0] == 0
-        return [json.loads(line)["step"] for line in Path("runs/rad_sac/a/evaluations.jsonl").read_text().splitlines()]
+        assert sweep(f"{run}\n{look}", "--", '--env-kwargs={"time_limit": 2}', script="rad_sac.py")[0] == 0
+        lines = [json.loads(line) for line in Path("runs/rad_sac/a/evaluations.jsonl").read_text().splitlines()]
+        assert {line["env_kwargs"] for line in lines} == {'{"time_limit": 1}'}
+        return [line["step"] for line in lines]
 
     assert evaluated_steps(80) == evaluated_steps(80) == [80]
     assert evaluated_steps(160) == [80, 160]
