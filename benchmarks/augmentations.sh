@@ -3,9 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+augmentations="no_aug crop translate crop-cutout_color crop-rand_conv"
+
 runs() {
     for domain in cartpole ball_in_cup; do
-        for augs in no_aug crop translate crop-cutout_color crop-rand_conv; do
+        for augs in $augmentations; do
             for seed in 1 2 3; do
                 run=$domain-$augs-$seed
                 echo "$run --domain-name $domain --data-augs $augs --seed $seed"
@@ -19,6 +21,9 @@ runs() {
     done
 }
 
+names=$(for augs in $augmentations; do printf 'data_augs=%s %s ' "$augs" "$augs"; done)
+names+=$(for look in {colours,background,camera}={easy,hard}; do printf "%s '%s' " "$look" "${look/=/, }"; done)
+
 runs | python -m solorl_tools.sweep rad_sac.py --folder runs/augmentations \
     --then "python benchmarks/collect.py rad_sac {} --out {}" \
-    --then "python -m solorl_tools.report {} --out {}/report --width 6.75" "$@"
+    --then "python -m solorl_tools.report {} --out {}/report --width 6.75 --rename $names" "$@"
