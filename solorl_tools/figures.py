@@ -72,8 +72,8 @@ def save(items: list[Any], fill: Callable[..., Any], least_width: float, path: P
         rows = math.ceil(len(panels) / max(1, width // least_width))
         columns = math.ceil(len(panels) / rows)
         legends = [wrapped(label, width - 0.6) for label in labels]
-        widest = max(len(line) for legend in legends for line in legend.split("\n")) / LETTERS_PER_INCH + 0.5
-        legend_columns = int(min(len(labels), max(1, width // widest)))
+        inches = [max(map(len, legend.split("\n"))) / LETTERS_PER_INCH + 0.5 for legend in legends]
+        legend_columns = len(labels) if sum(inches) <= width else int(max(1, width // max(inches)))
         legend_rows = math.ceil(sum(legend.count("\n") + 1 for legend in legends) / legend_columns)
         panel_height = min(2.6, 0.55 + 0.6 * width / columns)
         with matplotlib.rc_context(STYLE):
@@ -121,7 +121,7 @@ def draw_bars(bars: list[Bar], path: Path, paper_width: float) -> None:
             x = conditions.index(bar.condition) + 0.8 * ((labels.index(bar.label) + 0.5) / len(labels) - 0.5)
             handles[bar.label] = axes.bar(x, bar.score.value, 0.8 / len(labels), color=styles[bar.label]["color"])
             axes.vlines(x, bar.score.low, bar.score.high, color="0.2", linewidth=0.6)
-        letters = max(7, round(LETTERS_PER_INCH * 1.1 * (inches - 0.5) / len(conditions)))
+        letters = max(7, round(LETTERS_PER_INCH * 0.9 * (inches - 0.5) / len(conditions)))
         names = [name.replace("=", " ") for name in conditions]
         is_crowded = max(len(word) for name in names for word in name.split(" ")) > letters
         names = [textwrap.fill(name, 16 if is_crowded else letters) for name in names]

@@ -87,8 +87,9 @@ def latex(table: Table) -> str:
     heading, *rows = (" & ".join(map(text, row)) + r" \\" for row in table.rows)
     columns = zip(*table.rows[1:], strict=True)
     alignment = "".join("c" if any(isinstance(cell, Score) for cell in column) else "l" for column in columns)
-    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([f"% {' '.join(table.title.split())}", *lines, r"\end{tabular}", ""])
+    lines = [r"{\setlength{\tabcolsep}{4pt}%", rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}"]
+    lines += [r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([f"% {' '.join(table.title.split())}", *lines, r"\end{tabular}}", ""])
 
 
 def crossed(title: str, corner: list[str], cells: dict[Any, Score]) -> Table:
