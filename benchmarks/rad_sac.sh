@@ -8,8 +8,9 @@ runs() {
         echo "$domain-1 --domain-name $domain"
         echo "state-$domain-1 --domain-name $domain --encoder-type state"
     done
-    echo "cartpole-2 --domain-name cartpole --seed 2"
-    echo "cartpole-3 --domain-name cartpole --seed 3"
+    for seed in 2 3 4 5; do
+        echo "cartpole-$seed --domain-name cartpole --seed $seed"
+    done
     echo "ball_in_cup-2 --domain-name ball_in_cup --seed 2"
     for body in Hopper Walker2d; do
         echo "$body-1 --env-id $body-v5"
