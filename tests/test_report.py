@@ -1,10 +1,12 @@
 import csv
 import importlib
 import json
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 from solorl_tools import report
@@ -160,6 +162,25 @@ def test_evaluations_become_a_table_of_method_against_condition():
         path.unlink()
     run_report()
     assert not list(Path("out").glob("conditions.*"))
+
+
+def test_long_names_stay_apart_and_inside_the_figure_of_conditions(drawn, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    task = "a-maze-with-a-long-name-and-many-more-walls-than-most-mazes-have"
+    fake_run("a", {10: 8}, env_id=task, env_kwargs="{}")
+    for number in range(8):
+        looks = dict(background="hard", background_dir=f"scenes/holiday/{number}", camera="easy")
+        evaluated("a", number, env_id=task, env_kwargs=json.dumps(looks))
+    run_report()
+    assert len(figures) == 2
+    for figure in figures:
+        figure.draw_without_rendering()
+        (axes,) = figure.axes
+        boxes = [text.get_window_extent() for text in (*axes.get_yticklabels(), axes.title)]
+        assert len(boxes) == 10
+        assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+        assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
 
 
 def test_a_condition_in_which_a_group_was_trained_has_its_training_score(drawn):
