@@ -13,9 +13,10 @@ runs() {
         echo "cheetah-vel-$seed --seed $seed --env-id cheetah-vel"
         echo "ant-dir-$seed --seed $seed --env-id ant-dir"
     done
-    for family in ant-goal humanoid-dir ml1-reach; do # the last needs Meta-World
+    for family in ant-goal humanoid-dir; do
         echo "$family --env-id $family"
     done
+    echo "ml1-reach --env-id ml1-reach --trial-steps 1500 --prior-episodes 1" # needs Meta-World
     for family in {walker,hopper}-rand-params; do # seed 1 had a part in choosing their rates
         echo "$family --env-id $family --seed 2"
     done

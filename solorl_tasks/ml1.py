@@ -18,7 +18,12 @@ class Reach(GymFamily):
     skill = "reach-v3"
     defaults: ClassVar = GymFamily.defaults | dict(
         num_train_tasks=50, num_test_tasks=50, horizon=500, total_timesteps=500_000, eval_every=250_000,
-        initial_steps=500, prior_steps=500, extra_steps=1_000, prior_episodes=1, trial_steps=1_500, gamma=0.9,
+        initial_steps=500, prior_steps=500, extra_steps=1_000, gamma=0.9,
+        prior_episodes=10, trial_steps=5_500,  # the benchmark's protocol: ten episodes to adapt, and then the score
+    )  # fmt: skip
+    paper_defaults: ClassVar = dict(
+        total_timesteps=4_700_000, eval_every=500_000, initial_steps=4_000, tasks_per_iteration=15, prior_steps=750,
+        extra_steps=750, latent_size=7, context_size=64, reward_scale=10.0,
     )  # fmt: skip
 
     def __init__(self) -> None:

@@ -169,6 +169,12 @@ def test_ml1_hides_the_goal_that_it_pays_for():
     assert reward[0] > reward[1]
 
 
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_ml1_scores_the_episode_after_ten_of_adaptation(preset):
+    args = settings(pearl, f"--env-id ml1-reach --preset {preset}")
+    assert (args.horizon, args.prior_episodes, args.trial_steps / args.horizon) == (500, 10, 11)
+
+
 def test_ml1_repeats_from_its_seed_whatever_was_played_before(capsys):
     pytest.importorskip("metaworld")
     env = pearl.make_env(settings(pearl, "--env-id ml1-reach --horizon 20"))
