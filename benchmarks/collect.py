@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import io
 import json
+import math
 import re
 import shlex
 import sys
@@ -23,7 +24,7 @@ import tyro
 from common import UserError
 from seed_plot import Line, draw
 from solorl_tasks.bsuite import requested_ids
-from solorl_tools.conditions import read_conditions
+from solorl_tools.conditions import AS_TRAINED, read_conditions
 from solorl_tools.run_files import code_version, find_runs, has_finished, read_records
 from solorl_tools.scripts import CURVES, EXTRAS, MAY_CHANGE, NOT_A_VARIANT, SCORE, STEPS_ARE_UPDATES
 
@@ -136,8 +137,9 @@ def read_run(script: ModuleType, run_dir: Path) -> list[Row]:
     ]
     if late and script.__name__ in PUBLISHED_WHILE_EXPLORING:
         values.append((EXPLORING, records[-1] | {EXPLORING: sum(late) / len(late)}))
-    for condition, score in read_conditions(run_dir, settings, SCORE, records[-1]["step"], notes=[]).items():
-        values.append((tag := f"{SCORE} {condition}", records[-1] | {tag: score}))
+    conditions = read_conditions(run_dir, settings, SCORE, records[-1]["step"], trained=math.nan, notes=[])
+    del conditions[AS_TRAINED]  # which ends the curve
+    values += [(tag := f"{SCORE} {name}", records[-1] | {tag: score}) for name, score in conditions.items()]
     return [Row(*run, record["step"], record["seconds"], tag, rounded(tag, record[tag])) for tag, record in values]
 
 

@@ -4,7 +4,8 @@ import os
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import wraps
 from pathlib import Path
@@ -22,7 +23,7 @@ Result = TypeVar("Result")
 
 REPLACEABLE = {"seed", "run_dir", "work_dir", "exp_name"}  # no other setting follows from these
 CHOSEN: dict[str, dict[str, Any]] = {}  # for all settings that a make_args has returned, the flags that it was given
-TURN = threading.RLock()  # a callback may evaluate
+TURN = threading.RLock()  # a callback may evaluate a snapshot
 THIS_THREAD = threading.local()
 
 
@@ -78,9 +79,28 @@ def fingerprint(args: Any) -> str:
     return repr({name: value for name, value in vars(args).items() if name not in REPLACEABLE})
 
 
+def with_plain_values(args: Any) -> Any:
+    """What `dataclasses.replace` may have put in was not converted or checked."""
+    args = replace(args, **plain({name: value for name, value in vars(args).items() if name in REPLACEABLE}))
+    check_intervals(args)
+    return args
+
+
 def chosen_flags(args: Any) -> dict[str, Any]:
     """Those that were given, as opposed to the settings that follow from them."""
     return CHOSEN.get(fingerprint(args), {})
+
+
+def refuse_another_preset(args: Any, make_args: Callable[..., Any], presets: tuple[str, ...]) -> None:
+    """For settings that were all given, as by `**vars(Args(preset="paper"))`, so that no preset was applied."""
+    shared = {}
+    for preset in (args.preset, *presets):
+        with suppress(UserError):
+            defaults = vars(make_args(env_id=args.env_id, preset=preset))
+            shared[preset] = sum(value == defaults[name] for name, value in vars(args).items() if name != "preset")
+    if args.preset in shared and (nearest := max(shared, key=lambda preset: shared[preset])) != args.preset:
+        cause = f"every setting was given, mostly as in the {nearest} preset, so preset={args.preset!r} has no effect"
+        raise UserError(f"{cause}: give make_args only those that you choose")
 
 
 def taking(flags_class: type) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
@@ -104,6 +124,8 @@ def taking(flags_class: type) -> Callable[[Callable[..., Result]], Callable[...,
                 if str(value).startswith("~/") and name.endswith(("_dir", "init_from")):
                     flags[name] = str(Path(value).expanduser())  # as a shell would have done
             args = make_args(**flags)
+            if vars(args).keys() - REPLACEABLE <= flags.keys():
+                refuse_another_preset(args, make_args, get_args(hints["preset"]))
             CHOSEN[fingerprint(args)] = {name: flags[name] for name in sorted(flags.keys() - REPLACEABLE)}
             return args
 
@@ -138,10 +160,12 @@ def turn(args: Any, eval_only: bool) -> Iterator[CallersGenerators]:
     with TURN:
         generators = CallersGenerators()
         generators.keep()
+        threads = torch.get_num_threads()
         try:
             yield generators
         finally:
             generators.restore()
+            torch.set_num_threads(threads)
 
 
 def between_runs(evaluate: Callable[[Any], Result]) -> Callable[[Any], Result]:
@@ -149,8 +173,11 @@ def between_runs(evaluate: Callable[[Any], Result]) -> Callable[[Any], Result]:
 
     @wraps(evaluate)
     def guarded(args: Any) -> Result:
+        if getattr(THIS_THREAD, "is_training", False) and not args.snapshot:
+            fix = "set keep_every, and evaluate the snapshots once train has returned"
+            raise UserError(f"a callback comes before its step's checkpoint, and would evaluate older weights: {fix}")
         with turn(args, eval_only=True):
-            return evaluate(args)
+            return evaluate(with_plain_values(args))
 
     return guarded
 
@@ -179,7 +206,7 @@ def one_run_at_a_time(train: Callable[[Any, Callback | None], Result]) -> Callab
         with turn(args, eval_only=False) as generators:
             THIS_THREAD.is_training = True
             try:
-                result = train(args, should_stop)
+                result = train(with_plain_values(args), should_stop)
             finally:
                 THIS_THREAD.is_training = False
         if errors:

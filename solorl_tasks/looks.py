@@ -17,9 +17,9 @@ from PIL import Image, ImageOps
 from common import UserError
 from solorl_tasks.backgrounds import background_files, draw_background
 
-KEYS = ("colours", "background", "background_dir", "camera")  # of --env-kwargs
 SCALES = dict(none=0.0, easy=0.1, hard=0.3)
 UNSET_COLOUR = (0.5, 0.5, 0.5, 1.0)  # any other overrides a shape's material
+PLANE, HEIGHT_FIELD = 0, 1  # MuJoCo's kinds of shape
 HIDDEN_GROUP = 5  # MuJoCo draws the groups 0 to 2
 
 
@@ -106,8 +106,11 @@ class Looks(gym.Wrapper):
                 changes.enter_context(self.recoloured(kind))
             if self.camera_scale:
                 changes.enter_context(self.displaced_camera())
+            if self.replaces_sky and "background" in self.simulation.named.model.geom_group.axes.row.names:
+                backdrop = model.name2id("background", "geom")  # a wall that hides the sky, as in manipulator
+                changes.enter_context(changed(model.geom_group, backdrop, HIDDEN_GROUP))
             if self.replaces_floor:
-                is_floor = (model.geom_type == 0) & (data.geom_xmat[:, 8] > 0.99)  # a plane that faces up
+                is_floor = np.isin(model.geom_type, (PLANE, HEIGHT_FIELD)) & (data.geom_xmat[:, 8] > 0.99)  # faces up
                 changes.enter_context(changed(model.geom_group, is_floor, HIDDEN_GROUP))
             frame = draw(render_flag_overrides=render_flags | (dict(skybox=False) if self.background else {}))
         if not self.background:

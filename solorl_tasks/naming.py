@@ -15,6 +15,7 @@ USUAL_TASKS = dict(
     point_mass="easy", quadruped="walk", reacher="easy", stacker="stack_2", swimmer="swimmer6", walker="walk",
 )
 # fmt: on
+LOOK_KEYS = ("colours", "background", "background_dir", "camera")  # of --env-kwargs
 TRAINED_CAMERA = "trained_camera_id"  # a key of --env-kwargs that any id takes, unlike dm_control's own camera_id
 
 
@@ -52,7 +53,7 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_trained_view(run: dict[str, Any], flags: dict[str, Any]) -> str:
-    """The --env-kwargs for evaluating a run under another id: those that are typed, and its dm_control camera."""
+    """The --env-kwargs for evaluating a run under another id: those that are typed, and its camera and looks."""
     typed = flags.get("env_kwargs", "{}")
     if not dm_domain(run["env_id"]) or run.get("encoder_type") == "state":
         return typed
@@ -61,7 +62,9 @@ def with_trained_view(run: dict[str, Any], flags: dict[str, Any]) -> str:
         raise UserError(f"with --old-env, an id of your own is seen with no sky, or through another camera: {fix}")
     own = keyword_arguments(run["env_kwargs"])
     camera = own.get("camera_id", own.get("render_kwargs", {}).get("camera_id"))
-    return typed if camera is None else as_env_kwargs({TRAINED_CAMERA: camera} | keyword_arguments(typed))
+    view = {} if camera is None else {TRAINED_CAMERA: camera}
+    view |= {key: own[key] for key in LOOK_KEYS if key in own and dm_domain(flags["env_id"])}
+    return as_env_kwargs(view | keyword_arguments(typed)) if view else typed
 
 
 def video_name(step: int, changes: dict[str, Any]) -> str:

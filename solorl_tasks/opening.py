@@ -22,7 +22,7 @@ from common import UserError
 from common.video import choose_renderer, render_on
 from solorl_tasks import looks
 from solorl_tasks.checked import Checked, layer_of, raised_by_libraries
-from solorl_tasks.naming import TRAINED_CAMERA, as_env_kwargs, dm_domain, keyword_arguments
+from solorl_tasks.naming import LOOK_KEYS, TRAINED_CAMERA, as_env_kwargs, dm_domain, keyword_arguments
 from solorl_tasks.observations import (
     RENDER,
     Senses,
@@ -95,7 +95,7 @@ def registered_env(args: Any, **options: Any) -> gym.Env:
     """`gym.make`, once the id's package is imported. MuJoCo takes its renderer on import, so that is chosen first."""
     options = keyword_arguments(args.env_kwargs) | options
     trained_camera = options.pop(TRAINED_CAMERA, None)
-    changed_looks = {key: options.pop(key) for key in looks.KEYS if key in options and dm_domain(args.env_id)}
+    changed_looks = {key: options.pop(key) for key in LOOK_KEYS if key in options and dm_domain(args.env_id)}
     module, _, name = args.env_id.rpartition(":")
     is_gymnasiums = name in gym.registry and str(gym.spec(name).entry_point).startswith("gymnasium.envs.")
     render_on(getattr(args, "device", "cpu"))
@@ -151,7 +151,7 @@ def is_well_known(env_id: str) -> bool:
 def plain_env(args: Any) -> gym.Env:
     """Without a camera of ours."""
     options = keyword_arguments(args.env_kwargs)
-    unchanged = {key: value for key, value in options.items() if key not in looks.KEYS or not dm_domain(args.env_id)}
+    unchanged = {key: value for key, value in options.items() if key not in LOOK_KEYS or not dm_domain(args.env_id)}
     settings = dict(obs_keys="", capture_video=False, env_kwargs=as_env_kwargs(unchanged))
     return open_env(SimpleNamespace(**vars(args) | settings), camera_size=0)
 

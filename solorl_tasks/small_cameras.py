@@ -31,22 +31,25 @@ def with_camera(env: gym.Env, size: int, cheap: bool, old_env: bool) -> gym.Env:
     drawn_by = type(base).render.__module__
     if drawn_by == "gymnasium.envs.mujoco.mujoco_env" and is_plain and not old_env:
         return Averaged(GymnasiumCamera(env, factor * size, cheap), factor)
-    if drawn_by != "shimmy.dm_control_compatibility" or base.render_kwargs.keys() - {"camera_id"}:
+    if drawn_by != "shimmy.dm_control_compatibility":
         return env
-    if old_env and not all(type(each).render in UNCHANGED for each in wrappers):
+    own_options = base.render_kwargs.keys() - {"camera_id"}
+    if old_env and (own_options or not all(type(each).render in UNCHANGED for each in wrappers)):
         return env
     model = base.physics.model
     usual = 2 if model.name == "quadruped" else min(0, model.ncam - 1)  # its first looks on from far away
     base.render_kwargs = dict(height=VIDEO_SIZE, width=VIDEO_SIZE, camera_id=usual) | base.render_kwargs
     render_flags = dict(shadow=False, reflection=False, skybox=not old_env) if cheap else {}
     if size > 0:
-        model.vis.global_.offwidth = model.vis.global_.offheight = max(factor * size, VIDEO_SIZE)
+        largest = max(factor * size, VIDEO_SIZE, base.render_kwargs["height"], base.render_kwargs["width"])
+        model.vis.global_.offwidth = model.vis.global_.offheight = largest
         for name, value in COARSE_SHAPES.items() if cheap else ():
             setattr(model.vis.quality, name, value)
-    if is_plain:
+    if is_plain and not own_options:
         return Averaged(ControlCamera(env, factor * size, base.render_kwargs["camera_id"], render_flags), factor)
-    if size > 0:  # or a policy would meet shadows, besides what the user's own `render` has changed
-        base.render_kwargs["render_flag_overrides"] = render_flags
+    if size > 0 and not own_options & {"depth", "segmentation"}:  # or a policy would meet shadows too
+        own_flags = base.render_kwargs.get("render_flag_overrides") or {}
+        base.render_kwargs["render_flag_overrides"] = render_flags | own_flags
     return env
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import defaultdict
+from collections.abc import Container
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,25 +18,40 @@ NOT_A_CONDITION = {"step", "weights", "seed", "total_timesteps", "env_kwargs", *
 PLAIN_LOOKS = dict(colours="none", background="none", camera="none")
 
 
-def condition(line: dict[str, Any], settings: dict[str, Any]) -> str:
-    """A name for all that differs from the run. Other seeds or more episodes only measure the same thing again."""
+def trained_options(settings: dict[str, Any]) -> dict[str, Any]:
+    return PLAIN_LOOKS | keyword_arguments(str(settings.get("env_kwargs") or {}))
+
+
+def varying_options(runs: list[dict[str, Any]]) -> set[str]:
+    """The keys of --env-kwargs in which the training of these runs differs."""
+    options = [trained_options(settings) for settings in runs]
+    return {key for own in options for key in own if any(other.get(key) != own[key] for other in options)}
+
+
+def as_name(changes: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={as_text(value)}" for name, value in changes.items())
+
+
+def condition(line: dict[str, Any], settings: dict[str, Any], varying: Container[str]) -> str:
+    """A name for all that differs from the run. Other seeds or more episodes only measure the same thing again.
+
+    It also has the options that vary between the runs, or one name would mean another condition for each.
+    """
     changes = {name: value for name, value in line.items() if "/" not in name and name not in NOT_A_CONDITION}
     changes = {name: value for name, value in changes.items() if value != settings.get(name)}
-    own = {} if "env_id" in changes else keyword_arguments(settings.get("env_kwargs", "{}"))
-    options = keyword_arguments(line["env_kwargs"]) if "env_kwargs" in line else own
-    own = PLAIN_LOOKS | own
-    changes |= {key: value for key, value in sorted(options.items()) if key not in own or value != own[key]}
-    changes.pop(TRAINED_CAMERA, None)
-    if is_best(line):
-        changes["weights"] = "best.pt"
-    return ", ".join(f"{name}={as_text(value)}" for name, value in changes.items()) or AS_TRAINED
+    own, varying = (PLAIN_LOOKS, ()) if "env_id" in changes else (trained_options(settings), varying)
+    options = trained_options(line) if "env_kwargs" in line else dict(own)
+    options.pop(TRAINED_CAMERA, None)
+    changed = {key for key in options if key not in own or options[key] != own[key]}
+    if not (changes or changed or is_best(line)):
+        return AS_TRAINED
+    changes |= {key: options[key] for key in sorted(options) if key in changed or key in varying}
+    return as_name(changes | (dict(weights="best.pt") if is_best(line) else {}))
 
 
-def is_trained_in(name: str, settings: dict[str, Any]) -> bool:
-    """Whether a condition of other runs' evaluations is this run's own."""
-    own = PLAIN_LOOKS | keyword_arguments(settings.get("env_kwargs", "{}"))
-    parts = {f"{key}={as_text(value)}" for key, value in [*own.items(), ("env_id", settings["env_id"])]}
-    return set(name.split(", ")) <= parts
+def trained_condition(settings: dict[str, Any], varying: Container[str]) -> str:
+    """The name that this run's own condition has among the evaluations of the others."""
+    return as_name({key: value for key, value in sorted(trained_options(settings).items()) if key in varying})
 
 
 def episodes(settings: dict[str, Any]) -> int:
@@ -47,22 +63,31 @@ def is_best(line: dict[str, Any]) -> bool:
 
 
 def read_conditions(
-    run_dir: Path, settings: dict[str, Any], metric: str, step: float, notes: list[str]
+    run_dir: Path,
+    settings: dict[str, Any],
+    metric: str,
+    step: float,
+    trained: float,
+    notes: list[str],
+    varying: Container[str] = (),
 ) -> dict[str, float]:
-    """The scores of the weights at this step: of each seed's longest and latest evaluation, pooled."""
+    """The scores of the weights at this step: of each seed's longest and latest evaluation, pooled.
+
+    `trained` is the score of the run's own evaluation.
+    """
     path = run_dir / "evaluations.jsonl"
     scores: dict[str, dict[Any, tuple[float, int]]] = defaultdict(dict)
+    scores[AS_TRAINED][settings.get("seed")] = trained, episodes(settings)
     of_other_steps = set()
     for number, text in enumerate(path.read_bytes().splitlines() if path.exists() else [], start=1):
         try:
             line = json.loads(text)
-            name = condition(line, settings)
+            name = condition(line, settings, varying)
             if not math.isfinite(line.get(metric, math.nan)):
                 notes.append(f"Left out line {number} of {path}: it has no finite {metric}.")
             elif line["step"] == step or is_best(line):
                 count, seed = episodes(settings | line), line.get("seed")
-                least = episodes(settings) if name == AS_TRAINED else 0  # which the run's own evaluation had
-                if count >= scores[name].get(seed, (math.nan, least))[1]:
+                if count >= scores[name].get(seed, (math.nan, 0))[1]:
                     scores[name][seed] = line[metric], count
             else:
                 of_other_steps.add(name)
@@ -70,4 +95,4 @@ def read_conditions(
             notes.append(f"Left out line {number} of {path}: it is damaged.")
     if missed := sorted(of_other_steps - scores.keys()):
         notes.append(f"Left out the evaluations of {run_dir} that are not of step {step:.0f}: {'; '.join(missed)}.")
-    return {name: fmean(*zip(*by_seed.values(), strict=True)) for name, by_seed in scores.items() if by_seed}
+    return {name: fmean(*zip(*by_seed.values(), strict=True)) for name, by_seed in scores.items()}

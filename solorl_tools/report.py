@@ -15,7 +15,7 @@ import numpy as np
 import tyro
 
 from solorl_tools import tables
-from solorl_tools.conditions import AS_TRAINED, is_trained_in, read_conditions
+from solorl_tools.conditions import AS_TRAINED, read_conditions, trained_condition, varying_options
 from solorl_tools.curves import (
     Curve,
     Group,
@@ -72,19 +72,23 @@ def gather_conditions(
     runs: list[Run], groups: dict[Group, list[Curve]], summaries: dict[Group, Summary], metric: str, notes: list[str]
 ) -> Conditions:
     """Of the weights at the step at which each group is scored. Empty if all were evaluated as they were trained."""
+    if not any((run.folder / "evaluations.jsonl").exists() for run in runs):
+        return {}
     settings = {str(run.folder): run.settings for run in runs}
     evaluated = []
     for group, summary in summaries.items():
         if group.is_reference or group.task == ALL_TASKS:
             continue
+        peers = [other for other in groups if other.task == group.task and not other.is_reference]
+        varying = varying_options([settings[curve.source] for other in peers for curve in groups[other]])
         for curve, trained in zip(groups[group], summary.scores[0][-1], strict=True):
             step = curve.steps[np.abs(curve.steps - summary.steps[-1]).argmin()]
-            scores = read_conditions(Path(curve.source), settings[curve.source], metric, step, notes)
-            evaluated.append((group, settings[curve.source], {AS_TRAINED: trained} | scores))
+            scores = read_conditions(Path(curve.source), settings[curve.source], metric, step, trained, notes, varying)
+            evaluated.append((group, trained_condition(settings[curve.source], varying), scores))
     found = defaultdict(list)
     for name in {name for _, _, scores in evaluated for name in scores}:
         for group, own, scores in evaluated:
-            if name in scores or is_trained_in(name, own):
+            if name in scores or name == own:
                 found[group, name].append((scores.get(name, scores[AS_TRAINED]), scores[AS_TRAINED]))
     for (group, name), rows in sorted(found.items()):
         if len(rows) < len(groups[group]):

@@ -5,6 +5,7 @@ import html
 import math
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Score(NamedTuple):
 class Table(NamedTuple):
     title: str
     rows: list[list[str | Score]]  # the heading first
+    has_sections: bool = False  # which the first column names. LaTeX gives each a line, as a page is narrow
 
 
 def csv_cell(cell: float | str | None) -> str | None:
@@ -84,8 +86,15 @@ def latex(table: Table) -> str:
         value, low, high = (re.sub("^-", "$-$", rounded(number)) for number in cell)
         return value if math.isnan(cell.low) else rf"{value} {{\scriptsize [{low}, {high}]}}"
 
-    heading, *rows = (" & ".join(map(text, row)) + r" \\" for row in table.rows)
-    columns = zip(*table.rows[1:], strict=True)
+    first = int(table.has_sections)
+    heading, *body = (" & ".join(map(text, row[first:])) + r" \\" for row in table.rows)
+    columns = list(zip(*table.rows[1:], strict=True))[first:]
+    rows: list[str] = []
+    for (before, row), line in zip(pairwise(table.rows), body, strict=True):
+        if table.has_sections and (not rows or row[0] != before[0]):
+            rows += [r"\midrule"] * bool(rows)
+            rows.append(rf"\multicolumn{{{len(columns)}}}{{@{{}}l}}{{\emph{{{text(row[0])}}}}} \\")
+        rows.append(line)
     alignment = "".join("c" if any(isinstance(cell, Score) for cell in column) else "l" for column in columns)
     lines = [r"{\setlength{\tabcolsep}{4pt}%", rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}"]
     lines += [r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"]
@@ -96,4 +105,4 @@ def crossed(title: str, corner: list[str], cells: dict[Any, Score]) -> Table:
     """`cells` go by a row's names and a column's, in the order of their first appearance."""
     rows, columns = (dict.fromkeys(key[side] for key in cells) for side in (0, 1))
     body = [[*row, *(cells.get((row, column), "") for column in columns)] for row in rows]
-    return Table(title, [[*corner, *columns], *body])
+    return Table(title, [[*corner, *columns], *body], has_sections=len(corner) > 1)

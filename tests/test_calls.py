@@ -40,13 +40,18 @@ def test_a_callback_in_another_thread_sees_each_evaluation_and_stops_a_run_that_
     for wrong in (script.module.Args(preset="paper"), replace(args, preset="paper", run_dir=None)):
         with pytest.raises(UserError, match="make the settings with make_args"):
             script.module.train(wrong)
+    with pytest.raises(UserError, match="as in the fast preset"):
+        script.module.make_args(**vars(script.module.Args(preset="paper")))
+    assert script.module.make_args(**vars(args)) == args
     assert not Path("runs").exists()
 
 
 def test_threads_take_turns_and_give_the_runs_of_a_shell():
     rad_sac.train(args := rad_sac.make_args(**SMALL, run_dir="alone"))
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(rad_sac.train, [replace(args, run_dir="a"), replace(args, run_dir="b", seed=2)]))
+        list(
+            threads.map(rad_sac.train, [replace(args, run_dir=Path("a")), replace(args, run_dir="b", seed=np.int8(2))])
+        )
     assert_same_run("a", "alone")
     assert json.loads(Path("a/chosen.json").read_text()) == SMALL
     with pytest.raises(UserError, match="cannot start another run"):
@@ -70,6 +75,24 @@ def test_an_evaluation_returns_its_scores_waits_its_turn_and_is_not_mistaken_for
             call(wrong)
     with pytest.raises(UserError, match="make_args"):
         rad_sac.evaluate_saved(replace(args, env_kwargs='{"time_limit": 1}'))
+
+
+def test_a_callback_evaluates_a_named_snapshot_but_not_a_checkpoint_that_lags():
+    def evaluate(**flags):
+        return rad_sac.evaluate_saved(rad_sac.make_args(run_dir="run", eval_only=True, **flags))
+
+    def callback(_, scores):
+        assert evaluate(snapshot="best.pt") == scores
+        evaluate()
+
+    with pytest.raises(UserError, match="older weights"):
+        rad_sac.train(rad_sac.make_args(**SMALL, run_dir="run"), callback)
+
+
+def test_a_run_gives_back_torchs_threads():
+    threads = torch.get_num_threads()
+    rad_sac.train(rad_sac.make_args(**SMALL, threads=threads + 1), lambda *_: True)
+    assert torch.get_num_threads() == threads
 
 
 def test_the_callers_random_numbers_go_on_as_if_there_were_no_run():

@@ -103,6 +103,12 @@ def test_the_agent_and_the_video_show_a_picture_for_the_sky_and_when_hard_for_th
             assert red > green > 100  # the cart
 
 
+@pytest.mark.parametrize(("domain", "task", "level"), [("quadruped", "escape", "hard"), ("stacker", None, "easy")])
+def test_hills_count_as_the_floor_and_a_backdrop_as_the_sky(domain, task, level):
+    green_picture()
+    assert (first_frame(domain, task=task, background=level, background_dir="scenes") == GREEN).all(2).mean() > 0.6
+
+
 @pytest.mark.parametrize("name", [None, "wide.JPG", "deeper/clip.mp4"])
 def test_every_kind_of_background_moves_and_repeats(name):
     noise = np.random.default_rng(0).integers(256, size=(20, 6, 8, 3), dtype=np.uint8).repeat(8, 1).repeat(8, 2)
@@ -194,6 +200,21 @@ def test_a_home_made_test_is_seen_through_the_camera_of_training(trained):
     assert torch.equal(evaluation_frame(trained, **painted, env_kwargs=dict(colour=None)), usual)
     assert torch.equal(evaluation_frame(trained, task_name="swingup_sparse"), usual)
     assert evaluation_frame(trained, **painted)[0, 0, :, 0, 0].tolist() == pytest.approx(GREEN, abs=3)
+
+
+@pytest.mark.parametrize("side", [128, 300])
+def test_a_size_of_the_users_own_keeps_the_camera(side):
+    usual = evaluation_frame({})
+    sized, free = (
+        evaluation_frame({}, env_kwargs=dict(render_kwargs=dict(height=side, width=side) | camera))
+        for camera in ({}, dict(camera_id=-1))
+    )
+    assert (sized - usual).abs().float().mean() < 2 < (free - usual).abs().float().mean()
+
+
+def test_another_task_is_seen_under_the_looks_of_training():
+    trained = dict(env_kwargs=ALL_HARD)
+    assert torch.equal(evaluation_frame(trained, task_name="swingup_sparse"), evaluation_frame(trained))
 
 
 def test_a_users_own_render_adds_no_shadows():

@@ -146,7 +146,7 @@ def test_evaluations_become_a_table_of_method_against_condition():
         evaluated(str(seed), 999, env_kwargs='{"size": 2, "fog": "hard"}')  # which the next one replaces
         evaluated(str(seed), 50, env_kwargs='{"fog": "hard", "size": 2}', num_eval_episodes=20)
         evaluated(str(seed), 0, env_kwargs='{"fog": "hard", "size": 2}', num_eval_episodes=1)  # as for a video
-        evaluated(str(seed), 0, num_eval_episodes=1)
+        evaluated(str(seed), 0, seed=seed, num_eval_episodes=1)
     evaluated("1", 90, env_id="painted", env_kwargs='{"trained_camera_id": 1}')
     evaluated("2", 7, step=5, env_id="painted", env_kwargs="{}")
     text = run_report()
@@ -189,6 +189,35 @@ def test_a_condition_in_which_a_group_was_trained_has_its_training_score(drawn):
     evaluated("plain", 1, env_kwargs='{"colours": "hard"}')
     evaluated("coloured", 7, env_kwargs='{"colours": "none"}')
     assert "| maze | colours=hard | 1 | 6 |\n| maze | colours=none | 8 | 7 |" in run_report()
+
+
+def test_a_row_is_one_condition_however_its_groups_were_trained(drawn):
+    both = '{"colours": "hard", "camera": "hard"}'
+    for score, (name, looks) in enumerate(dict(a="{}", b='{"colours": "hard"}', c=both).items(), 7):
+        fake_run(name, {10: score}, env_kwargs=looks)
+    evaluated("a", 1, env_kwargs='{"camera": "hard"}')
+    evaluated("b", 2, env_kwargs='{"colours": "none", "camera": "hard"}')
+    evaluated("b", 3, env_kwargs=both)
+    run_report()
+    assert sorted(table("iqm", "condition", name="conditions")) == [
+        ("1", "camera=hard, colours=none"),
+        ("2", "camera=hard, colours=none"),
+        ("3", "camera=hard, colours=hard"),
+        ("7", "as trained"),
+        ("8", "as trained"),
+        ("9", "as trained"),
+        ("9", "camera=hard, colours=hard"),
+    ]
+
+
+def test_another_seeds_episodes_join_those_of_the_runs_own_evaluation(drawn):
+    fake_run("a", {10: 100}, env_kwargs="{}", num_eval_episodes=10)
+    evaluated("a", 20, seed=7, num_eval_episodes=30)
+    evaluated("a", 10, env_kwargs='{"camera": "hard"}')
+    run_report()
+    assert table("iqm", "kept", name="conditions") == [("40", "1"), ("10", "0.25")]
+    rows = [r"\multicolumn{2}{@{}l}{\emph{maze}} \\", r"as trained & 40 \\", r"camera=hard & 10 \\"]
+    assert "\n".join(rows) in Path("out/conditions.tex").read_text()
 
 
 def test_a_name_is_no_command_in_latex(drawn):
