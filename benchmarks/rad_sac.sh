@@ -11,7 +11,9 @@ runs() {
     for seed in 2 3 4 5; do
         echo "cartpole-$seed --domain-name cartpole --seed $seed"
     done
-    echo "ball_in_cup-2 --domain-name ball_in_cup --seed 2"
+    for seed in 2 3; do
+        echo "ball_in_cup-$seed --domain-name ball_in_cup --seed $seed"
+    done
     for body in Hopper Walker2d; do
         echo "$body-1 --env-id $body-v5"
     done
