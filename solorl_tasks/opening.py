@@ -190,6 +190,10 @@ def control_defaults(args: Any, typed: Container[str]) -> dict[str, Any]:
         defaults["action_repeat"] = min(8, max(1, round(1 / 30 / look.step_seconds)))
     if look.step_seconds and not look.is_dm_control:
         defaults["gamma"] = 0.99  # three seconds or more: with half of that, Hopper learns to dive forward
+        if defaults["action_repeat"] == 1 and args.preset != "paper":
+            # Held for such long steps, random actions turn HalfCheetah over, and it learns to run on its back.
+            # An update at every step leaves time to explore first, without which it runs on its nose.
+            defaults |= dict(random_hold=1, init_temperature=1.0)
     return defaults | ({} if "pre_transform_image_size" in typed else look.sizes(args, "image_size"))
 
 

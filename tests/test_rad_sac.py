@@ -146,6 +146,21 @@ def test_outside_dm_control_the_defaults_follow_the_observation_and_the_step(fla
 
 
 @pytest.mark.parametrize(
+    ("flags", "hold", "temperature"),
+    [
+        ("--env-id HalfCheetah-v5", 1, 1.0),
+        ("--env-id HalfCheetah-v5 --random-hold 4 --init-temperature 0.2", 4, 0.2),
+        ("--env-id HalfCheetah-v5 --preset paper", 1, 0.1),
+        ("--env-id Hopper-v5", 16, 0.05),
+        ("--env-id Dot-v0", 16, 0.05),
+    ],
+)
+def test_a_simulator_with_long_steps_explores_by_entropy_and_not_by_held_actions(flags, hold, temperature):
+    args = settings(flags)
+    assert (args.random_hold, args.init_temperature) == (hold, temperature)
+
+
+@pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--domain-name cartpol", "one of .*cartpole"),
