@@ -4,18 +4,28 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
-    for domain in cartpole finger reacher cheetah walker ball_in_cup; do
-        echo "$domain-1 --domain-name $domain"
-        echo "state-$domain-1 --domain-name $domain --encoder-type state"
+    for seed in 1 2 3; do
+        for domain in cartpole finger reacher cheetah walker ball_in_cup; do
+            echo "$domain-$seed --domain-name $domain --seed $seed"
+            echo "state-$domain-$seed --domain-name $domain --encoder-type state --seed $seed"
+        done
     done
-    for seed in 2 3 4 5; do
+    for seed in 4 5; do
         echo "cartpole-$seed --domain-name cartpole --seed $seed"
     done
-    for seed in 2 3; do
-        echo "ball_in_cup-$seed --domain-name ball_in_cup --seed $seed"
+    echo "pendulum-1 --domain-name pendulum --task-name swingup"
+    echo "hopper-stand-1 --domain-name hopper --task-name stand"
+    for domain in cheetah ball_in_cup; do
+        echo "no-colours-$domain-1 --domain-name $domain --num-colours 0"
     done
-    for body in Hopper Walker2d; do
-        echo "$body-1 --env-id $body-v5"
+    for domain in cartpole ball_in_cup; do
+        echo "unheld-$domain-41 --domain-name $domain --random-hold 1 --seed 41"
+    done
+    echo "unheld-finger-41 --domain-name finger --random-hold 1 --seed 41 --total-timesteps 6e4"
+    for seed in 1 2; do
+        for body in Hopper Walker2d HalfCheetah; do
+            echo "$body-$seed --env-id $body-v5 --seed $seed"
+        done
     done
     echo "beacon-1 --env-id solorl_tasks.beacon:Beacon-v0 --total-timesteps 12e3 --eval-every 4e3 --num-eval-episodes 50"
     meta_world="--env-id metaworld:Meta-World/MT1 --gamma 0.975 --env-kwargs"
