@@ -17,6 +17,7 @@ runs() {
     echo "hopper-stand-1 --domain-name hopper --task-name stand"
     for domain in cheetah ball_in_cup; do
         echo "no-colours-$domain-1 --domain-name $domain --num-colours 0"
+        echo "no-model-$domain-1 --domain-name $domain --model-weight 0"
     done
     for domain in cartpole ball_in_cup; do
         echo "unheld-$domain-41 --domain-name $domain --random-hold 1 --seed 41"
