@@ -107,7 +107,7 @@ class Args:
     old_env: bool = False  # see the environment as the first releases did, for their runs: see CHANGELOG.md
     data_augs: str = "crop"
     """joined by '-'. Pixels: crop, translate, shift, cutout, cutout_color, grayscale, flip, rotate, rand_conv,
-    color_jitter. States: rand_amplitude, gaussian_noise. Both: no_aug"""
+    color_jitter. States: rand_amplitude, gaussian_noise. Both: no_aug. Outside dm_control, pixels get translate"""
 
     # Schedule
     total_timesteps: Size = 100_000  # the budget. All of these count environment steps, action repeat included
@@ -135,7 +135,7 @@ class Args:
     buffer_size: Size = 100_000  # observations kept
     batch_size: Annotated[int, "[1, 1e6]"] = 64  # transitions per update
     updates_per_step: Positive = 1.0  # updates per agent step; may be a fraction
-    gamma: Share = 0.975  # the discount per agent step; 0.99 for simulators other than dm_control
+    gamma: Share = 0.975  # the discount per agent step; 0.99 outside dm_control, if the environment has a dt
     n_step: Annotated[int, "[1, 1e4]"] = 1  # agent steps of reward in each target
     average_rewards: bool = True  # learn from the mean reward over the action repeat, so one temperature suits all
     q_reduction: Literal["mean", "min"] = "mean"  # how the two Q values are joined
@@ -153,7 +153,7 @@ class Args:
     actor_update_freq: Size = 2  # critic updates per actor update
     critic_target_update_freq: Size = 2  # critic updates per target update
     critic_tau: Annotated[float, "(0, 1]"] = 0.1  # how far a target update moves the Q heads
-    encoder_tau: Annotated[float, "(0, 1]"] = 0.1  # how far it moves the target's projection and convolutions
+    encoder_tau: Annotated[float, "(0, 1]"] = 0.1  # the same for --target-convs, and --conv-net flat's projection
     policy_average: Count = 500  # evaluate the policy's weights averaged over about this many updates; 0 for the newest
     target_convs: bool = False  # give the target critic its own slow convolutions, at the cost of a third pass
     detach_encoder: bool = False  # leave the convolutions untrained
@@ -299,7 +299,7 @@ class ColourMoments(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         frames = images[:, -2:].permute(2, 0, 1, 3, 4).to(torch.float32, memory_format=torch.contiguous_format)
-        response = (self.colours @ frames.flatten(1)).relu_().square_()  # [colours, B * 2 * pixels]
+        response = (self.colours @ frames.flatten(1)).relu_().square()  # [colours, B * 2 * pixels]
         sums = self.powers @ response.view(-1, self.powers.shape[1]).T  # [10, colours * B * 2]
         y, x, yy, xx, xy, yyy, yyx, yxx, xxx = sums[1:] / (sums[0] + 0.01)  # the means of those powers
         yy, xx, xy = yy - y * y, xx - x * x, xy - x * y  # about the centre, as are the next four
@@ -800,6 +800,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
         obs, _ = env.reset()
         agent = Agent(obs, gym.spaces.flatdim(env.action_space), args, device)
         if args.init_from and not has_results(args.run_dir):
+            require_fitted(Path(args.init_from), obs)
             adopt_weights(agent, Path(args.init_from))
         where: Any = dict(device=device, replay_device=args.replay_device)
         sampling: Any = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma)
@@ -852,6 +853,14 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
                 run.record(score)
             run.safe_point()
     return now.score
+
+
+def require_fitted(source: Path, obs: Obs) -> None:
+    """--init-from keeps the source's background and colours, which that run fits at its first update."""
+    state = read_checkpoint(source)
+    settings = state["args"] or {}
+    if "image" in obs and not settings.get("init_from") and state["step"] <= settings.get("learning_starts", -1):
+        raise UserError(f"{source} was saved before its first update: give --init-from later weights, or leave it out")
 
 
 def evaluate(agent: Agent, env: gym.Env, video: Path) -> dict[str, float]:
@@ -1019,7 +1028,7 @@ def make_args(**flags: Any) -> Args:
     if flags.get("encoder_type") == "identity":
         flags["encoder_type"] = "state"
     if not earlier and not dm_domain(flags.get("env_id", Args.env_id)):
-        flags = control_defaults(settled({}, flags), flags) | flags
+        flags = control_defaults(partial(settled, {}), flags) | flags
     for name in (flags.keys() - own) & RAD_COUNTS.keys():
         if RAD_COUNTS[name] in flags:
             raise UserError(f"give either {flag(name)} or {flag(RAD_COUNTS[name])}")

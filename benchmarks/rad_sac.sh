@@ -15,8 +15,10 @@ runs() {
     done
     echo "pendulum-1 --domain-name pendulum --task-name swingup"
     echo "hopper-stand-1 --domain-name hopper --task-name stand"
-    for domain in cheetah ball_in_cup; do
+    for domain in cartpole cheetah ball_in_cup; do
         echo "no-colours-$domain-1 --domain-name $domain --num-colours 0"
+    done
+    for domain in cheetah ball_in_cup; do
         echo "no-model-$domain-1 --domain-name $domain --model-weight 0"
     done
     for domain in cartpole ball_in_cup; do

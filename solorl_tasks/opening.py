@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import math
 import sys
-from collections.abc import Container
+from collections.abc import Callable
 from difflib import get_close_matches
 from numbers import Real
 from types import SimpleNamespace
@@ -181,20 +181,26 @@ def frame_defaults(args: Any) -> dict[str, int]:
     return {} if is_well_known(args.env_id) else first_look(args).sizes(args, "image_size")
 
 
-def control_defaults(args: Any, typed: Container[str]) -> dict[str, Any]:
-    """rad_sac.py's: to see the observation, and to decide no more than about 30 times in a simulated second."""
+def control_defaults(settle: Callable[[dict[str, Any]], Any], typed: dict[str, Any]) -> dict[str, Any]:
+    """rad_sac.py's: to see all of the observation, and to decide no more than about 30 times in a simulated second."""
+    args = settle(typed)
     look = first_look(args)
     is_visual = look.is_dm_control or sees_camera(look.space, args.obs_keys)
     defaults: dict[str, Any] = dict(encoder_type="pixel" if is_visual else "state", action_repeat=1)
     if look.step_seconds:
         defaults["action_repeat"] = min(8, max(1, round(1 / 30 / look.step_seconds)))
     if look.step_seconds and not look.is_dm_control:
-        defaults["gamma"] = 0.99  # three seconds or more: with half of that, Hopper learns to dive forward
+        defaults["gamma"] = 0.99  # about three seconds ahead: with half of that, Hopper learns to dive forward
         if defaults["action_repeat"] == 1 and args.preset != "paper":
             # Held for such long steps, random actions turn HalfCheetah over, and it learns to run on its back.
             # An update at every step leaves time to explore first, without which it runs on its nose.
             defaults |= dict(random_hold=1, init_temperature=1.0)
-    return defaults | ({} if "pre_transform_image_size" in typed else look.sizes(args, "image_size"))
+    asks_for_crop = typed.keys() >= {"pre_transform_image_size", "image_size"} and "crop" in args.data_augs
+    if (defaults | typed)["encoder_type"] == "pixel" and not look.is_dm_control and not asks_for_crop:
+        defaults["data_augs"] = "translate"  # a crop hides the border, where a camera may show what matters
+    if "pre_transform_image_size" not in typed:
+        defaults |= look.sizes(settle(defaults | typed), "image_size")
+    return defaults
 
 
 def step_seconds(env: gym.Env) -> float:

@@ -30,14 +30,15 @@ class Stone(gym.Env):
 
     observation_space, action_space = Dot.observation_space, Dot.action_space
 
-    def __init__(self, noise=0):
-        self.noise = noise
+    def __init__(self, noise=0, at_edge=False):
+        self.noise, self.at_edge = noise, at_edge
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.sign, (row, column) = self.np_random.choice([-1, 1]), self.np_random.integers(2, 16, 2)
         self.image = np.uint8(128 + self.np_random.integers(-self.noise, self.noise + 1, (26, 26, 1))).repeat(3, 2)
-        self.image[row : row + 8, column : column + 8] = 128 + 100 * self.sign
+        rows = slice(-1, None) if self.at_edge else slice(row, row + 8)
+        self.image[rows, column : column + 8] = 128 + 100 * self.sign
         return self.image, {}
 
     def step(self, action):

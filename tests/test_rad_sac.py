@@ -142,7 +142,7 @@ def test_outside_dm_control_the_defaults_follow_the_observation_and_the_step(fla
     args = settings(flags)
     assert (args.encoder_type, args.action_repeat) == (sees, repeat)
     assert args.gamma == (0.975 if "Dot" in flags else 0.99)  # the dot has no `dt`
-    assert (args.frame_stack, args.data_augs) == ((3, "crop") if sees == "pixel" else (1, "no_aug"))
+    assert (args.frame_stack, args.data_augs) == ((3, "translate") if sees == "pixel" else (1, "no_aug"))
 
 
 @pytest.mark.parametrize(
@@ -538,6 +538,27 @@ def test_light_is_told_from_dark_in_a_grey_scene(flags, solves):
     assert score > 0.8 if solves else score < 0.4
 
 
+@pytest.mark.parametrize(("flags", "solves"), [("", True), ("--data-augs crop", False)])
+def test_the_border_of_a_users_camera_is_seen(flags, solves):
+    stone = '--env-id Stone-v0 --env-kwargs {"at_edge":true}'
+    score = probe(f"{stone} --frame-stack 1 --total-timesteps 350 --num-eval-episodes 40 {flags}")
+    assert score > 0.8 if solves else score < 0.4
+
+
+def test_every_pixel_of_a_users_camera_reaches_the_convolutions_and_the_colours():
+    args = settings("--env-id Dot-v0")
+    frames = (255 * torch.rand(8, 3, 3, 34, 34)).requires_grad_()
+    seen = rad_sac.Augmenter(args).centre({"image": frames})["image"]
+    for part in (rad_sac.SmallEncoder(args), rad_sac.ColourMoments(args)):
+        features = part(seen)
+        (gradient,) = torch.autograd.grad(features, frames, torch.randn_like(features), retain_graph=True)
+        assert gradient.abs().sum((0, 1, 2)).all()
+
+
+def test_two_typed_sizes_are_still_cropped_outside_dm_control():
+    assert settings("--env-id Dot-v0 --pre-transform-image-size 50 --image-size 48").data_augs == "crop"
+
+
 @pytest.mark.parametrize(("env_id", "value"), [("TimeLimit-v0", 2), ("Terminal-v0", (1.75 + 1.5 + 1) / 3)])
 def test_time_limits_bootstrap_and_terminals_do_not(env_id, value):
     probe(f"--env-id {env_id} --encoder-type state --gamma 0.5 --init-temperature 1e-6 --total-timesteps 600")
@@ -549,10 +570,17 @@ def test_time_limits_bootstrap_and_terminals_do_not(env_id, value):
 def test_init_from_brings_the_network_settings_and_keeps_the_background():
     train(settings("--preset debug --env-id Dot-v0 --hidden-dim 8 --image-size 20 --total-timesteps 410 --run-dir a"))
     train(args := settings("--preset debug --init-from a/best.pt --total-timesteps 410 --seed 2 --run-dir b"))
-    assert (args.env_id, args.hidden_dim, args.image_size, args.pre_transform_image_size) == ("Dot-v0", 8, 20, 22)
+    assert (args.env_id, args.hidden_dim, args.image_size, args.pre_transform_image_size) == ("Dot-v0", 8, 20, 18)
     assert checkpoint("b")["agent"]["background"].equal(checkpoint("a")["agent"]["background"])
     with pytest.raises(UserError, match=r"does not fit at actor\.mlp"):
         train(settings("--preset debug --init-from a --hidden-dim 4"))
+
+
+def test_init_from_refuses_weights_that_have_no_background_yet():
+    train(settings("--preset debug --env-id Dot-v0 --total-timesteps 400 --run-dir a"))
+    with pytest.raises(UserError, match="before its first update"):
+        train(settings("--init-from a --run-dir b"))
+    assert not Path("b").exists()
 
 
 # ---- Devices ----
