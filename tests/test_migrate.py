@@ -112,9 +112,8 @@ def test_a_lone_file_of_weights_is_upgraded_and_starts_a_new_run(name):
     migrate(["source", "run"])
     assert Path("source.old").read_bytes() == Path("run/checkpoint.pt.old").read_bytes()
     torch.testing.assert_close(checkpoint(".", "source")["agent"], checkpoint("run")["agent"], rtol=0, atol=0)
-    network = ["--num-layers", "1", "--num-colours", "0", "--no-actor-layer-norm"] * name.startswith(
-        "rad_sac"
-    )  # its old defaults
+    old_defaults = "--num-layers 1 --num-colours 0 --no-actor-layer-norm --data-augs crop"
+    network = old_defaults.split() if name.startswith("rad_sac") else []
     with stopped_at(script, 0):
         script.main([*expected["flags"], *network, "--run-dir", "new"])
     source, started = checkpoint("run")["agent"], checkpoint("new", "checkpoint.previous.pt")["agent"]
