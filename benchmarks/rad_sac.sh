@@ -24,6 +24,7 @@ runs() {
     for domain in cartpole ball_in_cup; do
         echo "unheld-$domain-41 --domain-name $domain --random-hold 1 --seed 41"
     done
+    echo "untrained-cheetah-1 --domain-name cheetah --detach-encoder"
     echo "unheld-finger-41 --domain-name finger --random-hold 1 --seed 41 --total-timesteps 6e4"
     for seed in 1 2; do
         for body in Hopper Walker2d HalfCheetah; do
