@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 runs() {
+    echo "paper-1 --domain-name cartpole --preset paper --batch-size 128 --total-timesteps 1e5" # the longest
     for seed in 1 2 3; do
         for domain in cartpole finger reacher cheetah walker ball_in_cup; do
             echo "$domain-$seed --domain-name $domain --seed $seed"
