@@ -800,7 +800,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
         obs, _ = env.reset()
         agent = Agent(obs, gym.spaces.flatdim(env.action_space), args, device)
         if args.init_from and not has_results(args.run_dir):
-            require_fitted(Path(args.init_from), obs)
+            calls.require_fitted(read_checkpoint(Path(args.init_from)), obs)
             adopt_weights(agent, Path(args.init_from))
         where: Any = dict(device=device, replay_device=args.replay_device)
         sampling: Any = dict(stack=args.frame_stack, n_step=args.n_step, gamma=args.gamma)
@@ -853,14 +853,6 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
                 run.record(score)
             run.safe_point()
     return now.score
-
-
-def require_fitted(source: Path, obs: Obs) -> None:
-    """--init-from keeps the source's background and colours, which that run fits at its first update."""
-    state = read_checkpoint(source)
-    settings = state["args"] or {}
-    if "image" in obs and not settings.get("init_from") and state["step"] <= settings.get("learning_starts", -1):
-        raise UserError(f"{source} was saved before its first update: give --init-from later weights, or leave it out")
 
 
 def evaluate(agent: Agent, env: gym.Env, video: Path) -> dict[str, float]:

@@ -214,3 +214,10 @@ def one_run_at_a_time(train: Callable[[Any, Callback | None], Result]) -> Callab
         return result
 
     return guarded
+
+
+def require_fitted(source: dict[str, Any], obs: dict[str, Any]) -> None:
+    """rad_sac.py's --init-from keeps the source's background and colours, which that run fits at its first update."""
+    settings = source["args"] or {}
+    if "image" in obs and not settings.get("init_from") and source["step"] <= settings.get("learning_starts", -1):
+        raise UserError(f"{source['path']} was saved before its first update: give --init-from later weights, or none")
