@@ -139,7 +139,8 @@ class Args:
     latent_type: Literal["categorical", "gaussian"] = "categorical"  # their distribution
     layer_norm: bool = True  # use LayerNorm for the paper's RMSNorm, which has no fused kernel on a CPU
     standardise: bool = True  # scale a state by the first steps' spread
-    image_net: Literal["mlp", "conv"] = "mlp"  # conv is the paper's; mlp reads and draws frames less their mean
+    image_net: Literal["mlp", "moments", "conv"] = "mlp"
+    """conv is the paper's; mlp reads and draws frames less their mean; moments reads only where each colour is"""
     conv_depth: Annotated[int, "[1, 1e6]"] = 4  # the convolutions have 2, 3, 4 and 4 times this many channels
     bins: Annotated[int, "[3, 255]"] = 127  # an odd number of two-hot bins: 255 reach 4.9e8, and 127 reach 20,000
 
@@ -201,6 +202,8 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
         defaults["action_repeat"] = GUESSED_REPEAT
     if preset == "fast":  # so that a budget costs the same on every task
         defaults["train_ratio"] = 16.0 * (defaults | given)["action_repeat"]
+    if preset == "fast" and given.get("encoder_type") == "pixel" and dm_domain(env_id) and not given.get("init_from"):
+        defaults["image_net"] = "moments"
     if preset == "paper" and given.get("encoder_type") == "pixel":
         defaults["total_timesteps"] = 1_000_000
     return defaults
@@ -427,6 +430,36 @@ class ConvDecoder(nn.Module):
         return self.stages(from_h + self.from_z(z).unflatten(1, self.grid)).float().sigmoid() - 0.5
 
 
+class ColourMoments(nn.Module):
+    """The centre and spread of a few fixed colours. They follow a small object smoothly to places it has never been."""
+
+    COLOURS = 12
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.colours = nn.Buffer(F.normalize(torch.randn(self.COLOURS, 3)))
+        self.mean_and_unit = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, 5 * self.COLOURS))
+        y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2).T  # [pixels] each
+        self.powers = nn.Buffer(torch.stack([x**0, y, x, y * y, x * x, x * y], 1) / len(x), persistent=False)
+
+    def fit(self, frames: Tensor) -> None:
+        """Whitens, so that the random colours tell apart the scene's own, however alike those are."""
+        pixels = frames.transpose(0, 1).flatten(1).cpu()  # [3, N]
+        variances, axes = torch.linalg.eigh(pixels @ pixels.T / pixels.shape[1])
+        self.colours.copy_(self.colours.cpu() @ (axes * (variances + 1e-3 * variances.max() + 1e-9).rsqrt() @ axes.T))
+        moments = self(frames)
+        self.mean_and_unit.copy_(torch.stack([moments.mean(0), moments.std(0).clamp(min=0.01)]))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """From frames less their background, [..., 3, H, W], to [..., 5 * COLOURS]."""
+        # In float32, because a spread is a small difference of large numbers.
+        with torch.autocast("cpu" if frames.is_meta else frames.device.type, enabled=False):
+            sums = (self.colours @ frames.flatten(-2)).relu_().square_() @ self.powers
+        y, x, yy, xx, xy = (sums[..., 1:] / (sums[..., :1] + 0.01)).unbind(-1)
+        moments = torch.stack([y, x, yy - y * y, xx - x * x, xy - x * y], -1).flatten(-2)
+        return (moments - self.mean_and_unit[0]) / self.mean_and_unit[1]
+
+
 class Scaler(nn.Module):
     """Turns observations, [N, K, ...], into what the encoder reads and the decoder predicts."""
 
@@ -435,15 +468,22 @@ class Scaler(nn.Module):
         pixels = "image" in example
         self.convolves = pixels and args.image_net == "conv"
         self.centre = nn.Buffer(torch.full(example["image"].shape[2:], 0.5)) if pixels else None
+        self.moments = ColourMoments(args.image_size) if pixels and args.image_net == "moments" else None
         standardises = args.standardise and not pixels
         unchanged = torch.tensor([[0.0], [1.0]])
         self.mean_and_unit = nn.Buffer(unchanged.repeat(1, example["vector"].numel())) if standardises else None
         self.fitted = nn.Buffer(torch.tensor(self.convolves if pixels else not standardises))
 
+    def is_fitted(self) -> bool:
+        """--init-from may have brought the centre from a run that had no moments."""
+        return bool(self.fitted and (not self.moments or self.moments.mean_and_unit[0].any()))
+
     def fit(self, obs: Obs) -> None:
         newest = next(iter(obs.values())).flatten(0, 1)[:, -1]  # the images, if there are any
         if self.centre is not None:  # an MLP sees the difference from the mean frame, which is little but what moves
-            self.centre.copy_(newest.float().mean(0) / 255)
+            self.centre.copy_((newest.cpu().median(0).values if self.moments else newest.float().mean(0)) / 255)
+            if self.moments:  # the median has no ghosts of things that stood still for an episode
+                self.moments.fit(newest / 255 - self.centre)
         if self.mean_and_unit is not None:  # or the decoder would see to large velocities, and neglect small positions
             self.mean_and_unit.copy_(torch.stack([newest.mean(0), 2 * newest.std(0).clamp(min=0.01)]))
         self.fitted.fill_(True)
@@ -454,6 +494,8 @@ class Scaler(nn.Module):
         if self.centre is not None:
             centred = obs["image"] / 255 - self.centre
             scaled["image"] = centred.flatten(1, 2).permute(0, 2, 3, 1) if self.convolves else centred.flatten(1)
+            if self.moments:  # the decoder draws the image and the moments, and the encoder reads only those
+                scaled["moments"] = symlog(self.moments(centred)).flatten(1)
         if self.mean_and_unit is not None:
             scaled["vector"] = symlog((obs["vector"] - self.mean_and_unit[0]) / self.mean_and_unit[1]).flatten(1)
         elif "vector" in obs:
@@ -620,19 +662,22 @@ Memory = tuple[Tensor, Tensor]  # the last latent state, [1, S], and the action 
 class Agent(nn.Module):
     """A checkpoint holds every network, buffer, optimiser and number that is an attribute, and refuses other kinds."""
 
-    NOT_SAVED = ("args", "device", "frozen", "mixed")  # these follow from the settings
+    NOT_SAVED = ("args", "device", "frozen", "mixed", "seen")  # these follow from the settings
 
     def __init__(self, example: Obs, actions: gym.Space, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args = args
         self.device = device
         self.action_dim = gym.spaces.flatdim(actions)
+        self.seen = list(example)
         self.scaler = Scaler(example, args)
         width, scaled = args.hidden_dim, self.scaler(example)
         channels = [3 * args.frame_stack] + [args.conv_depth * factor for factor in (2, 3, 4, 4)]
         self.encoder = nn.ModuleDict()  # a vector has its own network, or a few joints would be lost among the pixels
         embed_dim = 0
         for key, part in scaled.items():
+            if key == "image" and "moments" in scaled:  # with pixels to read, it would learn episodes by heart
+                continue
             if part.ndim == 2:
                 self.encoder[key] = mlp(part.numel(), width, 3)
                 embed_dim += width
@@ -683,7 +728,7 @@ class Agent(nn.Module):
     def embed(self, obs: Obs) -> tuple[Tensor, Obs]:
         """From [T, B, K, ...] to the embeddings, [T, B, E], and the decoder's targets, [T * B, ...]."""
         targets = self.scaler({key: part.flatten(0, 1) for key, part in obs.items()})
-        embeds = torch.cat([self.encoder[key](part) for key, part in targets.items()], 1)
+        embeds = torch.cat([encoder(targets[key]) for key, encoder in self.encoder.items()], 1)
         return embeds.unflatten(0, next(iter(obs.values())).shape[:2]), targets
 
     def forward(
@@ -693,7 +738,7 @@ class Agent(nn.Module):
 
         Returns the action, the latent state, and the posterior from which the noise drew it.
         """
-        seen = {key: part[None] for key, part in zip(self.encoder, (obs, vectors), strict=False)}
+        seen = {key: part[None] for key, part in zip(self.seen, (obs, vectors), strict=False)}
         with self.autocast():
             is_first = action.new_zeros(1, obs.shape[0])  # an episode's first state and action are zeros already
             states, posteriors = self.rssm.observe(state, self.embed(seen)[0], action[None], is_first, noise[None])
@@ -889,7 +934,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, float]:
                 now.updates_owed += updates_per_step if learning and replay.num_rows >= args.batch_length else 0
                 losses: dict[str, Tensor] = {}
                 while now.updates_owed >= 1:
-                    if now.updates == 0 and not agent.scaler.fitted:
+                    if now.updates == 0 and not agent.scaler.is_fitted():
                         agent.scaler.fit(replay.sample(64).obs)
                     losses = agent.update(replay)
                     if now.updates == 0:

@@ -22,7 +22,9 @@ from solorl_tasks.observations import Senses
 from solorl_tools import import_episodes, migrate
 
 CONV = "--encoder-type pixel --image-net conv --frame-stack 2 --random-shift 2"
+MOMENTS = "--encoder-type pixel --image-net moments --frame-stack 2"
 EVERY_KIND = [("", False), (CONV, False), ("--encoder-type pixel --latent-type gaussian --no-replay-context", True)]
+EVERY_KIND += [(MOMENTS, False)]
 SHORT = "--learning-starts 20 --total-timesteps 80"  # for environments with no action repeat
 PUCK = f"--env-id user_envs:Puck-v0 {SHORT} --env-kwargs"
 
@@ -188,6 +190,42 @@ def test_a_state_is_read_alike_in_any_units_and_a_constant_stays_finite(flags, a
         scaler.fit(dict(vector=seen[None]))
         scaled.append(scaler(dict(vector=seen))["vector"])
     assert torch.allclose(*scaled, atol=1e-4) == alike
+
+
+def dots(places):
+    """Frames, [N, 1, 3, 32, 32], of a faint red dot that moves, and a bright blue bar that moves the other way."""
+    frames = torch.full((len(places), 1, 3, 32, 32), 60, dtype=torch.uint8)
+    for frame, (row, column) in zip(frames[:, 0], places, strict=True):
+        frame[0, row, column] = 120
+        frame[2, 31, 24 - column : 32 - column] = 255
+    return dict(image=frames)
+
+
+def test_moments_place_a_faint_dot_where_it_has_never_been():
+    torch.manual_seed(0)
+    seen, new = torch.cartesian_prod(*[torch.arange(0, 24, 2)] * 2), torch.cartesian_prod(*[torch.arange(1, 22, 2)] * 2)
+    scaler = dreamer.Scaler(dots(seen[:1]), settings("--encoder-type pixel"))
+    scaler.fit(dict(image=dots(seen)["image"][None]))
+    known, unknown = (torch.nn.functional.pad(scaler(dots(each))["moments"], (0, 1), value=1) for each in (seen, new))
+    readout = torch.linalg.solve(known.T @ known + 1e-2 * torch.eye(61), known.T @ seen.float())
+    assert (unknown @ readout - new).abs().mean() < 0.5
+    with torch.autocast("cpu", torch.bfloat16):
+        assert scaler(dots(new))["moments"].equal(unknown[:, :-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "net"),
+    [("", "moments"), ("--preset paper", "conv"), ("--size 1M", "conv"), ("--env-id user_envs:Puck-v0", "mlp")],
+)
+def test_moments_are_the_default_only_in_dm_control(flags, net):
+    assert settings(f"--encoder-type pixel {flags}").image_net == net
+
+
+def test_moments_are_fitted_in_a_run_that_starts_from_one_without_them():
+    flags = f"--env-id user_envs:Puck-v0 {SHORT} --encoder-type pixel"
+    debug(flags, "source")
+    debug(f"{flags} --init-from source --image-net moments")
+    assert checkpoint("run")["agent"]["scaler.moments.mean_and_unit"][0].any()
 
 
 def test_first_weights_are_truncated_at_two_deviations():
