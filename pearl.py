@@ -171,6 +171,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         prior_steps=400, posterior_steps=0, extra_steps=600, updates_per_iteration=4_000, meta_batch=16,
         context_size=256, num_eval_trials=1, eval_every=25_000, log_variance=False, latent_size=5,
         policy_average=1, skip_unrewarded=False, unrewarded_weight=1.0, consecutive_context=False,
+        clear_context=True,
     ),
     "debug": dict(
         total_timesteps=2_000, eval_every=1_000, num_train_tasks=10, num_test_tasks=2, horizon=10, initial_steps=20,
@@ -692,7 +693,8 @@ def require_room(replay: TaskBuffers, args: Args) -> None:
     visits = max(0, args.total_timesteps / count - args.initial_steps) / steps_per_visit(args)
     rows = min(args.buffer_size, args.initial_steps + steps_per_visit(args) * (visits + 3 * math.sqrt(visits)))
     nbytes = 4 * count * rows * width
-    copies = 1 + replay.GROWTH + (not args.clear_context)  # a growing buffer's old tensor lies beside its new one
+    in_contexts = 0 if args.clear_context else 1 - args.extra_steps / steps_per_visit(args)
+    copies = 1 + replay.GROWTH + in_contexts  # a growing buffer's old tensor lies beside its new one
     require_memory(round(copies * nbytes), replay.rows.device)
     print(f"replay: about {nbytes / 1e9:.2f} GB by the end")
 

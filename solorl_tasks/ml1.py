@@ -18,7 +18,10 @@ class Reach(GymFamily):
     skill = "reach-v3"
     defaults: ClassVar = GymFamily.defaults | dict(
         num_train_tasks=50, num_test_tasks=50, horizon=500, total_timesteps=500_000, eval_every=250_000,
-        initial_steps=500, prior_steps=500, extra_steps=1_000, gamma=0.9,
+        hidden_dim=64, learning_rate=2e-3, tau=0.05, gamma=0.8, alpha=0.03, kl_weight=1e-4,
+        # One episode's rewards do not place a goal in three dimensions, so contexts keep all of theirs.
+        clear_context=False, prior_steps=1_000, posterior_steps=1_000, extra_steps=0, tasks_per_iteration=4,
+        updates_per_iteration=1_200,
         prior_episodes=10, trial_steps=5_500,  # the benchmark's protocol: ten episodes to adapt, and then the score
     )  # fmt: skip
     paper_defaults: ClassVar = dict(
