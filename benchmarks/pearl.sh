@@ -12,11 +12,11 @@ runs() {
         echo "cheetah-$seed --seed $seed --env-id cheetah-dir"
         echo "cheetah-vel-$seed --seed $seed --env-id cheetah-vel"
         echo "ant-dir-$seed --seed $seed --env-id ant-dir"
+        echo "ml1-reach-$seed --seed $seed --env-id ml1-reach" # needs Meta-World
     done
     for family in ant-goal humanoid-dir; do
         echo "$family --env-id $family"
     done
-    echo "ml1-reach --env-id ml1-reach --trial-steps 1500 --prior-episodes 1" # needs Meta-World
     for family in {walker,hopper}-rand-params; do # seed 1 had a part in choosing their rates
         echo "$family --env-id $family --seed 2"
     done
