@@ -203,7 +203,7 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
     if preset == "fast":  # so that a budget costs the same on every task
         defaults["train_ratio"] = 16.0 * (defaults | given)["action_repeat"]
     if preset == "fast" and given.get("encoder_type") == "pixel" and dm_domain(env_id) and not given.get("init_from"):
-        defaults["image_net"] = "moments"
+        defaults["image_net"] = "moments"  # not for --init-from, whose weights may come with no settings, from an MLP
     if preset == "paper" and given.get("encoder_type") == "pixel":
         defaults["total_timesteps"] = 1_000_000
     return defaults
