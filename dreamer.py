@@ -150,7 +150,7 @@ class Args:
     batch_length: Annotated[int, "[2, 1e6]"] = 12  # agent steps per sequence
     replay_context: bool = True
     """start each sequence from the latent state last seen there, instead of zeros. Checkpoints then hold them all"""
-    train_ratio: Positive = 128.0  # replayed steps per agent step; in the fast preset, 16 times the action repeat
+    train_ratio: Positive = 128.0  # replayed steps per agent step; in the fast preset, 16 or 32 times the repeat
     learning_rate: Positive = 2e-3  # of all the networks but the actor
     actor_rate: Positive = 0.25  # the actor's learning rate, as a share of that
     warmup: Count = 100  # updates over which the learning rate rises from zero
@@ -182,7 +182,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_length=6, train_ratio=8.0, warmup=5, imagination_horizon=3,
     ),
 }
-ACTION_REPEATS = dict(cartpole=8)  # other domains take 4, and other environments 1
+ACTION_REPEATS = dict(cartpole=8, finger=2)  # other domains take 4, and other environments 1
+REPLAYS = dict(finger=32.0)  # replayed steps per environment step in the fast preset; elsewhere 16
 # The agent's attributes, under the names that --reset and --freeze take.
 DYNAMICS = ("encoder", "rssm", "decoder", "continue_head", "scaler")
 PARTS = dict(
@@ -200,8 +201,8 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
         defaults["action_repeat"] = 1
     elif given.get("data_dir"):
         defaults["action_repeat"] = GUESSED_REPEAT
-    if preset == "fast":  # so that a budget costs the same on every task
-        defaults["train_ratio"] = 16.0 * (defaults | given)["action_repeat"]
+    if preset == "fast":  # so that a budget costs the same at every action repeat
+        defaults["train_ratio"] = REPLAYS.get(dm_domain(env_id), 16.0) * (defaults | given)["action_repeat"]
     if preset == "fast" and given.get("encoder_type") == "pixel" and dm_domain(env_id) and not given.get("init_from"):
         defaults["image_net"] = "moments"  # not for --init-from, whose weights may come with no settings, from an MLP
     if preset == "paper" and given.get("encoder_type") == "pixel":

@@ -61,12 +61,14 @@ def differing_parts(weights, others):
     [
         ("", 12),
         ("--domain-name walker", 12),
+        ("--domain-name finger", 6),
+        ("--domain-name finger --action-repeat 4", 6),
         ("--env-id CartPole-v1", 12),
         ("--action-repeat 2", 12),
         ("--preset paper", 4),
     ],
 )
-def test_a_preset_updates_as_often_on_any_task(flags, steps):
+def test_a_preset_updates_as_often_at_any_action_repeat(flags, steps):
     args = settings(flags)
     assert args.action_repeat * args.batch_size * args.batch_length / args.train_ratio == steps
 
