@@ -53,7 +53,7 @@ from solorl_tasks import calls, offline
 from solorl_tasks.actions import Countable, OneHotActions, UnitActions
 from solorl_tasks.calls import Callback, flag
 from solorl_tasks.data_settings import GUESSED_REPEAT, NO_ENV
-from solorl_tasks.naming import dm_domain, name_the_task, video_name
+from solorl_tasks.naming import dm_domain, has_still_scene, name_the_task, video_name
 from solorl_tasks.observations import Senses
 from solorl_tasks.opening import open_env
 from solorl_tasks.recorded import Recorded, film_best_and_worst, write_open_loop
@@ -203,7 +203,8 @@ def preset_defaults(given: dict[str, Any]) -> dict[str, Any]:
         defaults["action_repeat"] = GUESSED_REPEAT
     if preset == "fast":  # so that a budget costs the same at every action repeat
         defaults["train_ratio"] = REPLAYS.get(dm_domain(env_id), 16.0) * (defaults | given)["action_repeat"]
-    if preset == "fast" and given.get("encoder_type") == "pixel" and dm_domain(env_id) and not given.get("init_from"):
+    is_still = has_still_scene(env_id, given.get("env_kwargs", "{}")) and not given.get("random_shift")
+    if preset == "fast" and given.get("encoder_type") == "pixel" and is_still and not given.get("init_from"):
         defaults["image_net"] = "moments"  # not for --init-from, whose weights may come with no settings, from an MLP
     if preset == "paper" and given.get("encoder_type") == "pixel":
         defaults["total_timesteps"] = 1_000_000
@@ -1142,6 +1143,8 @@ def make_args(**flags: Any) -> Args:
         args = settled(seen_defaults(args), flags)
     if (args.reset or args.freeze) and not args.init_from:
         raise UserError("--reset and --freeze go with --init-from")
+    if "encoder" in modules_of(args.freeze) and earlier.get("image_net", args.image_net) != args.image_net:
+        raise UserError("another --image-net has a new encoder, which must learn: drop either it or --freeze")
     offline.check_data_flags(args, stored)
     return args
 

@@ -19,7 +19,7 @@ runs() {
     for seed in 1 2 3; do
         echo "swingup-$seed --seed $seed --no-standardise --save-episodes train"
     done
-    echo "balance-1 --task-name balance --encoder-type pixel --image-net mlp --total-timesteps 5e4 --eval-every 1e4"
+    echo "balance-1 --task-name balance --encoder-type pixel --old-env --image-net mlp --total-timesteps 5e4 --eval-every 1e4"
     echo "offline-3 --seed 3 --no-standardise --data-dir @swingup-3/episodes/train"
 }
 

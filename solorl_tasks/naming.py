@@ -39,6 +39,13 @@ def keyword_arguments(env_kwargs: str) -> dict[str, Any]:
     raise UserError(f"""--env-kwargs takes JSON, or tuples too, as in '{{"size": (5, 5)}}', and not {env_kwargs}""")
 
 
+def has_still_scene(env_id: str, env_kwargs: str) -> bool:
+    """Whether this is a dm_control task whose colours, background and camera are the same in every episode."""
+    options = keyword_arguments(env_kwargs)
+    looks = [options.get(key) for key in ("colours", "background", "camera")]
+    return bool(dm_domain(env_id)) and all(look in (None, "none", 0) for look in looks)
+
+
 def as_env_kwargs(options: dict[str, Any]) -> str:
     with suppress(TypeError):
         if json.loads(text := json.dumps(options)) == options:

@@ -73,6 +73,10 @@ def test_a_preset_updates_as_often_at_any_action_repeat(flags, steps):
     assert args.action_repeat * args.batch_size * args.batch_length / args.train_ratio == steps
 
 
+def test_actions_are_held_for_a_time_that_suits_the_domain():
+    assert [settings(f"--domain-name {name}").action_repeat for name in ("cartpole", "walker", "finger")] == [8, 4, 2]
+
+
 @pytest.mark.parametrize(
     ("flags", "steps"),
     [
@@ -203,11 +207,32 @@ def dots(places):
     return dict(image=frames)
 
 
+def fitted_scaler(frames):
+    scaler = dreamer.Scaler(dict(image=frames[:1]), settings("--encoder-type pixel"))
+    scaler.fit(dict(image=frames[None]))
+    return scaler
+
+
+def test_a_dot_that_stood_still_leaves_no_ghost_in_the_background():
+    frames = dots([(5, 5)] * 4 + [(row, 12) for row in range(6)])["image"]
+    assert fitted_scaler(frames).centre[0, 5, 5] == pytest.approx(60 / 255)
+
+
+def test_moments_tell_apart_two_dots_of_nearly_one_colour():
+    torch.manual_seed(0)
+    places = torch.randint(32, (2, 200, 2))
+    frames = torch.full((200, 1, 3, 32, 32), 60, dtype=torch.uint8)
+    for (rows, columns), colour in zip(places.mT, [(250, 200, 60), (250, 160, 60)], strict=True):
+        frames[torch.arange(200), 0, :, rows, columns] = torch.tensor(colour, dtype=torch.uint8)
+    moments = torch.nn.functional.pad(fitted_scaler(frames)(dict(image=frames))["moments"], (0, 1), value=1)
+    readout = torch.linalg.solve(moments.T @ moments + 10 * torch.eye(61), moments.T @ places[0].float())
+    assert (moments @ readout - places[0]).abs().mean() < 1
+
+
 def test_moments_place_a_faint_dot_where_it_has_never_been():
     torch.manual_seed(0)
     seen, new = torch.cartesian_prod(*[torch.arange(0, 24, 2)] * 2), torch.cartesian_prod(*[torch.arange(1, 22, 2)] * 2)
-    scaler = dreamer.Scaler(dots(seen[:1]), settings("--encoder-type pixel"))
-    scaler.fit(dict(image=dots(seen)["image"][None]))
+    scaler = fitted_scaler(dots(seen)["image"])
     known, unknown = (torch.nn.functional.pad(scaler(dots(each))["moments"], (0, 1), value=1) for each in (seen, new))
     readout = torch.linalg.solve(known.T @ known + 1e-2 * torch.eye(61), known.T @ seen.float())
     assert (unknown @ readout - new).abs().mean() < 0.5
@@ -217,10 +242,24 @@ def test_moments_place_a_faint_dot_where_it_has_never_been():
 
 @pytest.mark.parametrize(
     ("flags", "net"),
-    [("", "moments"), ("--preset paper", "conv"), ("--size 1M", "conv"), ("--env-id user_envs:Puck-v0", "mlp")],
+    [
+        ("", "moments"),
+        ('--env-kwargs {"colours":"none","camera":0,"camera_id":1}', "moments"),
+        ('--env-kwargs {"colours":"easy"}', "mlp"),
+        ('--env-kwargs {"background":"hard"}', "mlp"),
+        ('--env-kwargs {"camera":0.1}', "mlp"),
+        ("--random-shift 2", "mlp"),
+        ("--env-id user_envs:Puck-v0", "mlp"),
+        ("--preset paper", "conv"),
+        ("--size 1M", "conv"),
+    ],
 )
-def test_moments_are_the_default_only_in_dm_control(flags, net):
+def test_moments_are_the_default_only_in_the_still_scenes_of_dm_control(flags, net):
     assert settings(f"--encoder-type pixel {flags}").image_net == net
+
+
+def test_weights_with_no_settings_start_a_run_without_moments():
+    assert dreamer.preset_defaults(dict(encoder_type="pixel", init_from="weights.pt"))["image_net"] == "mlp"
 
 
 def test_moments_are_fitted_in_a_run_that_starts_from_one_without_them():
@@ -228,6 +267,8 @@ def test_moments_are_fitted_in_a_run_that_starts_from_one_without_them():
     debug(flags, "source")
     debug(f"{flags} --init-from source --image-net moments")
     assert checkpoint("run")["agent"]["scaler.moments.mean_and_unit"][0].any()
+    with pytest.raises(UserError, match="new encoder"):
+        settings("--init-from source --image-net moments --freeze world_model")
 
 
 def test_first_weights_are_truncated_at_two_deviations():

@@ -434,6 +434,11 @@ def test_the_paper_preset_has_the_published_steps():
         assert args.total_timesteps == 1000 * (start + 500 * iteration)
 
 
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_only_the_fast_preset_keeps_the_contexts_of_ant_goal(preset):
+    assert settings(pearl, f"--preset {preset} --env-id ant-goal").clear_context == (preset == "paper")
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
