@@ -8,8 +8,12 @@ runs() {
         for domain in cartpole finger reacher cheetah walker ball_in_cup; do
             echo "$domain-$seed --seed $seed --domain-name $domain"
         done
+        for domain in cartpole reacher walker ball_in_cup; do
+            echo "pixel-$domain-$seed --seed $seed --domain-name $domain --encoder-type pixel"
+        done
     done
-    for domain in cartpole walker ball_in_cup; do
+    echo "finger-3 --seed 3 --domain-name finger"
+    for domain in finger cheetah; do
         echo "pixel-$domain-1 --domain-name $domain --encoder-type pixel"
     done
     for domain in cartpole walker; do
