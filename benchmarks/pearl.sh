@@ -13,10 +13,9 @@ runs() {
         echo "cheetah-vel-$seed --seed $seed --env-id cheetah-vel"
         echo "ant-dir-$seed --seed $seed --env-id ant-dir"
         echo "ml1-reach-$seed --seed $seed --env-id ml1-reach" # needs Meta-World
+        echo "ant-goal-$seed --seed $seed --env-id ant-goal"
     done
-    for family in ant-goal humanoid-dir; do
-        echo "$family --env-id $family"
-    done
+    echo "humanoid-dir --env-id humanoid-dir --total-timesteps 8e5"
     for family in {walker,hopper}-rand-params; do # seed 1 had a part in choosing their rates
         echo "$family --env-id $family --seed 2"
     done
