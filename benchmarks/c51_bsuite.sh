@@ -10,6 +10,7 @@ runs() {
     for experiment in {bandit,cartpole,catch,mountain_car}{,_noise,_scale} cartpole_swingup deep_sea{,_stochastic} \
         discounting_chain memory_{len,size} umbrella_{distract,length}; do
         echo "stack-sweep-$experiment extras/c51_sweep.py --env-id $experiment --stop-when-solved"
+        echo "stack-again-$experiment extras/c51_sweep.py --env-id $experiment --stop-when-solved --seed 2"
     done
     echo "stack-catch extras/c51_sweep.py --env-id catch/0"
     echo "stack-ensemble-small extras/c51_sweep.py --env-id deep_sea/0-5 $ensemble"
