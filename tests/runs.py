@@ -128,7 +128,7 @@ def wait_for_lines(process, run_dir, count):
 
 
 def checkpoint(run_dir, name="checkpoint.pt"):
-    return torch.load(Path(run_dir, name), weights_only=True)
+    return torch.load(Path(run_dir, name), map_location="cpu", weights_only=True)
 
 
 def assert_same_weights(run_dir, other):

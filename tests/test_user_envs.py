@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import warnings
 from importlib import import_module
 from pathlib import Path
 
@@ -366,6 +367,15 @@ def test_the_gpu_that_is_named_also_renders(device, visible, drawn_on, monkeypat
     monkeypatch.setattr("common.video.probe", lambda _, number: int(number) < 7)  # EGL finds seven
     registered_env(rad_sac.Args(env_id="Pendulum-v1", device=device)).close()
     assert os.environ.get("MUJOCO_EGL_DEVICE_ID") == drawn_on
+
+
+def test_dm_control_does_not_fill_the_terminal_with_deprecations_but_a_users_are_shown():
+    with warnings.catch_warnings(record=True, action="always", category=DeprecationWarning) as shown:  # as it sets
+        registered_env(rad_sac.Args()).close()
+        shown.clear()
+        for module in ("dm_control.mujoco.index", "my_env"):
+            warnings.warn_explicit(module, DeprecationWarning, "file.py", 1, module)
+    assert [str(warning.message) for warning in shown] == ["my_env"]
 
 
 def test_arguments_reach_a_dm_control_task_and_its_camera():
