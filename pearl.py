@@ -454,11 +454,17 @@ class Agent(nn.Module):
         return self(torch.from_numpy(obs).to(z), z, noise).numpy(force=True)
 
     def context_slots(self, contexts: TaskBuffers, tasks: Tensor, draws: Tensor) -> Tensor:
-        """Random numbers, [N, C], to slots, which are scattered or consecutive."""
+        """Random numbers, [N, C], to slots, which are consecutive, or scattered over a few episodes or over all."""
+        args = self.args
         slots = contexts.choose(tasks, draws)
-        if self.args.recurrent or (self.args.data_dir and self.args.consecutive_context):
-            return (slots[:, :1] + torch.arange(slots.shape[1], device=self.device)) % contexts.sizes[tasks, None]
-        return slots
+        places = torch.arange(slots.shape[1], device=self.device)
+        if args.recurrent or (args.data_dir and args.consecutive_context):
+            slots = slots[:, :1] + places
+        elif args.prior_steps and not (args.clear_context or args.posterior_steps or args.data_dir):
+            # The prior's episodes pile up, and together tell more than the few that a trial will have.
+            episodes = slots[:, places % args.prior_episodes] // args.horizon
+            slots = episodes * args.horizon + slots % args.horizon
+        return slots % contexts.sizes[tasks, None]
 
     def sample(self, replay: TaskBuffers, contexts: TaskBuffers) -> tuple[Tensor, Transitions]:
         """A context, [N, C, width], and a batch of N * B. Offline, the batch leaves out the context's rows."""

@@ -585,13 +585,23 @@ def test_exported_buffers_read_back_whole_and_batches_leave_out_the_context(expo
 
 
 @pytest.mark.parametrize(
-    ("flags", "consecutive"),
-    [("", False), ("--recurrent", True), ("--data-dir d", True), ("--data-dir d --no-consecutive-context", False)],
+    ("flags", "expected"),
+    [
+        ("--clear-context", [18, 10, 2, 6]),
+        ("--posterior-steps 5", [18, 10, 2, 6]),
+        ("--prior-steps 0", [18, 10, 2, 6]),
+        ("--prior-episodes 1", [18, 15, 17, 16]),
+        ("--prior-episodes 2", [18, 10, 17, 11]),
+        ("--recurrent", [18, 19, 0, 1]),
+        ("--data-dir d", [18, 19, 0, 1]),
+        ("--data-dir d --no-consecutive-context", [18, 10, 2, 6]),
+    ],
 )
-def test_a_context_is_consecutive_offline_and_for_the_lstm(flags, consecutive):
-    agent, buffers = pearl.Agent(2, 2, debug(flags), CPU), trained()[2]  # 20 rows a task
-    slots = agent.context_slots(buffers, torch.tensor([0]), torch.tensor([[0.91, 0.51, 0.11]]))
-    assert slots.tolist() == [[18, 19, 0] if consecutive else [18, 10, 2]]
+def test_a_context_is_scattered_or_from_a_trials_few_prior_episodes_or_consecutive(flags, expected):
+    agent = pearl.Agent(2, 2, debug(f"--no-clear-context --horizon 5 {flags}"), CPU)
+    buffers = trained()[2]  # 20 rows a task
+    slots = agent.context_slots(buffers, torch.tensor([0]), torch.tensor([[0.91, 0.51, 0.11, 0.31]]))
+    assert slots.tolist() == [expected]
 
 
 def test_a_bad_file_is_named_with_its_cause(exported):
