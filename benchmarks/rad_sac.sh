@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs behind results/rad_sac.csv. docs/sweeps.md has the options.
+# Makes the runs behind results/rad_sac.csv, but for those on a GPU. docs/sweeps.md has the options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -39,7 +39,7 @@ class AntDir(Ant):
 class AntGoal(Ant):
     defaults: ClassVar = Body.defaults | dict(
         num_train_tasks=150, total_timesteps=1_500_000, eval_every=100_000, initial_steps=400, clear_context=False,
-        extra_steps=600, updates_per_iteration=600, context_size=32, kl_weight=1e-2, alpha=0.05, policy_average=1_000,
+        extra_steps=600, updates_per_iteration=600, context_size=32, alpha=0.05, policy_average=1_000,
     )  # fmt: skip
     paper_defaults: ClassVar = dict(total_timesteps=2_800_000, meta_batch=10, kl_weight=1.0)
 

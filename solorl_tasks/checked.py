@@ -3,7 +3,9 @@
 import copy
 import math
 import re
+import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +27,15 @@ LIBRARIES = {
     "minigrid",
     "minatar",
 }
+
+
+def quieten_dm_control() -> None:
+    """Call it once an environment is built. Importing dm_control's composer has Python repeat every deprecation.
+
+    With NumPy 2.5, dm_control meets one at every step, and torch has a dozen when it compiles.
+    """
+    if "dm_control.composer" in sys.modules:
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"(dm_control|torch)\.")
 
 
 def layers(env: Any) -> list[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from common import UserError
 from common.video import choose_renderer, write_picture
+from solorl_tasks.checked import quieten_dm_control
 from solorl_tasks.family import Family, as_array
 from solorl_tasks.family_trials import try_family
 from solorl_tasks.mujoco_family import Body
@@ -56,6 +57,7 @@ class CheckedFamily:
         # Most mistakes show in a first step, so take one before a run begins.
         self.obs_size = self.reset(self.test_tasks[:1], np.random.default_rng(0)).shape[1]
         self.step(np.zeros((1, self.action_size), np.float32), np.ones(1, bool))
+        quieten_dm_control()
         if args.capture_video:
             self.draw()
         if not issubclass(kind, Body):  # whose simulators are separate and seeded

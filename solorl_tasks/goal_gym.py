@@ -17,7 +17,7 @@ import numpy as np
 
 from common import UserError
 from common.video import choose_renderer
-from solorl_tasks.checked import layer_of, raised_by_libraries, without_tensors
+from solorl_tasks.checked import layer_of, quieten_dm_control, raised_by_libraries, without_tensors
 from solorl_tasks.goal_camera import MazeFromAbove, is_picture, resized, sides
 from solorl_tasks.goal_episodes import acted
 from solorl_tasks.goal_vetting import (
@@ -384,6 +384,7 @@ def make(env_id: str, time_limit: int | None = None, frame_size: int = 0, env_kw
         if not str(gym.spec(name).entry_point).startswith("gymnasium_robotics."):
             raise
         raise UserError(f"{env_id} does not run on this MuJoCo: take a maze, or an older MuJoCo") from error
+    quieten_dm_control()
     if not (isinstance(env.observation_space, gym.spaces.Dict) and env.observation_space.keys() >= set(KEYS)):
         env.close()
         raise UserError(f"{env_id} is no goal environment: give it a Dict observation of {', '.join(KEYS)}")

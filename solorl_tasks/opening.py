@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import math
 import sys
-import warnings
 from collections.abc import Callable
 from difflib import get_close_matches
 from numbers import Real
@@ -22,7 +21,7 @@ import numpy as np
 from common import UserError
 from common.video import choose_renderer, render_on
 from solorl_tasks import looks
-from solorl_tasks.checked import Checked, layer_of, raised_by_libraries
+from solorl_tasks.checked import Checked, layer_of, quieten_dm_control, raised_by_libraries
 from solorl_tasks.naming import LOOK_KEYS, TRAINED_CAMERA, as_env_kwargs, dm_domain, keyword_arguments
 from solorl_tasks.observations import (
     RENDER,
@@ -120,9 +119,7 @@ def registered_env(args: Any, **options: Any) -> gym.Env:
     if name.startswith("Meta-World/"):  # whose 50 goals are drawn when it is built
         options = dict(seed=args.seed % 2**32) | options
     env = gym.make(name, args.max_episode_steps or None, disable_env_checker=True, **options)
-    if "dm_control.composer" in sys.modules:
-        # Its import has Python repeat every deprecation, and with NumPy 2.5 dm_control meets one at every step.
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"(dm_control|torch)\.")
+    quieten_dm_control()
     base: Any = env.unwrapped
     if trained_camera is not None and hasattr(base, "render_kwargs"):
         base.render_kwargs = dict(camera_id=trained_camera) | base.render_kwargs
