@@ -126,7 +126,7 @@ class Args:
     eval_every: Count = 40_000  # steps between evaluations, or 0; the last step always has one
     num_eval_trials: Length = 20  # trials on each test task; each starts with no context
     trial_steps: Length = 60  # a trial plays whole episodes until it has this many steps, and its last one is scored
-    prior_episodes: Size = 1  # a trial's first episodes, whose z comes from the prior; see also Agent.context_slots
+    prior_episodes: Size = 1  # a trial's first episodes, with z from the prior; also limits a context of kept ones
     policy_average: Size = 500  # evaluate the weights averaged over about this many updates; 1 takes the newest
     target_return: Annotated[float, "(-inf, inf)"] | None = None  # stop once an evaluation scores this much
 

@@ -19,8 +19,10 @@ from runs import ROOT, assert_same_run, assert_same_weights, checkpoint, content
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from user_envs import FORMS, SIDE
 
+import pearl
 import rad_sac
 from common import UserError
+from solorl_tasks import goal_gym
 from solorl_tasks.checked import layer_of
 from solorl_tasks.naming import keyword_arguments, name_the_task
 from solorl_tasks.observations import Senses
@@ -369,9 +371,19 @@ def test_the_gpu_that_is_named_also_renders(device, visible, drawn_on, monkeypat
     assert os.environ.get("MUJOCO_EGL_DEVICE_ID") == drawn_on
 
 
-def test_dm_control_does_not_fill_the_terminal_with_deprecations_but_a_users_are_shown():
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: registered_env(rad_sac.Args()),
+        lambda: goal_gym.make("PointMaze_UMaze-v3"),
+        lambda: pearl.make_env(pearl.make_args(preset="debug")),
+    ],
+    ids=["environment", "goal environment", "family"],
+)
+def test_dm_control_does_not_fill_the_terminal_with_deprecations_but_a_users_are_shown(make):
+    import_module("dm_control.composer")
     with warnings.catch_warnings(record=True, action="always", category=DeprecationWarning) as shown:  # as it sets
-        registered_env(rad_sac.Args()).close()
+        make().close()
         shown.clear()
         for module in ("dm_control.mujoco.index", "my_env"):
             warnings.warn_explicit(module, DeprecationWarning, "file.py", 1, module)
